@@ -1,0 +1,61 @@
+"""Rows that a spreadsheet computed from the others."""
+
+import re
+
+import numpy as np
+
+from o2bjax.datasets._grid import Grid
+from o2bjax.datasets._schema import Schema
+
+_TOTAL = re.compile(r"(grand |sub-? ?)?totals?\b.{0,20}|sum:?", re.IGNORECASE)
+_MEAN = re.compile(r"(average|mean|avg):?", re.IGNORECASE)
+_MAX_SUMMARY_ROWS = 3
+
+
+def count_data_rows(grid: Grid, values: list[np.ndarray], schema: Schema | None) -> int:
+    """Returns the number of rows above the closing totals, and notes any suspect that stays."""
+    known = {category for column in schema.columns for category in column.categories} if schema else set()
+    end = count = len(grid.lines)
+    for row in range(count - 1, max(count - 1 - _MAX_SUMMARY_ROWS, 1), -1):
+        filled = [(position, cell) for position, cell in enumerate(grid.cells[row]) if cell]
+        for order, (position, cell) in enumerate(filled):
+            is_total = _TOTAL.fullmatch(cell)
+            if (is_total or _MEAN.fullmatch(cell)) and cell not in known:
+                is_new = cell not in grid.cells[:row, position].tolist()
+                if is_new and ((is_total and order == 0) or _summarises(values, row)):
+                    end = row if end == row + 1 else end
+
+    sums = _rows_of_sums([column[:end] for column in values], end)
+    if schema is None and sums[-1]:
+        end -= 1
+    grid.notes.extend(f"Left out line {line}, a totals row." for line in grid.lines[end:])
+    named = {cell for cell in set(grid.cells[:end, 0].tolist()) - known if _TOTAL.fullmatch(cell)}
+    if named:
+        sums[:end] |= [cell in named for cell in grid.cells[:end, 0]]
+    if suspects := grid.lines[:end][sums[:end]].tolist():
+        grid.notes.append(
+            f"{len(suspects)} row(s) look like totals but are kept, first at line {suspects[0]}; "
+            "delete them if they are not data."
+        )
+    return end
+
+
+def _summarises(values: list[np.ndarray], row: int) -> bool:
+    """Whether most of the row's numbers are the sum or the mean of the cells above."""
+    matches = []
+    for column in values:
+        above = column[:row][np.isfinite(column[:row])]
+        if len(above) and np.isfinite(column[row]):
+            matches.append(np.isclose(column[row], [above.sum(), above.mean()], rtol=5e-3).any())
+    return 2 * sum(matches) > len(matches)
+
+
+def _rows_of_sums(values: list[np.ndarray], count: int) -> np.ndarray:
+    """Marks rows in which two or more numbers, and at least half, are the sum of all the other rows."""
+    matches, numbers = np.zeros(count, int), np.zeros(count, int)
+    for column in values:
+        finite = np.isfinite(column)
+        if np.count_nonzero(column[finite]) > 3:
+            numbers += finite
+            matches += (column != 0) & np.isclose(2 * column, column[finite].sum(), rtol=1e-3, atol=0)
+    return (matches >= 2) & (2 * matches >= numbers)
