@@ -115,7 +115,7 @@ def _find_separator(lines: list[str], schema: Schema | None) -> str:
         return "\t"  # one column, whose cells may hold commas or spaces
     if "," in head[-1] and all(re.fullmatch(r" *(-?\d+(,\d+)? +)+-?\d+(,\d+)? *", x) for x in head[-5:]):
         return " "  # spaces with decimal commas
-    agreeing = {}
+    agreeing: dict[str, int] = {}
     for separator in "\t;|, ":  # the order breaks ties: commas and spaces also occur inside cells
         rows = []
         with contextlib.suppress(DataError):
@@ -144,7 +144,9 @@ def _may_be_title(cells: list[str], width: int) -> bool:
 
 
 def _is_plain_title(cells: list[str], width: int) -> bool:
-    return len(cells) != width and (len(cells) == 1 or cells[0].startswith("#") or all(map(is_word, cells)))
+    if cells[0].startswith("#"):
+        return len(cells) != width
+    return len(cells) < width and all(map(is_word, cells))
 
 
 def _is_header(first: Row, body: list[list[str]], label: str | int | None, schema: Schema | None) -> bool:

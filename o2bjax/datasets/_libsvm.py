@@ -60,6 +60,8 @@ def read_libsvm(lines: list[str], schema: Schema | None, labelled: bool) -> Data
         cells = Cells("the label", np.array(labels, TEXT), np.array(line_numbers))
         y, spellings = read_labels(cells, parse_numbers(cells.text, "."), schema, notes)
     if schema is None:
+        if X.nnz == 0:
+            raise DataError("no row has an index:value pair")
         base = 0 if (X.indices == 0).any() else 1
         text_labels = y is not None and y.dtype == object
         schema = Schema(

@@ -148,7 +148,7 @@ def _learn(name: str, cells: Cells, values: np.ndarray, categorical: bool, notes
         present = values[~np.isnan(values)]
         return Column(name, "number", fill=float(np.sum(present / len(present))))
     missing = cells.among(MISSING)
-    categories = set(cells.text[~missing].tolist())
+    categories = {" ".join(cell.split()) for cell in set(cells.text[~missing].tolist())}
     if not categories:
         notes.append(f"Left out column {name!r}, which is empty.")
         return Column(name, "unused")
@@ -175,7 +175,9 @@ def _category_codes(column: Column, cells: Cells, notes: list[str]) -> np.ndarra
     lookup |= {category: code for code, category in enumerate(column.categories)}
     missing = cells.among(MISSING)
     rows, distinct = pd.factorize(np.where(missing, "", cells.text.astype(object)))
-    codes = np.array([lookup.get(cell, lookup.get(name_key(cell), -1)) for cell in distinct])[rows]
+    codes = np.array(
+        [lookup.get(" ".join(cell.split()), lookup.get(name_key(cell), -1)) for cell in distinct]
+    )[rows]
     if missing.any():
         treatment = "form a category of their own" if "" in lookup else "count as no category"
         notes.append(f"Column {column.name!r}: {missing.sum()} missing cell(s) {treatment}.")

@@ -7,8 +7,9 @@ import numpy as np
 from o2bjax.datasets._grid import Grid
 from o2bjax.datasets._schema import Schema
 
-_TOTAL = re.compile(r"(grand |sub-? ?)?totals?\b.{0,20}|sum:?", re.IGNORECASE)
-_MEAN = re.compile(r"(average|mean|avg):?", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub-? ?)?totals?:?|sum:?", re.IGNORECASE)
+# These could be data ("Total Recall"), so they count only where the numbers agree.
+_SUMMARY = re.compile(r"totals? .*|(average|mean|avg):?", re.IGNORECASE)
 _MAX_SUMMARY_ROWS = 3
 
 
@@ -18,12 +19,16 @@ def count_data_rows(grid: Grid, values: list[np.ndarray], schema: Schema | None)
     end = count = len(grid.lines)
     for row in range(count - 1, max(count - 1 - _MAX_SUMMARY_ROWS, 1), -1):
         filled = [(position, cell) for position, cell in enumerate(grid.cells[row]) if cell]
-        for order, (position, cell) in enumerate(filled):
-            is_total = _TOTAL.fullmatch(cell)
-            if (is_total or _MEAN.fullmatch(cell)) and cell not in known:
-                is_new = cell not in grid.cells[:row, position].tolist()
-                if is_new and ((is_total and order == 0) or _summarises(values, row)):
-                    end = row if end == row + 1 else end
+        marked = any(
+            (_TOTAL.fullmatch(cell) or _SUMMARY.fullmatch(cell))
+            and cell not in known
+            and cell not in grid.cells[:row, position].tolist()
+            for position, cell in filled
+        )
+        if not marked:
+            break
+        if _TOTAL.fullmatch(filled[0][1]) or _summarises(values, row):
+            end = row
 
     sums = _rows_of_sums([column[:end] for column in values], end)
     if schema is None and sums[-1]:
@@ -47,7 +52,7 @@ def _summarises(values: list[np.ndarray], row: int) -> bool:
         above = column[:row][np.isfinite(column[:row])]
         if len(above) and np.isfinite(column[row]):
             matches.append(np.isclose(column[row], [above.sum(), above.mean()], rtol=5e-3).any())
-    return 2 * sum(matches) > len(matches)
+    return bool(2 * sum(matches) > len(matches))
 
 
 def _rows_of_sums(values: list[np.ndarray], count: int) -> np.ndarray:
