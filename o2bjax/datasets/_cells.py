@@ -132,9 +132,7 @@ def read_labels(
     try:
         if (blank := cells.among(frozenset({"", "?"}))).any():
             raise cells.fault(blank, "is a missing label; fill it in or delete the row")
-        codes = pd.Series(cells.text.astype(object)).str.fullmatch(
-            r"0\d+|\d{16,}"
-        )  # a number would lose digits
+        codes = pd.Series(cells.text.astype(object)).str.fullmatch(r"0\d+|\d{16,}")  # a number would lose digits
         if schema.text_labels if schema else codes.any() or not holds_numbers(cells, values):
             return cells.text.astype(object), ()
         check_numbers(cells, values, remedy)

@@ -50,9 +50,7 @@ def split_table(
         header = _is_header(sample[start], [cells for _, cells in sample[start + 1 :]], label, schema)
     if not header:  # then a sparse or short first row may be data, which must not be lost
         start = next((i for i in range(start) if not _is_plain_title(sample[i][1], width)), start)
-    notes = [
-        f"Skipped line {line} as a title: {' '.join(cells).strip()[:60]!r}." for line, cells in sample[:start]
-    ]
+    notes = [f"Skipped line {line} as a title: {' '.join(cells).strip()[:60]!r}." for line, cells in sample[:start]]
 
     body = itertools.chain(sample[start + header :], rows)
     blocks, numbers = [], []
@@ -87,9 +85,7 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
     """Yields the rows that are not blank. pandas would pad short rows silently and lose line numbers."""
     if separator == " ":
         lines = (line.replace("\t", " ").strip() for line in lines)
-    reader = csv.reader(
-        (line + "\n" for line in lines), delimiter=separator, skipinitialspace=True, strict=True
-    )
+    reader = csv.reader((line + "\n" for line in lines), delimiter=separator, skipinitialspace=True, strict=True)
     line = 1
     try:
         for row in reader:
@@ -166,13 +162,9 @@ def _is_header(first: Row, body: list[list[str]], label: str | int | None, schem
 
     # A name is a word above numbers. Data is a number, or a word that comes again below.
     body = [row for row in body if row != cells]
-    columns = list(
-        zip(cells, zip(*(row for row in body if len(row) >= len(cells)), strict=False), strict=False)
-    )
+    columns = list(zip(cells, zip(*(row for row in body if len(row) >= len(cells)), strict=False), strict=False))
     above_numbers = [
-        cell
-        for cell, below in columns
-        if is_word(cell) and sum(map(is_number, below)) > sum(map(is_word, below))
+        cell for cell, below in columns if is_word(cell) and sum(map(is_number, below)) > sum(map(is_word, below))
     ]
     numbers = [cell for cell in cells if is_number(cell)]
     repeated = sum(is_word(cell) and cell in below for cell, below in columns)

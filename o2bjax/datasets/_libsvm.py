@@ -14,9 +14,7 @@ from o2bjax.datasets._cells import TEXT, Cells, parse_numbers, read_labels
 from o2bjax.datasets._schema import MAX_FEATURES, DataError, Dataset, Schema
 
 # Narrow enough that a table with a column of clock times does not match.
-_ROW = re.compile(
-    r"[-+]?[\d.,]+\s+(qid|-?\d+):[^\s:]*(\s+\S*:\S*)*|([^\s,;|:]+\s+)?\d+:[-+.\w]+(\s+\d+:[-+.\w]+)*"
-)
+_ROW = re.compile(r"[-+]?[\d.,]+\s+(qid|-?\d+):[^\s:]*(\s+\S*:\S*)*|([^\s,;|:]+\s+)?\d+:[-+.\w]+(\s+\d+:[-+.\w]+)*")
 
 
 def _content(line: str) -> str:
@@ -64,9 +62,7 @@ def read_libsvm(lines: list[str], schema: Schema | None, labelled: bool) -> Data
             raise DataError("no row has an index:value pair")
         base = 0 if (X.indices == 0).any() else 1
         text_labels = y is not None and y.dtype == object
-        schema = Schema(
-            "libsvm", X.shape[1] - base, index_base=base, text_labels=text_labels, spellings=spellings
-        )
+        schema = Schema("libsvm", X.shape[1] - base, index_base=base, text_labels=text_labels, spellings=spellings)
     first_index, end = schema.index_base, schema.index_base + schema.width
     if outside := np.count_nonzero((X.indices < first_index) | (X.indices >= end)):
         notes.append(f"Ignored {outside} value(s) outside the training indices, {first_index} to {end - 1}.")

@@ -94,8 +94,7 @@ class Schema:
             if (version := fields.pop("version")) != _VERSION:
                 raise ValueError(f"it has version {version}, and this o2bjax reads version {_VERSION}")
             fields["columns"] = tuple(
-                Column(**{**column, "categories": tuple(column["categories"])})
-                for column in fields["columns"]
+                Column(**{**column, "categories": tuple(column["categories"])}) for column in fields["columns"]
             )
             fields["spellings"] = tuple((value, text) for value, text in fields["spellings"])
             return cls(**fields)

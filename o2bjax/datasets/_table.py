@@ -58,9 +58,7 @@ def read_table(
         y, spellings = read_labels(cells[label_at], values[label_at], schema, notes, _OR_CATEGORICAL)
     if schema is None:
         columns = tuple(
-            Column(name, "label")
-            if i == label_at
-            else _learn(name, cells[i], values[i], i not in numeric, notes)
+            Column(name, "label") if i == label_at else _learn(name, cells[i], values[i], i not in numeric, notes)
             for i, name in enumerate(names)
         )
         if grid.names and not grid.names[0] and label_at != 0 and _counts_rows(values[0]):
@@ -96,16 +94,12 @@ def _refuse_duplicates(names: list[str], needed: set[str]) -> None:
 def _choose(choice: str | int, names: list[str], option: str) -> int:
     if choice in names:
         return names.index(str(choice))
-    alike = [
-        i for i, name in enumerate(names) if isinstance(choice, str) and name_key(name) == name_key(choice)
-    ]
+    alike = [i for i, name in enumerate(names) if isinstance(choice, str) and name_key(name) == name_key(choice)]
     if len(alike) == 1:
         return alike[0]
     if re.fullmatch(r"-?\d+", str(choice)) and -len(names) <= int(choice) < len(names):
         return int(choice) % len(names)
-    raise DataError(
-        f"{option} {choice!r} is neither a position from 0 to {len(names) - 1} nor one of {_listed(names)}"
-    )
+    raise DataError(f"{option} {choice!r} is neither a position from 0 to {len(names) - 1} nor one of {_listed(names)}")
 
 
 def _match(schema: Schema, names: list[str], grid: Grid) -> dict[str, int]:
@@ -175,9 +169,7 @@ def _category_codes(column: Column, cells: Cells, notes: list[str]) -> np.ndarra
     lookup |= {category: code for code, category in enumerate(column.categories)}
     missing = cells.among(MISSING)
     rows, distinct = pd.factorize(np.where(missing, "", cells.text.astype(object)))
-    codes = np.array(
-        [lookup.get(" ".join(cell.split()), lookup.get(name_key(cell), -1)) for cell in distinct]
-    )[rows]
+    codes = np.array([lookup.get(" ".join(cell.split()), lookup.get(name_key(cell), -1)) for cell in distinct])[rows]
     if missing.any():
         treatment = "form a category of their own" if "" in lookup else "count as no category"
         notes.append(f"Column {column.name!r}: {missing.sum()} missing cell(s) {treatment}.")
@@ -201,9 +193,7 @@ def _encode(
         if column.kind == "number":
             check_numbers(cells, values)
             if missing := np.isnan(values).sum():
-                notes.append(
-                    f"Column {column.name!r}: {missing} missing cell(s) get the mean, {column.fill:g}."
-                )
+                notes.append(f"Column {column.name!r}: {missing} missing cell(s) get the mean, {column.fill:g}.")
             data[:, position], indices[:, position] = np.nan_to_num(values, nan=column.fill), offset
         else:
             codes = _category_codes(column, cells, notes)
@@ -211,8 +201,6 @@ def _encode(
         offset += len(column.categories) or 1
     if width == len(features):
         return data
-    X = sparse.csr_matrix(
-        (data.ravel(), indices.ravel(), np.arange(count + 1) * len(features)), (count, width)
-    )
+    X = sparse.csr_matrix((data.ravel(), indices.ravel(), np.arange(count + 1) * len(features)), (count, width))
     X.eliminate_zeros()
     return X if count * width > _MAX_DENSE_CELLS and width > 4 * len(features) else X.toarray()

@@ -1,0 +1,117 @@
+"""Arithmetic on pytrees that survives float32: safe norms, guarded division and compensated sums."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from o2bjax._settings import PyTree
+
+
+def wide_dtype(tree: PyTree) -> Any:
+    """The dtype for bookkeeping about `tree`: float32, or float64 if a leaf has it."""
+    return jnp.result_type(jnp.float32, *(jnp.asarray(leaf).dtype for leaf in jax.tree.leaves(tree)))
+
+
+def widen(tree: PyTree) -> PyTree:
+    """Copies every leaf into float32 or wider."""
+    return jax.tree.map(lambda leaf: jnp.array(leaf, wide_dtype(leaf)), tree)
+
+
+def zeros_like(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, wide_dtype(leaf)), tree)
+
+
+def cast_like(tree: PyTree, template: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), tree, template)
+
+
+def zero_count() -> Array:
+    return jnp.zeros((), int)
+
+
+def scale(factor: ArrayLike, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: factor * jnp.asarray(leaf, wide_dtype(leaf)), tree)
+
+
+def add_scaled(tree: PyTree, factor: ArrayLike, other: PyTree) -> PyTree:
+    """`tree + factor * other`, in the dtypes of `tree`."""
+    return jax.tree.map(lambda a, b: (a + factor * jnp.asarray(b, a.dtype)).astype(a.dtype), tree, other)
+
+
+def subtract(tree: PyTree, other: PyTree) -> PyTree:
+    return jax.tree.map(jnp.subtract, tree, other)
+
+
+def sum_all(tree: PyTree) -> Array:
+    sums = [jnp.sum(leaf, dtype=wide_dtype(leaf)) for leaf in jax.tree.leaves(tree)]
+    return functools.reduce(operator.add, sums) if sums else jnp.zeros(())
+
+
+def max_all(tree: PyTree) -> Array:
+    largest = (jnp.max(leaf, initial=-jnp.inf) for leaf in jax.tree.leaves(widen(tree)))
+    return functools.reduce(jnp.maximum, largest)
+
+
+def dot(tree: PyTree, other: PyTree) -> Array:
+    # Not a matrix product, which accelerators would run in reduced precision.
+    return sum_all(jax.tree.map(jnp.multiply, widen(tree), widen(other)))
+
+
+def divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:
+    """Division in which x/0 = 0, with finite derivatives there."""
+    is_zero = denominator == 0
+    return jnp.where(is_zero, 0, numerator / jnp.where(is_zero, 1, denominator))
+
+
+def sqrt(value: ArrayLike) -> Array:
+    """A square root with a finite derivative at 0."""
+    is_zero = value == 0
+    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, value)))
+
+
+def norm(tree: PyTree) -> Array:
+    """The Euclidean norm, without overflow or underflow in the squares."""
+    tree = widen(tree)
+    largest = jax.lax.stop_gradient(max_all(jax.tree.map(jnp.abs, tree)))
+    tiny = jnp.finfo(largest.dtype).tiny
+    unit = jnp.clip(largest, tiny, 1 / tiny)
+    # The clip changes nothing, but stops XLA from squaring 1/unit on its own when the input is a constant.
+    scaled = jax.tree.map(lambda leaf: jnp.clip(leaf * (1 / unit), -4, 4), tree)
+    return unit * sqrt(dot(scaled, scaled))
+
+
+def hypot(a: ArrayLike, b: ArrayLike) -> Array:
+    """`√(a² + b²)` elementwise, without overflow or underflow in the squares."""
+    unit = jax.lax.stop_gradient(jnp.maximum(jnp.abs(a), jnp.abs(b)))
+    return unit * sqrt(divide(a, unit) ** 2 + divide(b, unit) ** 2)
+
+
+def all_finite(tree: PyTree) -> Array:
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+    return functools.reduce(operator.and_, (jnp.isfinite(leaf).all() for leaf in leaves), jnp.array(True))
+
+
+class Sum(NamedTuple):
+    """A compensated running sum (Kahan 1965), whose error does not grow with the number of terms."""
+
+    value: Array
+    excess: Array
+    """What rounding has added to `value`."""
+
+    @classmethod
+    def zero(cls, shape: tuple[int, ...] = (), dtype: Any = float) -> "Sum":
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+    def add(self, term: ArrayLike) -> "Sum":
+        corrected = jnp.asarray(term, self.value.dtype) - self.excess
+        value = self.value + corrected
+        return Sum(value, (value - self.value) - corrected)
+
+    def add_in_quadrature(self, term: ArrayLike) -> "Sum":
+        """Grows the value to `√(value² + term²)`, which keeps a root of a sum of squares in range."""
+        return self.add(term * divide(term, hypot(self.value, term) + self.value))

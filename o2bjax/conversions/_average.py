@@ -1,0 +1,45 @@
+"""The weighted running average, accurate in float32 over any number of steps."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from o2bjax import _numerics as nx
+from o2bjax._settings import PyTree
+
+PERIOD = 1024
+"""Steps between two calls of `Average.recentre`."""
+
+
+class Average(NamedTuple):
+    """The mean `anchor + deviation / total`.
+
+    A step only adds to `deviation`. Moving the anchor to the mean now and then keeps `deviation` small, and
+    leaves in it whatever the anchor's rounding lost: a compensated sum at the price of a plain one.
+    """
+
+    anchor: PyTree
+    deviation: PyTree
+    total: nx.Sum
+
+    @classmethod
+    def empty(cls, x: PyTree) -> "Average":
+        return cls(nx.widen(x), nx.zeros_like(x), nx.Sum.zero(dtype=nx.wide_dtype(x)))
+
+    def add(self, x: PyTree, weight: ArrayLike) -> "Average":
+        deviation = nx.add_scaled(self.deviation, weight, nx.subtract(x, self.anchor))
+        return Average(self.anchor, deviation, self.total.add(weight))
+
+    def mean(self, fallback: PyTree) -> PyTree:
+        """The weighted mean, or `fallback` while no weight has been added."""
+        mean = nx.add_scaled(self.anchor, nx.divide(1, self.total.value), self.deviation)
+        return jax.tree.map(lambda a, b: jnp.where(self.total.value == 0, b, a), mean, fallback)
+
+    def recentre(self, unit_ratio: ArrayLike = 1.0) -> "Average":
+        """The same mean with the anchor moved to it, and all weights multiplied by `unit_ratio`."""
+        anchor = self.mean(self.anchor)
+        deviation = nx.add_scaled(self.deviation, -self.total.value, nx.subtract(anchor, self.anchor))
+        scaled = nx.cast_like(nx.scale(unit_ratio, (deviation, self.total)), (deviation, self.total))
+        return Average(anchor, *scaled)

@@ -1,0 +1,156 @@
+"""Classic, anytime and Schedule-Free conversion: one average, queried at a point between it and the iterate."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from o2bjax import _numerics as nx
+from o2bjax._settings import PyTree, Scalar, static
+from o2bjax.conversions._average import PERIOD, Average
+from o2bjax.conversions._base import Feedback, Method
+from o2bjax.learners import Learner
+from o2bjax.weights import FromFunction, Uniform, Weights
+
+WeightsLike: TypeAlias = Weights | Callable[[Array], ArrayLike] | None
+
+
+class InterpolatedState(NamedTuple):
+    step: Array
+    learner: Any
+    average: Average
+    dtypes: PyTree
+    """One zero for each leaf of `x0`, in its dtype."""
+
+
+class Interpolated(Method):
+    """Takes gradients at `β x̄_t + (1 − β) x_t`, where x̄_t averages the learner's iterates x_1…x_t.
+
+    Attributes:
+        learner: Plays the x_t.
+        weights: The α_t of the average.
+        interpolation: β. None stands for 0 and skips the arithmetic.
+        average_only: Whether the learner gets its gradients without the weights.
+    """
+
+    weights: Weights
+    interpolation: Scalar | None = None
+    average_only: bool = static(default=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("weights", as_weights(self.weights))
+        if self.interpolation is not None:
+            self._require("interpolation", lambda beta: (beta >= 0) & (beta <= 1), "from 0 to 1")
+
+    def init(self, x0: PyTree) -> InterpolatedState:
+        learner_state = self.learner.init(x0)
+        average = Average.empty(self.learner.iterate(learner_state))
+        return InterpolatedState(nx.zero_count(), learner_state, average, float_dtypes(x0))
+
+    def query(self, state: InterpolatedState) -> PyTree:
+        return nx.cast_like(self._wide_query(state), state.dtypes)
+
+    def average(self, state: InterpolatedState) -> PyTree:
+        mean = state.average.mean(self.learner.iterate(state.learner))
+        # A mean of feasible points is feasible; this only undoes rounding.
+        return nx.cast_like(self.learner.feasible_set.project(mean), state.dtypes)
+
+    def _interpolation(self, state: InterpolatedState) -> Scalar | None:
+        return self.interpolation
+
+    def _average_weight(self, state: InterpolatedState) -> Array:
+        """The coming round's weight, in the average's present unit."""
+        return self.weights._in_units(state.step + 1, _pivot(state.step))
+
+    def _wide_query(self, state: InterpolatedState) -> PyTree:
+        x, beta = self.learner.iterate(state.learner), self._interpolation(state)
+        if beta is None:
+            return x
+        mean = state.average.add(x, self._average_weight(state)).mean(x)
+        return jax.tree.map(lambda a, b: beta * a + (1 - beta) * b, mean, nx.widen(x))
+
+    def _theorem_weight(self, state: InterpolatedState) -> Array:
+        return self.weights(state.step + 1)
+
+    @property
+    def _weights_reach_learner(self) -> bool:
+        return not self.average_only
+
+    def _feedback(self, state: InterpolatedState, grad: PyTree) -> Feedback:
+        if self._interpolation(state) is not None:
+            grad = self.learner._moved_gradient(grad, self.learner.iterate(state.learner), self._wide_query(state))
+        return Feedback(state.learner, grad, 1.0 if self.average_only else self._theorem_weight(state))
+
+    def _advance(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
+        # Adding 0 × grad marks the average with a non-finite gradient that a projection would hide.
+        played = nx.add_scaled(nx.widen(self.learner.iterate(state.learner)), 0.0, grad)
+        return state._replace(
+            step=state.step + 1,
+            learner=self.learner.update(*self._feedback(state, grad)),
+            average=state.average.add(played, self._average_weight(state)),
+        )
+
+    def _recentre(self, state: InterpolatedState) -> InterpolatedState:
+        unit_ratio = self.weights._unit_ratio(_pivot(state.step - 1), _pivot(state.step))
+        return state._replace(average=state.average.recentre(unit_ratio))
+
+
+def _pivot(step: Array) -> Array:
+    """A power of two near `step`, which changes only at multiples of `PERIOD`."""
+    rounded_down = 1 << (jnp.iinfo(step.dtype).bits - 1 - jax.lax.clz(step | 1))
+    return jnp.where(step < PERIOD, 32, rounded_down)
+
+
+def as_weights(weights: WeightsLike) -> Weights:
+    if weights is None:
+        return Uniform()
+    if isinstance(weights, type):
+        raise TypeError(f"weights must be an instance, such as {weights.__name__}(), not the class")
+    return weights if isinstance(weights, Weights) else FromFunction(weights)
+
+
+def float_dtypes(x0: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.zeros((), jnp.result_type(jnp.asarray(leaf).dtype, 1.0)), x0)
+
+
+def classic(learner: Learner, weights: WeightsLike = None, *, average_only: bool = False) -> Method:
+    """Online-to-batch conversion: take gradients at the learner's iterates and return their weighted average.
+
+    For a convex objective F and i.i.d. samples, `E F(average) − F(u) ≤ E Regret(u)/Σα` for every u
+    (Cesa-Bianchi, Conconi and Gentile 2004).
+
+    Args:
+        learner: Any online learner.
+        weights: The α_t, from `o2bjax.weights` or as a function of t = 1, 2, … By default they are all 1.
+        average_only: Weight the average but not the learner's losses, as suffix averaging needs. The
+            learner's regret bound then no longer bounds the gap.
+    """
+    return Interpolated(learner, as_weights(weights), None, average_only)
+
+
+def anytime(learner: Learner, weights: WeightsLike = None, *, average_only: bool = False) -> Method:
+    """Anytime conversion (Cutkosky 2019): take gradients at the average itself.
+
+    The guarantee and the arguments are those of `classic`.
+    """
+    return Interpolated(learner, as_weights(weights), 1.0, average_only)
+
+
+def schedule_free(
+    learner: Learner, weights: WeightsLike = None, interpolation: Scalar = 0.9, *, average_only: bool = False
+) -> Method:
+    """Schedule-Free conversion (Defazio et al. 2024): take gradients between the iterate and the average.
+
+    The guarantee and the other arguments are those of `classic`.
+
+    Args:
+        learner: Any online learner.
+        weights: The α_t.
+        interpolation: The average's share in the query point: 0 is `classic` and 1 is `anytime`.
+        average_only: Weight the average but not the learner's losses.
+    """
+    return Interpolated(learner, as_weights(weights), interpolation, average_only)

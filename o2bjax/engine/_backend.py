@@ -1,0 +1,84 @@
+"""Back-end tuning: making XLA's CPU runtime treat a loop of small steps as a single kernel."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.extend.core
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from o2bjax._settings import PyTree
+
+# The hint below is undocumented, and compilation fails on a scatter, a sort or a library call.
+# So it is given only to programs made of primitives that are known to work.
+_KERNEL_PRIMITIVES = frozenset(
+    """abs add add_any and argmax argmin atan2 broadcast_in_dim cbrt ceil clamp closed_call clz concatenate cond
+    convert_element_type copy cos custom_jvp_call custom_vjp_call div dot_general dynamic_slice dynamic_update_slice
+    eq erf exp exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p logistic lt max min mul ne
+    neg not or pad pow reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt
+    scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice split sqrt square squeeze
+    stack stop_gradient sub tanh transpose unstack while xor""".split()  # noqa: SIM905
+)
+# Past this many elements in one operation, threads and matrix libraries beat a single kernel.
+_LARGEST_KERNEL_OPERATION = 1 << 14
+
+
+def hoist_closure(function: Callable[..., PyTree], *examples: PyTree) -> tuple[Callable[..., PyTree], list[Any]]:
+    """Traces `function` once, and returns it with everything that it captured as a first argument."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+    jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
+
+    def explicit(captured: list[Any], *arguments: PyTree) -> PyTree:
+        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, captured, *jax.tree.leaves(arguments)))
+
+    return explicit, list(closed.consts)
+
+
+def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`loop` with the same results, but without a dispatch for every operation of every step.
+
+    `loop` must capture no traced value. From jax 0.12 on, XLA does this by itself.
+    """
+    if jax.__version_info__ >= (0, 12):
+        return loop
+
+    @jax.custom_batching.custom_vmap
+    def tuned(*arguments: PyTree) -> PyTree:
+        compiled = jax.jit(loop)
+        if not all(map(_fits_in_kernel, _equations(compiled.trace(*arguments).jaxpr.jaxpr))):
+            return compiled(*arguments)
+
+        def hinted(*arguments: PyTree) -> PyTree:
+            return set_xla_metadata(compiled(*arguments), xla_cpu_small_call="true", inlineable="false")
+
+        return jax.lax.platform_dependent(*arguments, cpu=hinted, default=compiled)
+
+    @tuned.def_vmap
+    def batched(size: int, is_batched: list[PyTree], *arguments: PyTree) -> tuple[PyTree, PyTree]:
+        # Batching changes the primitives, and with them the verdict.
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
+        result = as_one_kernel(jax.vmap(loop, axes, axis_size=size))(*arguments)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return tuned
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _fits_in_kernel(equation: Any) -> bool:
+    name = equation.primitive.name
+    if name not in _KERNEL_PRIMITIVES:
+        return False
+    if name in ("dynamic_update_slice", "while", "jit", "cond", "scan", "closed_call"):
+        return True
+    work = max((output.aval.size for output in equation.outvars), default=0)
+    if name == "dot_general":
+        (contracted, _), _ = equation.params["dimension_numbers"]
+        work *= math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
+    return work <= _LARGEST_KERNEL_OPERATION

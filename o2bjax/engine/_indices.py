@@ -1,0 +1,85 @@
+"""Which rows a step sees, as a function of the key and the step alone. Nothing is stored between steps."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def _words(key: Array, counters: Array) -> Array:
+    """Two random 32-bit words for each counter."""
+    return jax.random.key_data(jnp.vectorize(lambda counter: jax.random.fold_in(key, counter))(counters))[..., :2]
+
+
+def independent_rows(key: Array, steps: Array, batch_size: int, rows: int) -> Array:
+    """Uniform row numbers of shape `(len(steps), batch_size)`."""
+    if batch_size == 1:
+        words = _words(key, steps[:, None])
+    else:
+        words = jax.vmap(lambda step: _words(jax.random.fold_in(key, step), jnp.arange(batch_size)))(steps)
+    # The top word of a 64-bit fraction times `rows`. A 32-bit remainder would favour some rows of a large table.
+    high, low, count = words[..., 0], words[..., 1], jnp.uint32(rows)
+    middle = high * count
+    return (jax.lax.mulhi(high, count) + (middle + jax.lax.mulhi(low, count) < middle)).astype(jnp.int32)
+
+
+def first_position(steps: Array, batch_size: int, rows: int) -> tuple[Array, Array]:
+    """`divmod(steps × batch_size, rows)`, by doubling, since the product may not fit in 32 bits."""
+    count = jnp.uint32(rows)
+    one = (steps // rows).astype(jnp.uint32), (steps % rows).astype(jnp.uint32)
+
+    def add(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        wraps = a[1] + b[1] >= count
+        return a[0] + b[0] + wraps, a[1] + b[1] - wraps * count
+
+    total = one
+    for bit in bin(batch_size)[3:]:
+        total = add(total, total)
+        total = add(total, one) if bit == "1" else total
+    return total
+
+
+def positions(steps: Array, batch_size: int, rows: int) -> tuple[Array, Array]:
+    """The epoch of each slot of each batch, and its place in that epoch. Batches run on across epochs."""
+    epoch, place = first_position(steps, batch_size, rows)
+    places = place[..., None] + jnp.arange(batch_size, dtype=jnp.uint32)
+    return epoch[..., None] + places // rows, places % rows
+
+
+def _scramble(word: Array) -> Array:
+    """The finaliser of MurmurHash3 (Appleby 2011)."""
+    word = (word ^ (word >> 16)) * jnp.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * jnp.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
+
+
+def shuffled_rows(key: Array, epoch: Array, place: Array, rows: int) -> Array:
+    """The row at `place` in the permutation of `epoch`, without building the permutation.
+
+    A Feistel network permutes a grid just large enough for the rows, and is applied again to any cell that
+    lands beyond them (Black and Rogaway 2002).
+    """
+    height = math.isqrt(rows - 1) + 1
+    width = -(-rows // height)
+    salt = jax.random.bits(key, (2,), jnp.uint32)
+    epoch_key = _scramble(_scramble(epoch ^ salt[0]) + salt[1])
+
+    def double_round(number: Array, cell: tuple[Array, Array]) -> tuple[Array, Array]:
+        down, across = cell
+        round_key = _scramble(epoch_key + number.astype(jnp.uint32) * jnp.uint32(0x9E3779B9))
+        down = (down + (_scramble(round_key ^ across) >> 1)) % height
+        return down, (across + (_scramble(~round_key ^ down) >> 1)) % width
+
+    def permute(index: Array) -> Array:
+        # A small grid offers few bits to each round, so it takes more rounds to mix.
+        down, across = jax.lax.fori_loop(0, 3 if rows > 256 else 8, double_round, (index // width, index % width))
+        return down * width + across
+
+    def walk(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        index, pending = state
+        index = jnp.where(pending, permute(index), index)
+        return index, index >= rows
+
+    start = place.astype(jnp.uint32), jnp.ones(place.shape, bool)
+    return jax.lax.while_loop(lambda state: state[1].any(), walk, start)[0].astype(jnp.int32)

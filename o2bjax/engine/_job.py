@@ -1,0 +1,127 @@
+"""A run as a compiled program: the method, the objective and the monitors, put through the scan."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from o2bjax import _numerics as nx
+from o2bjax import _tally
+from o2bjax._settings import PyTree, Settings, static
+from o2bjax.certificates._monitor import Monitor, Round
+from o2bjax.conversions import Method
+from o2bjax.engine._objective import LossFunction, SampledObjective
+from o2bjax.engine._result import History, Progress, Result
+from o2bjax.engine._scan import scan
+from o2bjax.engine._sources import Source, row_of
+
+
+def is_monitor(node: Any) -> bool:
+    return isinstance(node, Monitor)
+
+
+class Job(Settings):
+    """Everything about a run but its method, its start and its key.
+
+    Attributes:
+        monitors: The regret monitor or None, and any container of certificates.
+        record: What to compute from the average at each record.
+        records: How many of the stops that `advance` is given are recorded.
+        key_type: The implementation of the keys, whose raw data is what a run stores.
+        max_steps: As in `scan`.
+    """
+
+    loss: LossFunction
+    source: Source
+    monitors: tuple[Monitor | None, PyTree]
+    record: Callable[[PyTree], PyTree] | None
+    records: int = static()
+    key_type: Any = static()
+    max_steps: int | None = static()
+
+    def objective(self, key_data: Array) -> SampledObjective:
+        return SampledObjective(self.loss, self.source, jax.random.wrap_key_data(key_data, impl=self.key_type))
+
+    def _observe(
+        self, method: Method, objective: SampledObjective, progress: Progress, ticket: PyTree
+    ) -> tuple[Round, PyTree]:
+        """Takes a gradient, and works out the monitors' terms."""
+        state = progress.state
+        query, batch = method.query(state), self.source.fetch(ticket)
+        round_ = Round(state, *jax.value_and_grad(objective.batch_loss)(query, batch))
+
+        def terms(monitor: Monitor) -> PyTree:
+            seen = round_
+            if monitor._needs_epochs and objective.regime == "epochs":
+                seen = round_._replace(by_epoch=objective.by_epoch(query, batch, state.step, seen.value, seen.grad))
+            return monitor._terms(method, progress.origin, seen)
+
+        return round_, jax.tree.map(terms, self.monitors, is_leaf=is_monitor)
+
+    @jax.jit
+    def begin(self, method: Method, x0: PyTree, key_data: Array) -> Progress:
+        """The progress of a run that has made no step."""
+        state = method.init(x0)
+        progress = Progress(state, jnp.array(True), (None, None), None, key_data)
+        if not jax.tree.leaves(self.monitors, is_monitor):
+            return progress._replace(tallies=self.monitors)
+        progress = progress._replace(origin=nx.widen(method.learner.iterate(state.learner)))
+
+        def first_terms() -> PyTree:
+            objective = self.objective(key_data)
+            ticket = row_of(self.source.draw(objective.key, state.step[None]), state.step)
+            return self._observe(method, objective, progress, ticket)[1]
+
+        return progress._replace(tallies=_tally.empty(jax.eval_shape(first_terms)))
+
+    def _run(self, method: Method, progress: Progress, start: Array, stop: Array) -> Progress:
+        objective = self.objective(progress.key_data)
+
+        def step(progress: Progress, ticket: PyTree) -> Progress:
+            round_, terms = self._observe(method, objective, progress, ticket)
+            return progress._replace(
+                state=method._advance(progress.state, round_.grad),
+                ok=progress.ok & jnp.isfinite(round_.value),
+                tallies=_tally.add(progress.tallies, terms),
+            )
+
+        progress = scan(
+            step,
+            progress,
+            start,
+            stop,
+            draw=functools.partial(self.source.draw, objective.key),
+            settle=lambda progress: progress._replace(state=method._settle(progress.state)),
+            max_steps=self.max_steps,
+        )
+        return progress._replace(ok=progress.ok & nx.all_finite(progress.state))
+
+    def _reports(self, method: Method, progress: Progress) -> tuple[Any, Any]:
+        def report(monitor: Monitor, totals: PyTree) -> Any:
+            return monitor._report(method, progress.origin, progress.state, totals, self.objective(progress.key_data))
+
+        return jax.tree.map(report, self.monitors, _tally.totals(progress.tallies), is_leaf=is_monitor)
+
+    @jax.jit
+    def advance(self, method: Method, progress: Progress, start: Array, offsets: Array) -> Result:
+        """Runs from step `start` to `start + offsets[-1]`, stopping to record at the earlier offsets.
+
+        `start` repeats `progress.state.step`, so that a batch of runs can share one loop counter.
+        """
+        stops = start + offsets
+        if not self.records:
+            progress = self._run(method, progress, start, stops[-1])
+            return Result(method.average(progress.state), None, *self._reports(method, progress), progress)
+
+        def leg(progress: Progress, span: tuple[Array, Array]) -> tuple[Progress, History]:
+            progress = self._run(method, progress, *span)
+            values = None if self.record is None else self.record(method.average(progress.state))
+            return progress, History(progress.state.step, values, *self._reports(method, progress))
+
+        progress, legs = jax.lax.scan(leg, progress, (jnp.append(start, stops[:-1]), stops))
+        regret, certificate = jax.tree.map(lambda leaf: leaf[-1], (legs.regret, legs.certificate))
+        history = jax.tree.map(lambda leaf: leaf[: self.records], legs)
+        return Result(method.average(progress.state), history, regret, certificate, progress)

@@ -1,0 +1,90 @@
+"""One run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from o2bjax._settings import PyTree
+from o2bjax.conversions import Method
+from o2bjax.engine._objective import LossFunction
+from o2bjax.engine._plan import RecordAt, plan
+from o2bjax.engine._result import Result
+from o2bjax.engine._sources import Sampling, as_source
+
+
+def minimize(
+    loss: LossFunction,
+    x0: PyTree,
+    data: PyTree | Callable[[Array], PyTree],
+    method: Method,
+    *,
+    steps: int,
+    key: Array | None = None,
+    batch_size: int = 1,
+    sampling: Sampling = "iid",
+    record: Callable[[PyTree], PyTree] | None = None,
+    record_at: RecordAt = None,
+    regret: PyTree = None,
+    certificate: Any = None,
+    resume: Result | None = None,
+) -> Result:
+    """Minimises `F(x) = E loss(x, example)` in one compiled loop.
+
+    It is pure, so it works under `jit`, `vmap` and `grad`. Called bare it is already compiled, and other
+    numbers (settings, starts, keys, data of the same shape, `steps`) compile nothing new. Functions are
+    compared by identity, so define `loss` and `record` once.
+
+    Args:
+        loss: A differentiable function of a point and one example.
+        x0: The start: any pytree of arrays.
+        data: A pytree of arrays with one row an example, a function from a key to an example, or None for a
+            deterministic objective.
+        method: A learner inside a conversion, such as `classic(OGD(0.1))`.
+        steps: How many gradients to take in this call. Memory does not grow with it.
+        key: A JAX random key. Which examples a step sees depends on the key and the step's number alone.
+        batch_size: Examples a step; the gradient is their mean.
+        sampling: `"iid"` draws rows with replacement, as the theorem assumes. `"shuffle"` makes passes, each in
+            a new order. `"sequential"` cycles through the rows and needs no key.
+        record: A function of the average, whose values go to `result.history`.
+        record_at: How many log-spaced records to make (16 by default), or the steps of this call to make them at.
+        regret: A point to measure the linearised regret against, or True for the best point of the domain.
+        certificate: One of `o2bjax.certificates`, or a list or dict of them.
+        resume: An earlier result to go on from, with the same bits as an unbroken run. `x0` is then unused, and
+            `key` defaults to that run's.
+    """
+    source = as_source(data, batch_size, sampling)
+    if key is None and resume is None and source.needs_key:
+        raise ValueError('random sampling needs a key: pass key=jax.random.key(0), or sampling="sequential"')
+    key_data, key_type = _unwrap(key)
+    job, start, offsets = plan(
+        loss,
+        source,
+        method,
+        steps=steps,
+        key_type=key_type,
+        record=record,
+        record_at=record_at,
+        regret=regret,
+        certificate=certificate,
+        resume=resume,
+    )
+    if resume is None:
+        progress = job.begin(method, x0, key_data)
+    elif resume.step.ndim:
+        raise ValueError("resume holds several runs; pass it to sweep")
+    else:
+        progress = resume.progress if key is None else resume.progress._replace(key_data=key_data)
+    return job.advance(method, progress, start, offsets)
+
+
+def _unwrap(key: Array | None) -> tuple[Array, Any]:
+    if key is None:
+        key = jax.random.key(0)
+    if jnp.result_type(key) == jnp.uint32:
+        key = jax.random.wrap_key_data(key)
+    if not jnp.issubdtype(jnp.result_type(key), jax.dtypes.prng_key) or key.ndim:
+        raise TypeError(f"key must be one JAX random key, such as jax.random.key(0); got {key!r}")
+    return jax.random.key_data(key), jax.random.key_impl(key)

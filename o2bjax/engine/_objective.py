@@ -1,0 +1,95 @@
+"""A loss together with its source of examples: gradients for the loop, and full passes for certificates."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from o2bjax import _numerics as nx
+from o2bjax import _tally
+from o2bjax._settings import PyTree, Settings
+from o2bjax.certificates._monitor import Tangent
+from o2bjax.engine import _indices
+from o2bjax.engine._sources import NoData, Regime, Rows, Source
+
+LossFunction: TypeAlias = Callable[[PyTree, PyTree], Array]
+
+_PASS_ROWS = 1024  # rows in memory at once during a full pass
+
+
+class SampledObjective(Settings):
+    """`F(x) = E loss(x, example)`, as one run with one key sees it."""
+
+    loss: LossFunction
+    source: Source
+    key: Array
+
+    @property
+    def regime(self) -> Regime:
+        return self.source.regime
+
+    @property
+    def finite(self) -> bool:
+        return isinstance(self.source, Rows | NoData)
+
+    def _one(self, x: PyTree, example: PyTree) -> Array:
+        value = self.loss(x, example)
+        if not isinstance(value, Array | float) or jnp.shape(value):
+            got = jax.tree.map(jnp.shape, value)
+            raise TypeError(f"loss(x, example) must return one number for one example, got the shape {got}")
+        return nx.widen(value)
+
+    def _each(self, x: PyTree, batch: PyTree) -> Array:
+        return jax.vmap(self._one, (None, 0))(x, batch)
+
+    def batch_loss(self, x: PyTree, batch: PyTree) -> Array:
+        return self._one(x, batch) if self.source.batch_size == 1 else self._each(x, batch).mean()
+
+    def by_epoch(self, x: PyTree, batch: PyTree, step: Array, value: Array, grad: PyTree) -> Tangent:
+        """The batch's tangent with each row weighted by the number of its epoch."""
+        assert isinstance(self.source, Rows)
+        size, count = self.source.batch_size, self.source.count
+        weights = _indices.positions(step, size, count)[0].astype(value.dtype) + 1
+        if count % size == 0:
+            return Tangent(weights.sum(), weights.sum() * value, nx.scale(weights.sum(), grad))
+        return self._tangent(x, batch, weights)
+
+    def _tangent(self, x: PyTree, batch: PyTree, weights: Array) -> Tangent:
+        value, grad = jax.value_and_grad(lambda x: nx.dot(weights, self._each(x, batch)))(x)
+        return Tangent(weights.sum(), value, nx.widen(grad))
+
+    def _full_pass(self, part: Callable[[Array, Array], PyTree]) -> PyTree:
+        """Adds up `part(places, is_real)` over chunks of the places in an epoch."""
+        assert isinstance(self.source, Rows)
+        count = self.source.count
+        size = min(count, _PASS_ROWS)
+
+        def terms(first: Array) -> PyTree:
+            places = first + jnp.arange(size)
+            return part(jnp.minimum(places, count - 1), places < count)
+
+        firsts = jnp.arange(0, count, size)
+        empty = _tally.empty(jax.eval_shape(terms, firsts[0]))
+        return _tally.totals(
+            jax.lax.scan(lambda tally, first: (_tally.add(tally, terms(first)), None), empty, firsts)[0]
+        )
+
+    def value(self, x: PyTree) -> Array:
+        source = self.source
+        if not isinstance(source, Rows):
+            return self._one(x, None)
+        return self._full_pass(lambda rows, real: nx.dot(real, self._each(x, source.take(rows)))) / source.count
+
+    def rest_of_epoch(self, x: PyTree, step: Array) -> Tangent:
+        source = self.source
+        assert isinstance(source, Rows)
+        epoch, visited = _indices.first_position(step, source.batch_size, source.count)
+
+        def part(places: Array, real: Array) -> Tangent:
+            owed = real & (visited > 0) & (places >= visited.astype(places.dtype))
+            batch = source.take(source.row_at(self.key, epoch, places))
+            return self._tangent(x, batch, owed * (epoch + 1).astype(nx.wide_dtype(x)))
+
+        return self._full_pass(part)

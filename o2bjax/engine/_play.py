@@ -1,0 +1,139 @@
+"""Online play: a learner against a sequence of losses, with no conversion."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from o2bjax import _numerics as nx
+from o2bjax import _tally
+from o2bjax._settings import PyTree, Settings, require_count
+from o2bjax.certificates._regret import LinearLosses
+from o2bjax.engine._objective import LossFunction
+from o2bjax.engine._scan import scan
+from o2bjax.engine._sources import as_source, row_of
+from o2bjax.learners import Learner
+
+
+class PlayResult(NamedTuple):
+    """The outcome of `play`. Arrays over time have one entry a round; the regrets are cumulative.
+
+    Attributes:
+        losses: The loss suffered in each round.
+        regret: The losses so far less the comparator's, or None without a comparator.
+        linearised_regret: `Σ ⟨g_t, x_t − u⟩` so far. Without a comparator u is the best point of the domain in
+            hindsight at each time, and if the domain is unbounded too this is None.
+        bound: The learner's bound against the same u, or None if it has none.
+        bounded: What that bound controls: `linearised_regret`, unless the learner's documentation says otherwise.
+        values: What `record` returned for each iterate.
+        state: The learner's state after the last round.
+        ok: False if a loss, a gradient or the last state was NaN or infinite.
+    """
+
+    losses: Array
+    regret: Array | None
+    linearised_regret: Array | None
+    bound: Array | None
+    bounded: Array | None
+    values: PyTree
+    state: Any
+    ok: Array
+
+
+class _Game(Settings):
+    loss: LossFunction
+    adversary: Any
+    learner: Learner
+    comparator: PyTree
+    record: Callable[[PyTree], PyTree] | None
+    hint: Callable[[PyTree], PyTree] | None
+
+    def round(self, x0: PyTree, state: Any, memory: PyTree, t: Array) -> tuple[Any, PyTree, PyTree, PyTree]:
+        """Returns the next state and memory, the round's terms, and what to write down."""
+        learner, x = self.learner, self.learner.iterate(state)
+        memory, example = self.adversary(memory, x) if callable(self.adversary) else (None, row_of(self.adversary, t))
+        value, grad = jax.value_and_grad(self.loss)(x, example)
+        terms = {
+            "linear": LinearLosses.of_round(x0, x, grad, 1.0),
+            "true": None if self.comparator is None else value - self.loss(self.comparator, example),
+            "bound": learner.bound_terms(state, grad, 1.0, x0) if learner.has_regret_bound else None,
+        }
+        state = learner.update(state, grad)
+        if self.hint is not None:
+            state = learner.hint(state, self.hint(grad))
+        return state, memory, terms, (value, None if self.record is None else self.record(x))
+
+    def regrets(self, x0: PyTree, state: Any, totals: PyTree) -> tuple[Array | None, ...]:
+        learner, u = self.learner, self.comparator
+        if u is None and not learner.feasible_set.bounded:
+            return None, None, None, None
+        u = totals["linear"].best_point(learner.feasible_set) if u is None else u
+        linearised = totals["linear"].regret(x0, u)
+        if not learner.has_regret_bound:
+            return totals["true"], linearised, None, None
+        bound = learner.regret_bound(state, totals["bound"], x0, u)
+        return totals["true"], linearised, bound, learner.bounded_regret(linearised, state, totals["bound"], x0, u)
+
+
+@functools.partial(jax.jit, static_argnames="rounds")
+def _play(game: _Game, x0: PyTree, memory: PyTree, rounds: int) -> PlayResult:
+    state, zero = game.learner.init(x0), nx.zero_count()
+    x0 = game.learner.iterate(state)
+
+    def advance(state: Any, memory: PyTree, tally: PyTree, t: Array) -> tuple[PyTree, PyTree]:
+        state, memory, terms, (value, recorded) = game.round(x0, state, memory, t)
+        tally = _tally.add(tally, terms)
+        return (state, memory, tally), (value, *game.regrets(x0, state, _tally.totals(tally)), recorded)
+
+    def step(carry: PyTree, t: Array) -> PyTree:
+        running, entry = advance(*carry[0], t)
+        write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=t, axis=0)
+        return running, jax.tree.map(write, carry[1], entry)
+
+    running = state, memory, _tally.empty(jax.eval_shape(game.round, x0, state, memory, zero)[2])
+    log = jax.tree.map(lambda s: jnp.zeros((rounds, *s.shape), s.dtype), jax.eval_shape(advance, *running, zero)[1])
+    (state, _, tally), log = scan(step, (running, log), zero, zero + rounds, draw=lambda t: t, max_steps=rounds)
+    return PlayResult._make((*log, state, nx.all_finite((log[0], state, tally["linear"]))))
+
+
+def play(
+    loss: LossFunction,
+    x0: PyTree,
+    sequence: PyTree | Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
+    learner: Learner,
+    *,
+    rounds: int | None = None,
+    memory: PyTree = None,
+    comparator: PyTree = None,
+    record: Callable[[PyTree], PyTree] | None = None,
+    hint: Callable[[PyTree], PyTree] | None = None,
+) -> PlayResult:
+    """Plays a learner through a sequence of losses, and measures its regret over time.
+
+    Args:
+        loss: A differentiable function of a point and one example.
+        x0: The start.
+        sequence: A pytree of arrays with one row a round, or an adaptive adversary: a function
+            `(memory, x) -> (memory, example)` that sees the learner's point before it chooses.
+        learner: Any online learner.
+        rounds: How many rounds to play. An adversary needs it; otherwise the default is every row.
+        memory: The adversary's first memory, such as a random key or a counter.
+        comparator: The point to measure regret against.
+        record: A function of the iterate, whose value in every round goes to `values`.
+        hint: For an optimistic learner, a function from the last gradient to a guess of the next.
+    """
+    if not isinstance(learner, Learner):
+        raise TypeError(f"learner must be an online learner with no conversion around it, got {learner!r}")
+    if callable(sequence):
+        if rounds is None:
+            raise ValueError("an adversary has no length of its own: pass rounds=")
+    else:
+        rows: Any = as_source(() if sequence is None else sequence, 1, "sequential")
+        sequence, rounds = rows.arrays, rows.count if rounds is None else rounds
+        if require_count("rounds", rounds) > rows.count:
+            raise ValueError(f"rounds={rounds}, but the sequence has only {rows.count} rows")
+    game = _Game(loss, sequence, learner, nx.widen(comparator), record, hint)
+    return _play(game, x0, memory, require_count("rounds", rounds))

@@ -1,0 +1,158 @@
+"""Where examples come from: rows of arrays, a sampling function, or nowhere."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from o2bjax._settings import PyTree, Settings, require_count, static
+from o2bjax.engine import _indices
+
+Sampling: TypeAlias = Literal["iid", "shuffle", "sequential"]
+Regime: TypeAlias = Literal["exact", "iid", "epochs"]
+
+
+class Source(Settings, abc.ABC):
+    """Supplies each step's batch in two stages: random work for a block of steps, then a cheap look-up."""
+
+    batch_size: int = static()
+
+    @property
+    def needs_key(self) -> bool:
+        return True
+
+    @property
+    @abc.abstractmethod
+    def regime(self) -> Regime:
+        """What certificates may assume about the gradients."""
+
+    @abc.abstractmethod
+    def draw(self, key: Array, steps: Array) -> PyTree:
+        """A ticket for each of `steps`, which count from 0."""
+
+    def fetch(self, ticket: PyTree) -> PyTree:
+        """The example for a ticket, or a stack of examples if `batch_size` is above 1."""
+        return ticket
+
+
+class NoData(Source):
+    """A deterministic objective: the loss gets None as its example."""
+
+    @property
+    def needs_key(self) -> bool:
+        return False
+
+    @property
+    def regime(self) -> Regime:
+        return "exact"
+
+    def draw(self, key: Array, steps: Array) -> None:
+        return None
+
+
+class Sampler(Source):
+    """Examples from a function of a key."""
+
+    sample: Callable[[Array], PyTree]
+
+    @property
+    def regime(self) -> Regime:
+        return "iid"
+
+    def draw(self, key: Array, steps: Array) -> PyTree:
+        def batch(step: Array) -> PyTree:
+            step_key = jax.random.fold_in(key, step)
+            if self.batch_size == 1:
+                return self.sample(step_key)
+            return jax.vmap(self.sample)(jax.random.split(step_key, self.batch_size))
+
+        return jax.vmap(batch)(steps)
+
+
+class Rows(Source):
+    """Examples from the first `count` rows of a pytree of arrays."""
+
+    arrays: PyTree
+    count: int = static()
+    sampling: Sampling = static()
+
+    @property
+    def needs_key(self) -> bool:
+        return self.sampling != "sequential"
+
+    @property
+    def regime(self) -> Regime:
+        if self.count == 1 or (self.sampling != "iid" and self.batch_size % self.count == 0):
+            return "exact"
+        return "iid" if self.sampling == "iid" else "epochs"
+
+    def row_at(self, key: Array, epoch: Array, place: Array) -> Array:
+        """The row that a pass visits at `place`."""
+        if self.sampling == "shuffle":
+            return _indices.shuffled_rows(key, epoch, place, self.count)
+        return place.astype(jnp.int32)
+
+    def draw(self, key: Array, steps: Array) -> Array:
+        if self.sampling == "iid":
+            rows = _indices.independent_rows(key, steps, self.batch_size, self.count)
+        else:
+            rows = self.row_at(key, *_indices.positions(steps, self.batch_size, self.count))
+        return rows[:, 0] if self.batch_size == 1 else rows
+
+    def fetch(self, ticket: Array) -> PyTree:
+        if self.batch_size == 1:
+            return row_of(self.arrays, ticket)
+        if self.sampling == "sequential" and self.batch_size == self.count:
+            return jax.tree.map(lambda leaf: leaf[: self.count], self.arrays)
+        return self.take(ticket)
+
+    def take(self, rows: Array) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf.at[rows].get(mode="promise_in_bounds"), self.arrays)
+
+
+def row_of(arrays: PyTree, index: Array) -> PyTree:
+    """Row `index` of every leaf, without the cost of handling negative indices."""
+    return jax.tree.map(
+        lambda leaf: jax.lax.dynamic_index_in_dim(leaf, index, keepdims=False, allow_negative_indices=False),
+        arrays,
+    )
+
+
+def count_rows(data: PyTree) -> int:
+    """The common length of the leaves of `data`."""
+    lengths = {}
+    for path, leaf in jax.tree.leaves_with_path(data):
+        name = "data" + jax.tree_util.keystr(path)
+        if hasattr(leaf, "tocsr"):
+            raise TypeError(f"{name} is a sparse matrix. Use o2bjax.linear_model, or make it dense with .toarray().")
+        if not np.shape(leaf):
+            raise ValueError(f"{name} must be an array with one row an example, got {leaf!r}")
+        lengths[name] = np.shape(leaf)[0]
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise ValueError(f"the leaves of data must have the same number of rows, but {listed}")
+    if not any(lengths.values()):
+        raise ValueError("data has no rows")
+    return max(lengths.values())
+
+
+def as_source(data: Any, batch_size: int, sampling: Sampling) -> Source:
+    """Checks what the user passed as `data`, and moves arrays to the device."""
+    if isinstance(data, Source):
+        return data
+    batch_size = require_count("batch_size", batch_size)
+    if sampling not in get_args(Sampling):
+        raise ValueError(f"sampling must be one of {get_args(Sampling)}, got {sampling!r}")
+    if data is None:
+        return NoData(1)
+    if callable(data):
+        if sampling != "iid":
+            raise ValueError(f'sampling="{sampling}" needs rows; a sampling function only gives "iid" examples')
+        return Sampler(batch_size, data)
+    count = count_rows(data)
+    arrays = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jnp.asarray(np.asarray(leaf)), data)
+    return Rows(batch_size, arrays, count, sampling)

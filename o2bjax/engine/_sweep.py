@@ -1,0 +1,167 @@
+"""Many seeds, crossed with a grid of settings."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from o2bjax._settings import PyTree, is_traced, require_count
+from o2bjax.conversions import Method
+from o2bjax.engine._objective import LossFunction
+from o2bjax.engine._plan import RecordAt, plan
+from o2bjax.engine._result import Result
+from o2bjax.engine._sources import Sampling, as_source
+from o2bjax.engine._spread import spread
+
+
+class Band(NamedTuple):
+    """A mean over seeds and the ends of its confidence interval."""
+
+    mean: PyTree
+    low: PyTree
+    high: PyTree
+
+
+class SweepResult(Result):
+    """A `Result` whose leaves have leading axes: those of the grid, if any, and then the seeds."""
+
+    def band(self, values: PyTree = None, confidence: float = 0.95, *, skip_failed: bool = False) -> Band:
+        """The mean over the seeds, with Student's confidence interval, in float64.
+
+        Args:
+            values: Anything with this result's leading axes, such as `result.x`. By default, the recorded values.
+            confidence: The interval's level.
+            skip_failed: Leave out the runs that are not `ok`. Otherwise one such run makes its setting's band NaN.
+        """
+        from scipy.special import stdtrit
+
+        if not 0 < confidence < 1:
+            raise ValueError(f"confidence must be between 0 and 1, got {confidence!r}")
+        if values is None:
+            if self.history is None or self.history.values is None:
+                raise ValueError("nothing was recorded: pass values to band, or record= to sweep")
+            values = self.history.values
+        ok, axis = np.asarray(self.ok), self.ok.ndim - 1
+
+        def summarise(leaf: ArrayLike) -> Band:
+            sample = np.asarray(leaf, np.float64)
+            if sample.shape[: ok.ndim] != ok.shape:
+                raise ValueError(f"values must have the sweep's leading axes {ok.shape}, got {sample.shape}")
+            sound = ok.reshape(ok.shape + (1,) * (sample.ndim - ok.ndim))
+            sample, counted = np.where(sound, sample, np.nan), sound | (not skip_failed)
+            count = counted.sum(axis)
+            with np.errstate(invalid="ignore", divide="ignore"):
+                mean = sample.sum(axis, where=counted) / count
+                variance = ((sample - np.expand_dims(mean, axis)) ** 2).sum(axis, where=counted) / (count - 1)
+                half_width = stdtrit(count - 1, (1 + confidence) / 2) * np.sqrt(variance / count)
+            return Band(mean, mean - half_width, mean + half_width)
+
+        return jax.tree.transpose(jax.tree.structure(values), None, jax.tree.map(summarise, values))
+
+
+def sweep(
+    loss: LossFunction,
+    x0: PyTree,
+    data: PyTree | Callable[[Array], PyTree],
+    method: Method | Sequence[Any],
+    *,
+    steps: int,
+    seeds: int | Sequence[int],
+    batch_size: int = 1,
+    sampling: Sampling = "iid",
+    record: Callable[[PyTree], PyTree] | None = None,
+    record_at: RecordAt = None,
+    regret: PyTree = None,
+    certificate: Any = None,
+    resume: SweepResult | None = None,
+) -> SweepResult:
+    """Runs `minimize` for many seeds and settings, in one compilation and on all the hardware.
+
+    Seed s gives the run of `key=jax.random.key(s)`. A run that fails leaves the others unharmed.
+
+    Args:
+        loss: As in `minimize`, like every argument that is not described here.
+        x0: The start of every run.
+        data: The examples.
+        method: One method, or a grid: a list (or nested lists) of methods that differ only in their numbers.
+        steps: Steps in each run.
+        seeds: How many seeds, counting from 0, or the seeds themselves.
+        batch_size: Examples a step.
+        sampling: How rows are drawn.
+        record: A function of the average.
+        record_at: When to record.
+        regret: The comparator.
+        certificate: The certificates.
+        resume: An earlier sweep over the same grid and seeds.
+    """
+    methods, grid_shape = _flatten_grid(method)
+    keys = jax.vmap(jax.random.key)(_seed_numbers(seeds))
+    shape = (*grid_shape, len(keys))
+    job, start, offsets = plan(
+        loss,
+        as_source(data, batch_size, sampling),
+        methods[0],
+        steps=steps,
+        key_type=jax.random.key_impl(keys),
+        record=record,
+        record_at=record_at,
+        regret=regret,
+        certificate=certificate,
+        resume=resume,
+    )
+    # NumPy does the host's bookkeeping without compiling anything.
+    xp: Any = jnp if is_traced((methods, keys, resume)) else np
+    settings = jax.tree.map(lambda *leaves: xp.stack(leaves), *methods)
+    setting_of_run = np.repeat(np.arange(len(methods)), len(keys))
+    shared = job, settings, start, offsets
+    if resume is None:
+        key_data = xp.tile(xp.asarray(jax.random.key_data(keys)), (len(methods), 1))
+        runs = spread(_fresh_run, (*shared, x0), (setting_of_run, key_data))
+    elif resume.ok.shape != shape:
+        raise ValueError(f"resume holds runs of shape {resume.ok.shape}, but this grid and these seeds make {shape}")
+    else:
+        progress = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[len(shape) :]), resume.progress)
+        runs = spread(_resumed_run, shared, (setting_of_run, progress))
+    return SweepResult(**vars(jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), runs)))
+
+
+def _pick(settings: Method, index: Array) -> Method:
+    return jax.tree.map(lambda leaf: leaf[0 if len(leaf) == 1 else index], settings)
+
+
+def _fresh_run(shared: PyTree, run: PyTree) -> Result:
+    (job, settings, start, offsets, x0), (index, key_data) = shared, run
+    method = _pick(settings, index)
+    return job.advance(method, job.begin(method, x0, key_data), start, offsets)
+
+
+def _resumed_run(shared: PyTree, run: PyTree) -> Result:
+    (job, settings, start, offsets), (index, progress) = shared, run
+    return job.advance(_pick(settings, index), progress, start, offsets)
+
+
+def _seed_numbers(seeds: int | Sequence[int]) -> np.ndarray:
+    if np.ndim(seeds) == 0:
+        return np.arange(require_count("seeds", seeds))
+    require_count("the number of seeds", np.size(seeds))
+    return np.array([require_count("each of seeds", seed, 0) for seed in np.asarray(seeds)])
+
+
+def _flatten_grid(grid: Method | Sequence[Any]) -> tuple[list[Method], tuple[int, ...]]:
+    if not isinstance(grid, list | tuple):
+        return [grid], ()  # type: ignore[list-item]
+    parts = [_flatten_grid(part) for part in grid]
+    if len({shape for _, shape in parts}) != 1:
+        raise ValueError("a grid of methods must be a non-empty list, and nested lists must have equal lengths")
+    methods = [method for part, _ in parts for method in part]
+    for other in methods:
+        if jax.tree.structure(other) != jax.tree.structure(methods[0]):  # type: ignore[operator]
+            raise ValueError(
+                f"the methods of a grid may differ only in their numbers, but {methods[0]} and {other} differ in "
+                "kind or in a function. Sweep each of them on its own."
+            )
+    return methods, (len(parts), *parts[0][1])

@@ -1,0 +1,8 @@
+"""Online learners: immutable settings with pure `init`, `iterate` and `update` methods."""
+
+from o2bjax._tally import Largest
+from o2bjax.learners._adagrad import AdaGrad, AdaGradNorm
+from o2bjax.learners._base import Learner
+from o2bjax.learners._ogd import OGD, StronglyConvexOGD
+
+__all__ = ["OGD", "AdaGrad", "AdaGradNorm", "Largest", "Learner", "StronglyConvexOGD"]

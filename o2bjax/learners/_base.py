@@ -1,0 +1,100 @@
+"""What every online learner offers."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from o2bjax._settings import PyTree, Scalar, Settings
+from o2bjax.domains import Domain, Unconstrained
+
+StepSize: TypeAlias = Scalar | Callable[[Array], ArrayLike]
+"""A number, or an Optax-style schedule: a function of the number of updates made so far."""
+
+
+class Learner(Settings, abc.ABC):
+    """An online learner: immutable settings and three pure methods.
+
+    Subclass it, declare the settings as annotated fields, and write `init`, `iterate` and `update`. To state
+    a regret bound, write `regret_bound` too. A learner with a field named `domain` stays in that set.
+    The built-in learners keep their state and their iterate in float32 or wider, whatever `x0` is.
+    """
+
+    def __post_init__(self) -> None:
+        if getattr(self, "domain", None) is not None:
+            self._require_type("domain", Domain, "a set from o2bjax.domains, such as Ball(radius=1.0)")
+
+    @abc.abstractmethod
+    def init(self, x0: PyTree) -> Any:
+        """The state whose iterate is `x0`, or the nearest point of the domain."""
+
+    @abc.abstractmethod
+    def iterate(self, state: Any) -> PyTree:
+        """The point that the learner plays in this round."""
+
+    @abc.abstractmethod
+    def update(self, state: Any, grad: PyTree, weight: Scalar = 1.0) -> Any:
+        """The state after suffering the loss `weight × ⟨grad, ·⟩`. `grad` comes unweighted."""
+
+    def hint(self, state: Any, guess: PyTree) -> Any:
+        """The state after a guess of the next weighted gradient. Only optimistic learners use it."""
+        return state
+
+    @property
+    def feasible_set(self) -> Domain:
+        """The set that holds every iterate."""
+        return getattr(self, "domain", None) or Unconstrained()
+
+    @property
+    def coordinatewise(self) -> bool:
+        """Whether each coordinate learns alone and stands still on a zero gradient, as sparse updates need."""
+        return False
+
+    @property
+    def has_regret_bound(self) -> bool:
+        """Whether `regret_bound` holds for these settings."""
+        return type(self).regret_bound is not Learner.regret_bound
+
+    def bound_terms(self, state: Any, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
+        """This round's contribution to the sums that the bound needs and the state does not keep.
+
+        It runs only when regret is asked for. Terms are added up over the rounds, except those wrapped
+        in `Largest`.
+
+        Args:
+            state: The state before the update.
+            grad: As in `update`.
+            weight: As in `update`.
+            x0: The first iterate.
+        """
+        return None
+
+    def regret_bound(self, state: Any, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array:
+        """The proved bound on `bounded_regret`, evaluated on the gradients seen so far.
+
+        Args:
+            state: The state after the last update.
+            totals: The totals of `bound_terms`.
+            x0: The first iterate.
+            comparator: The point of the domain that the learner is compared with.
+        """
+        raise NotImplementedError(f"{self!r} has no known regret bound")
+
+    def bounded_regret(self, regret: Array, state: Any, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array:
+        """What the bound controls: by default `regret` itself, `Σ weight × ⟨grad, iterate − comparator⟩`."""
+        return regret
+
+    def _moved_gradient(self, grad: PyTree, iterate: PyTree, query: PyTree) -> PyTree:
+        """What to learn from when `grad` was taken at `query` and not at `iterate`."""
+        return grad
+
+    def _require_step_size(self, name: str = "step_size") -> None:
+        if not callable(getattr(self, name)):
+            self._require_positive(name)
+
+
+def step_size_at(step_size: StepSize, count: Array) -> Array:
+    return jnp.asarray(step_size(count) if callable(step_size) else step_size)

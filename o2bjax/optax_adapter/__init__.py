@@ -1,0 +1,3 @@
+"""Optax, in both directions."""
+
+__all__: list[str] = []
