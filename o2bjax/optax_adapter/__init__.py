@@ -1,3 +1,7 @@
 """Optax, in both directions."""
 
-__all__: list[str] = []
+from o2bjax.optax_adapter._learner import from_optax
+from o2bjax.optax_adapter._optimisers import schedule_free_adamw
+from o2bjax.optax_adapter._transformation import as_optax, averaged_params
+
+__all__ = ["as_optax", "averaged_params", "from_optax", "schedule_free_adamw"]

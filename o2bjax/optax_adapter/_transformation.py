@@ -1,0 +1,120 @@
+"""A method as an Optax transformation, and the way back to its average."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from o2bjax import _numerics as nx
+from o2bjax._settings import PyTree
+from o2bjax.conversions import Method
+from o2bjax.conversions._average import Average
+from o2bjax.conversions._interpolated import Interpolated, float_dtypes
+from o2bjax.domains import Unconstrained
+
+
+class MethodState(NamedTuple):
+    """Arrays in NamedTuples and nothing else, so that whatever stores or maps an Optax state takes this one."""
+
+    inner: Any
+    average: PyTree
+    """`method.average(inner)`, or None where it is the plain mean that `inner` already holds."""
+
+
+def as_optax(method: Method) -> optax.GradientTransformationExtraArgs:
+    """Makes a method an Optax optimiser, with the trajectory that `minimize` would give it.
+
+    `params` hold the query point, and `averaged_params` reads the answer. The state keeps its own copy of the
+    point in float32 or wider, and each update is `next query − params` in the dtypes of `params`. So rounding
+    never builds up, but any other change to `params` is undone: put this last in a chain, and call `init`
+    again after loading weights.
+
+    Args:
+        method: A learner inside a conversion. If it has a domain, start from `domain.project(params)`;
+            otherwise the first gradient is taken outside it, and the first update moves `params` inside.
+    """
+    if not isinstance(method, Method):
+        raise TypeError(f"as_optax needs a learner inside a conversion, such as schedule_free(learner); got {method!r}")
+
+    def pack(inner: Any) -> MethodState:
+        return MethodState(_with_dtypes(inner, None), None if _is_plain_mean(method) else method.average(inner))
+
+    def init(params: PyTree) -> MethodState:
+        return jax.tree.map(jnp.copy, pack(method.init(params)))  # a buffer can be donated only once
+
+    def update(grads: PyTree, state: MethodState, params: PyTree = None, **_: Any) -> tuple[PyTree, MethodState]:
+        params = trained_part(params, grads)
+        inner = method.update(_with_dtypes(state.inner, float_dtypes(params)), grads)
+        return nx.subtract(method.query(inner), params), pack(inner)
+
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+def averaged_params(opt_state: optax.OptState, params: PyTree) -> PyTree:
+    """The parameters to evaluate and to ship: the average kept by `as_optax`, shaped and typed like `params`.
+
+    It changes nothing, so there is no mode to switch back before training goes on.
+
+    Args:
+        opt_state: The optimiser's state, however deeply wrapped. From Flax NNX, `optimizer.opt_state`.
+        params: The current parameters. From Flax NNX, `nnx.state(model, nnx.Param)`; an Equinox model may be
+            passed whole. Leaves that are frozen, or trained by another optimiser, come back as they are.
+    """
+    states = [node for node in jax.tree.leaves(opt_state, _is_method_state) if _is_method_state(node)]
+    if not states:
+        raise ValueError(
+            "opt_state holds no average: it must come from an optimiser built with o2bjax, and a checkpoint "
+            "must be restored into the structure that its `init` returns"
+        )
+    current = _by_name(params)
+    averages: dict[str, Array] = {}
+    for state in states:
+        for name, average in _read(state, current).items():
+            if name in averages:
+                raise ValueError(f"opt_state holds two averages of params{name}; pass the part that has one")
+            averages[name] = jnp.asarray(average, jnp.result_type(current[name]))
+    return jax.tree.map_with_path(lambda path, leaf: averages.get(_name(path), leaf), params)
+
+
+def trained_part(params: PyTree, grads: PyTree) -> PyTree:
+    """`params` with None wherever `grads` has it, as Equinox's gradients do for all but arrays."""
+    if params is None:
+        raise ValueError("an o2bjax optimiser needs the parameters: call update(grads, opt_state, params)")
+    return jax.tree.map(lambda g, p: None if g is None else p, grads, params, is_leaf=lambda g: g is None)
+
+
+def _is_method_state(node: Any) -> bool:
+    return isinstance(node, MethodState)
+
+
+def _is_plain_mean(method: Method) -> bool:
+    return type(method).average is Interpolated.average and isinstance(method.learner.feasible_set, Unconstrained)
+
+
+def _with_dtypes(inner: Any, dtypes: PyTree) -> Any:
+    # They are left out of the stored state, where Optax and Flax would try to shard these scalars like parameters.
+    return inner._replace(dtypes=dtypes) if "dtypes" in inner._fields else inner
+
+
+def _read(state: MethodState, current: dict[str, Array]) -> dict[str, Array]:
+    """The average of each leaf that `state` trains, by name."""
+    kept = _by_name(state.inner.average.anchor if state.average is None else state.average)
+    for name, leaf in kept.items():
+        if name not in current or jnp.shape(current[name]) != leaf.shape:
+            raise ValueError(f"opt_state was made for other parameters: no params{name} has the shape {leaf.shape}")
+    if state.average is not None:
+        return kept
+    _, deviation, total = state.inner.average
+    # Until a round has had weight, the iterate, the query point and the average are one.
+    return Average(kept, _by_name(deviation), nx.Sum(*jax.tree.leaves(total))).mean({k: current[k] for k in kept})
+
+
+def _by_name(tree: PyTree) -> dict[str, Array]:
+    """Leaves by their path, which masks, None leaves and Flax's boxes around arrays do not change."""
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path).removesuffix(".value")
