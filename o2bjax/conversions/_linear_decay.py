@@ -1,0 +1,74 @@
+"""Linear decay: the query point moves from the iterate to the average, and meets it at the horizon."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from o2bjax import _numerics as nx
+from o2bjax._settings import PyTree, is_traced, require_count
+from o2bjax.conversions._average import PERIOD, Average
+from o2bjax.conversions._base import Method
+from o2bjax.conversions._interpolated import Interpolated, WeightsLike, _pivot, as_weights
+from o2bjax.learners import Learner
+
+
+class LinearDecayState(NamedTuple):
+    step: Array
+    learner: Any
+    average: Average
+    dtypes: PyTree
+    final_weight: Array
+    """A_T, in the unit that suits the horizon."""
+
+
+class LinearDecay(Interpolated):
+    """`Interpolated` with `β_t = A_t/A_T`, where A_t is the total of the first t weights.
+
+    Attributes:
+        steps: The horizon T.
+    """
+
+    steps: int | Array = dataclasses.field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not is_traced(self.steps):
+            self._set("steps", require_count("linear_decay: steps", self.steps))
+
+    def init(self, x0: PyTree) -> Any:
+        return LinearDecayState(*super().init(x0), self._final_weight(nx.wide_dtype(x0)))
+
+    def _final_weight(self, dtype: Any) -> Array:
+        steps = jnp.asarray(self.steps).astype(int)
+
+        def add_block(block: Array, total: nx.Sum) -> nx.Sum:
+            rounds = block * PERIOD + jnp.arange(1, PERIOD + 1)
+            return total.add(jnp.sum(self.weights._in_units(rounds, steps), where=rounds <= steps))
+
+        return jax.lax.fori_loop(0, (steps - 1) // PERIOD + 1, add_block, nx.Sum.zero(dtype=dtype)).value
+
+    def _interpolation(self, state: Any) -> Array:
+        so_far = state.average.total.add(self._average_weight(state)).value
+        share = nx.divide(so_far * self.weights._unit_ratio(_pivot(state.step), self.steps), state.final_weight)
+        return jnp.where(state.step + 1 >= self.steps, 1, share)
+
+
+def linear_decay(learner: Learner, steps: int | Array, weights: WeightsLike = None) -> Method:
+    """Linear decay (Defazio, Cutkosky, Mehta and Mishchenko 2023): the last query point is the answer.
+
+    Each move of the learner is passed on to the query point, shrunk by the share of the total weight that is
+    still to come. With `OGD(η)` and equal weights that is SGD with the step size `η (1 − t/steps)`. Query
+    number `steps` is the average, so it has the guarantee of `classic`.
+
+    Past `steps` the method goes on as `anytime`, and `average` keeps its guarantee at every step.
+
+    Args:
+        learner: Any online learner.
+        steps: The length of the run. Another value compiles nothing new.
+        weights: The α_t, all 1 by default. `init` adds them up in a loop, so `grad` cannot be taken in their
+            settings.
+    """
+    return LinearDecay(learner, as_weights(weights), steps=steps)
