@@ -10,9 +10,9 @@ from jax import Array
 from o2bjax._settings import PyTree
 from o2bjax.conversions import Method
 from o2bjax.engine._objective import LossFunction
-from o2bjax.engine._plan import RecordAt, plan
+from o2bjax.engine._plan import RecordAt, Run, plan
 from o2bjax.engine._result import Result
-from o2bjax.engine._sources import Sampling, as_source
+from o2bjax.engine._sources import Sampling, Source, as_source
 
 
 def minimize(
@@ -55,29 +55,43 @@ def minimize(
         resume: An earlier result to go on from, with the same bits as an unbroken run. `x0` is then unused, and
             `key` defaults to that run's.
     """
-    source = as_source(data, batch_size, sampling)
-    if key is None and resume is None and source.needs_key:
-        raise ValueError('random sampling needs a key: pass key=jax.random.key(0), or sampling="sequential"')
-    key_data, key_type = _unwrap(key)
-    job, start, offsets = plan(
+    return one_run(
         loss,
-        source,
+        x0,
+        as_source(data, batch_size, sampling),
         method,
+        key,
         steps=steps,
-        key_type=key_type,
         record=record,
         record_at=record_at,
         regret=regret,
         certificate=certificate,
         resume=resume,
-    )
+    ).finish()
+
+
+def one_run(
+    loss: LossFunction,
+    x0: PyTree,
+    source: Source,
+    method: Method,
+    key: Array | None,
+    *,
+    resume: Result | None,
+    **options: Any,
+) -> Run:
+    """The run that `minimize` makes. `options` are those of `plan`."""
+    if key is None and resume is None and source.needs_key:
+        raise ValueError('random sampling needs a key: pass key=jax.random.key(0), or sampling="sequential"')
+    key_data, key_type = _unwrap(key)
+    job, start, offsets = plan(loss, source, method, key_type=key_type, resume=resume, **options)
     if resume is None:
         progress = job.begin(method, x0, key_data)
     elif resume.step.ndim:
         raise ValueError("resume holds several runs; pass it to sweep")
     else:
         progress = resume.progress if key is None else resume.progress._replace(key_data=key_data)
-    return job.advance(method, progress, start, offsets)
+    return Run(lambda job, *where: job.advance(method, *where), job, progress, start, offsets)
 
 
 def _unwrap(key: Array | None) -> tuple[Array, Any]:

@@ -1,7 +1,7 @@
 """Checks the arguments that `minimize` and `sweep` share, and turns them into a job."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -12,13 +12,30 @@ from o2bjax.certificates._regret import RegretMonitor
 from o2bjax.conversions import Method
 from o2bjax.engine._job import Job, is_monitor
 from o2bjax.engine._objective import LossFunction, SampledObjective
-from o2bjax.engine._result import Result
+from o2bjax.engine._result import Progress, Result
 from o2bjax.engine._scan import under_transformation
 from o2bjax.engine._sources import Source
 
 RecordAt: TypeAlias = int | Sequence[int] | np.ndarray | None
 
 _DEFAULT_RECORDS = 16
+
+
+class Run(NamedTuple):
+    """One run or a sweep, ready to go in one call or a chunk at a time.
+
+    Attributes:
+        advance: `Job.advance` with the method filled in, for the one run or for all of them.
+    """
+
+    advance: Callable[..., Result]
+    job: Job
+    progress: Progress
+    start: Array | np.ndarray
+    offsets: np.ndarray
+
+    def finish(self) -> Any:
+        return self.advance(self.job, self.progress, self.start, self.offsets)
 
 
 def log_spaced(steps: int, count: int) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Many seeds, crossed with a grid of settings."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +13,11 @@ from jax.typing import ArrayLike
 
 from o2bjax._settings import PyTree, is_traced, require_count
 from o2bjax.conversions import Method
+from o2bjax.engine._job import Job
 from o2bjax.engine._objective import LossFunction
-from o2bjax.engine._plan import RecordAt, plan
-from o2bjax.engine._result import Result
-from o2bjax.engine._sources import Sampling, as_source
+from o2bjax.engine._plan import RecordAt, Run, plan
+from o2bjax.engine._result import Progress, Result
+from o2bjax.engine._sources import Sampling, Source, as_source
 from o2bjax.engine._spread import spread
 
 
@@ -98,53 +101,78 @@ def sweep(
         certificate: The certificates.
         resume: An earlier sweep over the same grid and seeds.
     """
-    methods, grid_shape = _flatten_grid(method)
-    keys = jax.vmap(jax.random.key)(_seed_numbers(seeds))
-    shape = (*grid_shape, len(keys))
-    job, start, offsets = plan(
+    return many_runs(
         loss,
+        x0,
         as_source(data, batch_size, sampling),
-        methods[0],
+        method,
+        seeds,
         steps=steps,
-        key_type=jax.random.key_impl(keys),
         record=record,
         record_at=record_at,
         regret=regret,
         certificate=certificate,
         resume=resume,
-    )
+    ).finish()
+
+
+def many_runs(
+    loss: LossFunction,
+    x0: PyTree,
+    source: Source,
+    grid: Method | Sequence[Any],
+    seeds: int | Sequence[int],
+    *,
+    resume: Result | None,
+    **options: Any,
+) -> Run:
+    """The runs that `sweep` makes. `options` are those of `plan`."""
+    methods, grid_shape = _flatten_grid(grid)
+    keys = jax.vmap(jax.random.key)(seed_numbers(seeds))
+    shape = (*grid_shape, len(keys))
+    job, start, offsets = plan(loss, source, methods[0], key_type=jax.random.key_impl(keys), resume=resume, **options)
     # NumPy does the host's bookkeeping without compiling anything.
-    xp: Any = jnp if is_traced((methods, keys, resume)) else np
+    xp: Any = jnp if is_traced(methods) else np
     settings = jax.tree.map(lambda *leaves: xp.stack(leaves), *methods)
-    setting_of_run = np.repeat(np.arange(len(methods)), len(keys))
-    shared = job, settings, start, offsets
+    setting_of_run = np.repeat(np.arange(len(methods)), len(keys)).reshape(shape)
     if resume is None:
-        key_data = xp.tile(xp.asarray(jax.random.key_data(keys)), (len(methods), 1))
-        runs = spread(_fresh_run, (*shared, x0), (setting_of_run, key_data))
+        progress = _begin(job, settings, x0, jax.random.key_data(keys), grid_shape)
     elif resume.ok.shape != shape:
         raise ValueError(f"resume holds runs of shape {resume.ok.shape}, but this grid and these seeds make {shape}")
     else:
-        progress = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[len(shape) :]), resume.progress)
-        runs = spread(_resumed_run, shared, (setting_of_run, progress))
-    return SweepResult(**vars(jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), runs)))
+        progress = resume.progress
+
+    def advance(job: Job, progress: Progress, *span: PyTree) -> SweepResult:
+        return SweepResult(**vars(spread(_advance, (job, settings, span), (setting_of_run, progress), shape)))
+
+    return Run(advance, job, progress, start, offsets)
 
 
 def _pick(settings: Method, index: Array) -> Method:
     return jax.tree.map(lambda leaf: leaf[0 if len(leaf) == 1 else index], settings)
 
 
-def _fresh_run(shared: PyTree, run: PyTree) -> Result:
-    (job, settings, start, offsets, x0), (index, key_data) = shared, run
-    method = _pick(settings, index)
-    return job.advance(method, job.begin(method, x0, key_data), start, offsets)
+@functools.partial(jax.jit, static_argnames="grid_shape")
+def _begin(job: Job, settings: Method, x0: PyTree, key_data: Array, grid_shape: tuple[int, ...]) -> Progress:
+    """Starts each setting once. Its seeds differ only in their keys."""
+
+    def for_each_seed(leaf: Array) -> Array:
+        spaced = leaf.reshape(*grid_shape, 1, *leaf.shape[1:])
+        return jnp.broadcast_to(spaced, (*grid_shape, len(key_data), *leaf.shape[1:]))
+
+    begun = jax.lax.map(lambda i: job.begin(_pick(settings, i), x0, key_data[0]), jnp.arange(math.prod(grid_shape)))
+    keys = jnp.broadcast_to(key_data, (*grid_shape, *key_data.shape))
+    return jax.tree.map(for_each_seed, begun)._replace(key_data=keys)
 
 
-def _resumed_run(shared: PyTree, run: PyTree) -> Result:
-    (job, settings, start, offsets), (index, progress) = shared, run
-    return job.advance(_pick(settings, index), progress, start, offsets)
+def _advance(shared: PyTree, run: PyTree) -> Result:
+    (job, settings, (start, *rest)), (index, progress) = shared, run
+    # With one count for all the runs of a batch, whatever depends on it alone is computed once.
+    progress = progress._replace(state=progress.state._replace(step=start))
+    return job.advance(_pick(settings, index), progress, start, *rest)
 
 
-def _seed_numbers(seeds: int | Sequence[int]) -> np.ndarray:
+def seed_numbers(seeds: int | Sequence[int]) -> np.ndarray:
     if np.ndim(seeds) == 0:
         return np.arange(require_count("seeds", seeds))
     require_count("the number of seeds", np.size(seeds))

@@ -1,0 +1,84 @@
+"""The checkpoint file: one safetensors file with a version, the run's fingerprint and a checksum."""
+
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from o2bjax._files import write_atomically
+from o2bjax._settings import PyTree
+from o2bjax.engine._fingerprint import digest
+from o2bjax.engine._host import raw, to_host, with_keys
+
+FORMAT = "o2bjax checkpoint"
+VERSION = 1
+
+_START_OVER = "Delete it to start over, or choose another path."
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, too new, or belongs to another run. The file is left as it is."""
+
+
+class Checkpoint(NamedTuple):
+    """A file, and the run that may use it.
+
+    Attributes:
+        fingerprint: A digest of each argument. Those that the file does not name are not compared.
+    """
+
+    path: Path
+    fingerprint: dict[str, str]
+
+    def refusal(self, cause: str, remedy: str = _START_OVER) -> CheckpointError:
+        return CheckpointError(f"the checkpoint {self.path} {cause}. {remedy}")
+
+    def save(self, tree: PyTree, bookmark: str) -> None:
+        from safetensors.numpy import save
+
+        tensors = {name: np.asarray(leaf, order="C") for name, leaf in _named(to_host(tree)).items()}
+        run = json.dumps(self.fingerprint, sort_keys=True)
+        metadata = {"format": FORMAT, "version": str(VERSION), "run": run, "bookmark": bookmark}
+        write_atomically(self.path, save(tensors, metadata | {"checksum": digest((metadata, tensors))}))
+
+    def load(self, template: PyTree) -> tuple[PyTree, str]:
+        """What `save` was given, as NumPy arrays in the structure of `template`."""
+        metadata, tensors = self._read()
+        theirs = json.loads(metadata["run"])
+        differing = {name.split(" @ ")[0] for name, ours in self.fingerprint.items() if theirs.get(name, ours) != ours}
+        if differing:
+            cause = f"belongs to another run, with a different {' and '.join(sorted(differing))}"
+            raise self.refusal(cause, "Repeat that run's arguments, choose another path, or delete it to start over.")
+        wanted = _named(raw(template))
+        for name in sorted(wanted.keys() | tensors.keys()):
+            if name not in wanted or name not in tensors or wanted[name].dtype != tensors[name].dtype:
+                raise self.refusal(f"holds another kind of state than this run's (see {name})")
+        tree = jax.tree.unflatten(jax.tree.structure(template), [tensors[name] for name in wanted])
+        return with_keys(tree, template), metadata["bookmark"]
+
+    def _read(self) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+        from safetensors import SafetensorError, safe_open
+
+        if self.path.is_dir():
+            raise self.refusal("is a folder", "Give the path of a file.")
+        try:
+            with safe_open(os.fspath(self.path), "numpy") as file:
+                metadata = file.metadata() or {}
+                if metadata.get("format") != FORMAT:
+                    raise self.refusal("is some other kind of safetensors file", "Choose another path.")
+                if metadata.get("version") != str(VERSION):
+                    cause = f"has format version {metadata.get('version')}, and this o2bjax reads version {VERSION}"
+                    raise self.refusal(cause, "Upgrade o2bjax.")
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise self.refusal(f"is truncated, damaged or not a checkpoint ({error})") from None
+        if metadata.pop("checksum", None) != digest((metadata, tensors)):
+            raise self.refusal("is damaged: its contents do not match their checksum")
+        return metadata, tensors
+
+
+def _named(tree: PyTree) -> dict[str, np.ndarray]:
+    return {jax.tree_util.keystr(path).lstrip("."): leaf for path, leaf in jax.tree.leaves_with_path(tree)}

@@ -1,0 +1,141 @@
+"""The driver's loop: chunks sized by time, and what happens between them."""
+
+import contextlib
+import numbers
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from o2bjax.engine._checkpoint import Checkpoint
+from o2bjax.engine._course import Course, Position
+from o2bjax.engine._failures import failure
+from o2bjax.engine._feed import Feed
+from o2bjax.engine._plan import Run
+from o2bjax.engine._result import Result
+from o2bjax.engine._stopping import Tolerance
+
+Callback: TypeAlias = Callable[[Any], Any]
+
+CHUNK_SECONDS = 0.25
+# A chunk is stretched until its fixed cost, such as a certificate read for a callback, is no more than this share.
+OVERHEAD = 0.02
+
+
+class Driver:
+    """Takes a run to its end.
+
+    Attributes:
+        position: The last sound one. It is replaced in one assignment, so it can be saved after any interrupt.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        feed: Feed,
+        tolerance: float | None,
+        checkpoint: Checkpoint | None,
+        checkpoint_every: float,
+        callbacks: Callback | Sequence[Callback],
+    ) -> None:
+        self.callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+        if not all(map(callable, self.callbacks)):
+            raise TypeError(f"callbacks must be functions of the result so far, got {callbacks!r}")
+        if not isinstance(checkpoint_every, numbers.Real) or not checkpoint_every >= 0:
+            raise ValueError(f"checkpoint_every must be a number of seconds, got {checkpoint_every!r}")
+        self.course, self.feed = Course(run), feed
+        self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
+        self.position = self.course.begin()
+        self.tolerance = None if tolerance is None else Tolerance(tolerance, run.job, self.position.result)
+        self._saved_step: int | None = None
+        self._next_save = time.monotonic() + checkpoint_every
+        if checkpoint is not None and checkpoint.path.exists():
+            self.position = self.course.restore(checkpoint, self.position)
+            self._saved_step = self.position.step
+
+    def finish(self, progress: Any) -> Result:
+        course, job = self.course, self.course.run.job
+        key = job.objective(np.asarray(course.run.progress.key_data)[(0,) * course.run.progress.ok.ndim]).key
+        try:
+            with _bar(progress, course, self.position.step) as tick:
+                self.feed.open(key, course.start, self.position.step, course.end)
+                self._save()  # a path that cannot be written should fail now, and not an hour in
+                self._loop(tick)
+        finally:
+            self.feed.close(self.position.step)
+            self._save()
+        if not self.position.is_read:
+            self.position = course.move(self.position, self.position.step, read=True)
+        result = self.position.result
+        return result.replace(history=jax.device_put(result.history))
+
+    def _loop(self, tick: Callable[[int], Any]) -> None:
+        began = time.perf_counter()
+        self.position = self.course.move(self.position, self.position.step, read=self._reads(self.position.step))
+        seconds = max(CHUNK_SECONDS, (time.perf_counter() - began) / OVERHEAD)
+        size, stopped = 1, False
+        while not stopped and not self._is_done():
+            before = self.position
+            source, limit = self.feed.at(before.step)
+            if limit == before.step:
+                return
+            stop = min(before.step + size, limit)
+            if self.tolerance is not None:
+                stop = min(stop, self.tolerance.next_check(before.step))
+            began = time.perf_counter()
+            reached = self.course.move(before, stop, source, read=self._reads(stop))
+            fitting = max(int((stop - before.step) * seconds / (time.perf_counter() - began)), 1)
+            # A chunk that was cut short is mostly overhead, and understates the speed.
+            size = fitting if fitting < stop - before.step else max(size, fitting)
+            if not reached.result.ok.ndim and not reached.result.ok:
+                raise failure(self.course, before, stop, source)
+            self.position = reached._replace(bookmark=self.feed.bookmark(stop) if self.checkpoint else "")
+            tick(stop - before.step)
+            if time.monotonic() >= self._next_save:
+                self._save()
+            answers = [callback(reached.result) for callback in self.callbacks]
+            stopped = any(np.asarray(answer).dtype == bool and np.all(answer) for answer in answers)
+
+    def _is_check(self, step: int) -> bool:
+        return self.tolerance is not None and self.tolerance.is_check(step)
+
+    def _reads(self, step: int) -> bool:
+        """Whether anyone will look at the regret and the certificate at this step."""
+        return bool(self.callbacks) or step == self.course.end or self._is_check(step)
+
+    def _is_done(self) -> bool:
+        step, result = self.position[:2]
+        return step == self.course.end or bool(
+            self.tolerance and self._is_check(step) and self.tolerance.is_met(result)
+        )
+
+    def _save(self) -> None:
+        if self.checkpoint is None or self.position.step == self._saved_step:
+            return
+        began = time.monotonic()
+        try:
+            self.course.save(self.checkpoint, self.position)
+        except OSError:
+            self.checkpoint = None  # the save on the way out would only fail again
+            raise
+        self._saved_step, now = self.position.step, time.monotonic()
+        self._next_save = now + self.checkpoint_every
+
+
+@contextlib.contextmanager
+def _bar(progress: Any, course: Course, step: int) -> Iterator[Callable[[int], Any]]:
+    """Gives a function that shows some more steps as done."""
+    if hasattr(progress, "update"):
+        progress.update(step - course.start)
+        yield progress.update
+    elif not isinstance(progress, bool | None):
+        raise TypeError(f"progress must be True, False or a tqdm bar, got {progress!r}")
+    elif progress and jax.process_index() == 0:
+        from tqdm.auto import tqdm
+
+        with tqdm(total=course.end - course.start, initial=step - course.start, unit="step", unit_scale=True) as bar:
+            yield bar.update
+    else:
+        yield lambda steps: None
