@@ -2,8 +2,44 @@
 
 from o2bjax._tally import Largest
 from o2bjax.learners._adagrad import AdaGrad, AdaGradNorm
+from o2bjax.learners._backprop import COCOBBackprop
 from o2bjax.learners._base import Learner
+from o2bjax.learners._betting import COCOB, KT, FreeGrad, ONSBetting, ScInOL2
+from o2bjax.learners._combinators import Clipped, Constrained, MagnitudeDirection, Sum
+from o2bjax.learners._dog import DoG, DoWG
+from o2bjax.learners._ftrl import FTRL, DiscountedFTRL, ScaleFreeFTRL
+from o2bjax.learners._newton import OnlineNewtonStep
 from o2bjax.learners._ogd import OGD, StronglyConvexOGD
 from o2bjax.learners._optimistic import OptimisticFTRL, OptimisticOGD
+from o2bjax.learners._proximal import FTRLProximal
+from o2bjax.learners._simplex import AdaHedge, ExponentiatedGradient
 
-__all__ = ["OGD", "AdaGrad", "AdaGradNorm", "Largest", "Learner", "OptimisticFTRL", "OptimisticOGD", "StronglyConvexOGD"]
+__all__ = [
+    "COCOB",
+    "FTRL",
+    "KT",
+    "OGD",
+    "AdaGrad",
+    "AdaGradNorm",
+    "AdaHedge",
+    "COCOBBackprop",
+    "Clipped",
+    "Constrained",
+    "DiscountedFTRL",
+    "DoG",
+    "DoWG",
+    "ExponentiatedGradient",
+    "FTRLProximal",
+    "FreeGrad",
+    "Largest",
+    "Learner",
+    "MagnitudeDirection",
+    "ONSBetting",
+    "OnlineNewtonStep",
+    "OptimisticFTRL",
+    "OptimisticOGD",
+    "ScInOL2",
+    "ScaleFreeFTRL",
+    "StronglyConvexOGD",
+    "Sum",
+]

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from o2bjax._settings import PyTree, Scalar, Settings
+from o2bjax._tally import Largest
 from o2bjax.domains import Domain, Unconstrained
 
 StepSize: TypeAlias = Scalar | Callable[[Array], ArrayLike]
@@ -91,6 +92,28 @@ class Learner(Settings, abc.ABC):
         """What to learn from when `grad` was taken at `query` and not at `iterate`."""
         return grad
 
+    @property
+    def _accepts_growing_bound(self) -> bool:
+        """False for a learner that is built around one fixed bound on its gradients."""
+        return True
+
+    def _expect(self, state: Any, bound: Array) -> Any:
+        """The state after being told that the next weighted gradient's norm is at most `bound`."""
+        return state
+
+    @property
+    def _bounds_linearised_regret(self) -> bool:
+        """Whether the bound controls the linearised regret itself, which is what a combinator builds on."""
+        return self.has_regret_bound and type(self).bounded_regret is Learner.bounded_regret
+
+    def _require_no_domain(self) -> None:
+        if not isinstance(self.feasible_set, Unconstrained):
+            name = type(self).__name__
+            raise ValueError(
+                f"{name} learns on all of space, and projecting it on the domain {self.feasible_set} would void "
+                f"its guarantee. Use Constrained({name}(...), domain)."
+            )
+
     def _require_step_size(self, name: str = "step_size") -> None:
         if not callable(getattr(self, name)):
             self._require_positive(name)
@@ -98,3 +121,14 @@ class Learner(Settings, abc.ABC):
 
 def step_size_at(step_size: StepSize, count: Array) -> Array:
     return jnp.asarray(step_size(count) if callable(step_size) else step_size)
+
+
+def schedule_rises(step_size: StepSize, count: Array) -> Largest:
+    """A term for `bound_terms` that totals 1 if the step size ever rose by more than rounding, and else 0."""
+    now, before = step_size_at(step_size, count), step_size_at(step_size, jnp.maximum(count - 1, 0))
+    return Largest(jnp.asarray(now > before * (1 + 1e-6), float))
+
+
+def regularisation_cost(penalty: Array, step_size: Array, rose: Array) -> Array:
+    """`penalty / step_size` in a follow-the-leader bound, which is void once the step size has risen."""
+    return jnp.where(rose > 0, jnp.inf, jnp.where(penalty == 0, 0, penalty / step_size))

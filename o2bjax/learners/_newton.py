@@ -1,0 +1,167 @@
+"""The online Newton step, whose regret on exp-concave losses is logarithmic."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from o2bjax import _numerics as nx
+from o2bjax._settings import PyTree, Scalar
+from o2bjax.domains import Domain, Unconstrained
+from o2bjax.learners._base import Learner
+
+_LARGEST_DIMENSION = 1 << 13
+_PROJECTION_ROUNDS = 256
+
+# Accelerators would otherwise multiply matrices in reduced precision.
+_matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+class NewtonState(NamedTuple):
+    step: Array
+    x: PyTree
+    factor: Array
+    """B with `B Bᵀ = ε H⁻¹`. Unlike an updated inverse, that product cannot lose definiteness."""
+    log_determinant: nx.Sum
+    """Of H/ε."""
+    projection_error: Array
+    """By how much `x` misses the optimality condition of the last projection."""
+
+
+def _flat(tree: PyTree) -> Array:
+    return ravel_pytree(nx.widen(tree))[0]
+
+
+class OnlineNewtonStep(Learner):
+    """The online Newton step (Hazan, Agarwal and Kale 2007): `x ← Π_H(x − H⁻¹g/γ)`, with `H = εI + Σ g gᵀ`.
+
+    The bound is `γε|u − x0|²/2 + ln det(H/ε)/(2γ)`, which grows as `d ln T`. It controls `Σ (r − γr²/2)` for
+    `r = ⟨g, x − u⟩`. That is at least the true regret if the weighted losses are κ-exp-concave and
+    `γ ≤ ½ min(κ, 1/(GD))`. The argument needs gradients taken at the iterates, so the logarithmic rate holds
+    in `classic` and does not survive `anytime` or `schedule_free`.
+
+    Memory is d², and d is limited to 8,192. The projection in the norm of H is iterative, and the bound includes
+    any error that it leaves.
+
+    Attributes:
+        step_size: 1/γ. The default is the formula above, which needs a domain of diameter D.
+        domain: The set to stay in; all of space by default.
+        gradient_bound: G, for the default step size. With larger gradients the bound still holds, but what it
+            controls may be less than the true regret.
+        exp_concavity: κ, for the default step size.
+        regularization: ε. The default is `1/(γD)²`, or 1 on an unbounded domain.
+    """
+
+    step_size: Scalar | None = None
+    domain: Domain | None = None
+    gradient_bound: Scalar = 1.0
+    exp_concavity: Scalar = 1.0
+    regularization: Scalar | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("gradient_bound", "exp_concavity")
+        self._require_positive(*(name for name in ("step_size", "regularization") if getattr(self, name) is not None))
+        if self.step_size is None and not self.feasible_set.bounded:
+            raise ValueError("OnlineNewtonStep: give a step_size, or a bounded domain to derive one from")
+
+    def _constants(self, like: PyTree) -> tuple[Array, Array]:
+        """γ and ε."""
+        diameter = self.feasible_set.diameter(like)
+        if self.step_size is None:
+            gamma = 0.5 / jnp.maximum(1 / self.exp_concavity, self.gradient_bound * diameter)
+        else:
+            gamma = 1 / jnp.asarray(self.step_size)
+        if self.regularization is not None:
+            return gamma, jnp.asarray(self.regularization)
+        usable = jnp.isfinite(diameter) & (diameter > 0)
+        return gamma, jnp.where(usable, gamma * jnp.where(usable, diameter, 1), 1) ** -2
+
+    def init(self, x0: PyTree) -> NewtonState:
+        x = self.feasible_set.project(nx.widen(x0))
+        size, dtype = _flat(x).size, nx.wide_dtype(x)
+        if size > _LARGEST_DIMENSION:
+            raise ValueError(
+                f"OnlineNewtonStep keeps a d × d matrix and takes at most d = {_LARGEST_DIMENSION}, got {size}. "
+                "Use a first-order learner, such as AdaGrad."
+            )
+        return NewtonState(
+            nx.zero_count(), x, jnp.eye(size, dtype=dtype), nx.Sum.zero(dtype=dtype), jnp.zeros(size, dtype)
+        )
+
+    def iterate(self, state: NewtonState) -> PyTree:
+        return state.x
+
+    def update(self, state: NewtonState, grad: PyTree, weight: Scalar = 1.0) -> NewtonState:
+        (gamma, epsilon), (x, unravel) = self._constants(state.x), ravel_pytree(state.x)
+        # Potter's square-root update: shrink the factor along the whitened gradient.
+        whitened = _matmul(weight * _flat(grad) / jnp.sqrt(epsilon), state.factor)
+        length = nx.norm(whitened)
+        stretch, direction = nx.hypot(1.0, length), nx.divide(whitened, length)
+        image = _matmul(state.factor, direction) * (length / stretch)
+        factor = (state.factor - jnp.outer(image, direction) * (length / (1 + stretch))).astype(x.dtype)
+        log_determinant = state.log_determinant.add(2 * jnp.log1p(length * (length / (1 + stretch))))
+        target = (x - image / (stretch * gamma * jnp.sqrt(epsilon))).astype(x.dtype)
+
+        error = state.projection_error
+        if not isinstance(self.feasible_set, Unconstrained):
+            balanced = factor * jnp.exp(log_determinant.value / (2 * x.size))
+            target, error = _project_in_norm(lambda v: _flat(self.feasible_set.project(unravel(v))), balanced, target)
+        return NewtonState(state.step + 1, unravel(target), factor, log_determinant, error)
+
+    def bound_terms(self, state: NewtonState, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
+        g, offset = weight * _flat(grad), _flat(nx.subtract(state.x, x0))
+        loss, residual = nx.dot(g, offset), state.projection_error
+        if not isinstance(self.feasible_set, Unconstrained):
+            residual = jnp.linalg.solve(state.factor.T, jnp.linalg.solve(state.factor, residual))
+        return {
+            "squares": (loss * loss, loss * g, jnp.outer(g, g)),
+            "projection": (nx.dot(residual, offset), residual),
+        }
+
+    def regret_bound(self, state: NewtonState, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array:
+        (gamma, epsilon), u = self._constants(x0), _flat(nx.subtract(comparator, x0))
+        at_start, slope = totals["projection"]
+        inexactness = jnp.maximum(at_start - nx.dot(slope, u), 0)
+        return gamma * epsilon * (nx.dot(u, u) / 2 + inexactness) + state.log_determinant.value / (2 * gamma)
+
+    def bounded_regret(
+        self, regret: Array, state: NewtonState, totals: PyTree, x0: PyTree, comparator: PyTree
+    ) -> Array:
+        (gamma, _), u = self._constants(x0), _flat(nx.subtract(comparator, x0))
+        constant, linear, quadratic = totals["squares"]
+        return regret - gamma / 2 * (constant + nx.dot(_matmul(quadratic, u) - 2 * linear, u))
+
+
+def _project_in_norm(project: Callable[[Array], Array], factor: Array, target: Array) -> tuple[Array, Array]:
+    """The feasible point nearest to `target` in the norm of `(factor factorᵀ)⁻¹`, and its optimality error.
+
+    Douglas–Rachford splitting needs only the Euclidean projection, so it serves every domain. It is fastest
+    when the determinant of `factor` is 1.
+    """
+
+    def solve() -> tuple[Array, Array]:
+        metric = _matmul(factor, factor.T)
+        pull = jnp.linalg.inv(jnp.eye(target.size, dtype=target.dtype) + metric)
+        tolerance = 2 * jnp.finfo(target.dtype).eps * jnp.abs(target).max()
+
+        def refine(point: Array) -> tuple[Array, Array]:
+            feasible = project(point)
+            reflected = 2 * feasible - point
+            change = feasible - point + _matmul(pull, target - reflected)
+            return point + 1.5 * change, jnp.abs(change).max() > tolerance
+
+        # A fixed number of turns, idle once converged, can be differentiated in reverse.
+        def turn(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            return jax.lax.cond(carry[1], refine, lambda point: (point, carry[1]), carry[0])
+
+        point, _ = jax.lax.fori_loop(0, _PROJECTION_ROUNDS, turn, (target, is_outside))
+        feasible = project(point)
+        return feasible, feasible - target + _matmul(metric, point - feasible)
+
+    is_outside = jnp.any(project(target) != target)
+    return jax.lax.cond(is_outside, solve, lambda: (target, jnp.zeros_like(target)))
