@@ -1,0 +1,84 @@
+"""An experiment from its config to its files."""
+
+import sys
+from pathlib import Path
+
+import jax
+from tqdm import tqdm
+
+from o2bjax.engine._fingerprint import digest
+from o2bjax.experiments._config import Config
+from o2bjax.experiments._folder import Folder, checksum, json_bytes
+from o2bjax.experiments._plots import convergence_png, wealth_png
+from o2bjax.experiments._problems import PortfolioProblem, Problem, load_problem
+from o2bjax.experiments._report import Curve, Report, versions
+from o2bjax.experiments._trials import Trial, plan_trials, run_trial
+from o2bjax.experiments._wealth import log_wealth
+
+
+def run_experiment(config: Config, name: str, out: Path | None) -> None:
+    """Runs what is left of the experiment, prints its table and writes its files.
+
+    Args:
+        config: The experiment.
+        name: What the default folder's name starts with.
+        out: The folder, or None for one under `results` that is named after the config and the data.
+
+    Raises:
+        FloatingPointError: No method reached the last horizon without diverging. The files are still written.
+    """
+    problem = load_problem(config.problem)
+    print(f"{problem.description}: {problem.rows:,} rows, {problem.width:,} features", flush=True)
+    for note in problem.table.notes:
+        print(f"note: {note}", file=sys.stderr)
+    identity = _identity(config, problem)
+    folder = Folder(out or Path("results", f"{name}-{checksum(identity)[:8]}"), identity)
+    problem.references = folder.references  # shared, so that a resumed run measures against the same bits
+    trials = plan_trials(config, problem)
+    wealth = log_wealth(config, problem) if isinstance(problem, PortfolioProblem) else {}
+    _finish_trials(trials, problem, folder)
+
+    domains = {trial.config.name: problem.reference(trial.domain).domain for trial in trials}
+    curves = [Curve(key, domain, [p for p in folder.points if p.method == key]) for key, domain in domains.items()]
+    report = Report(config, problem, curves, wealth)
+    files = {"curve.csv": report.curve_csv(), "convergence.png": convergence_png(report)}
+    if wealth:
+        files |= {"wealth.csv": report.wealth_csv(), "wealth.png": wealth_png(report)}
+    files["summary.json"] = json_bytes(report.summary())
+    for file, content in files.items():
+        folder.write(file, content)
+    print(f"{report.text()}\n\nWrote {', '.join(files)} to {folder.path}")
+    _report_divergence(report)
+
+
+def _identity(config: Config, problem: Problem) -> dict[str, str]:
+    """What decides the numbers. The data counts by its contents, so its file may move."""
+    settings = config.model_dump(exclude={"title": True, "slopes": True, "problem": {"data", *config.problem.reading}})
+    software = versions() | {"python": jax.default_backend()}
+    parts = settings | {"data": digest(problem.data), "library versions or hardware": software}
+    return {key: checksum(value) for key, value in parts.items()}
+
+
+def _finish_trials(trials: list[Trial], problem: Problem, folder: Folder) -> None:
+    folder.save()
+    done = len(folder.points)
+    if done < len(trials) and (done or folder.checkpoint.exists()):
+        print(f"Carrying on from {folder.path}", file=sys.stderr)
+    total, initial = (sum(trial.horizon for trial in part) for part in (trials, trials[:done]))
+    with tqdm(total=total, initial=initial, unit="step", unit_scale=True, leave=False) as bar:
+        for trial in trials[done:]:
+            bar.set_description("Solving for x*")
+            problem.reference(trial.domain)
+            folder.save()
+            bar.set_description(f"{trial.config.name}, T = {trial.horizon:,}")
+            folder.points.append(run_trial(trial, problem, folder.checkpoint, bar))
+            folder.save()
+
+
+def _report_divergence(report: Report) -> None:
+    names = ", ".join(curve.name for curve in report.curves if any(point.diverged for point in curve.points))
+    message = f"runs of {names} diverged to NaN or infinity. Try a smaller step size, a domain, or standardize = true."
+    if all(point.diverged for point in report.points if point.horizon == report.config.steps):
+        raise FloatingPointError(message)
+    if names:
+        print(f"warning: {message}", file=sys.stderr)

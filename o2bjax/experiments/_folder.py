@@ -1,0 +1,78 @@
+"""The output folder: whose results it holds, and how far their run has come."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from o2bjax._files import write_atomically
+from o2bjax.experiments._problems import Reference
+from o2bjax.experiments._trials import Point
+
+VERSION = 1
+OUTPUTS = "summary.json", "curve.csv", "convergence.png", "wealth.csv", "wealth.png"
+
+_ELSEWHERE = "Nothing there was changed. Choose another --out, or delete the folder to start over."
+
+
+def json_bytes(content: Any) -> bytes:
+    return json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False).encode() + b"\n"
+
+
+def checksum(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+
+class Folder:
+    """Keeps the finished trials in `progress.json`. The driver keeps the unfinished one in a checkpoint beside it.
+
+    Attributes:
+        identity: Digests of what decides the results, by the name that a message gives it.
+    """
+
+    def __init__(self, path: Path, identity: dict[str, str]) -> None:
+        self.path, self.identity = path, identity
+        self.points: list[Point] = []
+        self.references: dict[str, Reference] = {}
+        self._ledger = path / "progress.json"
+        if path.exists() and not path.is_dir():
+            raise ValueError(f"{path} is a file, and --out takes a folder")
+        if self._ledger.exists():
+            self._load()
+        elif found := [name for name in OUTPUTS if (path / name).exists()]:
+            raise ValueError(f"{path} holds {found[0]} but no progress.json, so it may be another run's. {_ELSEWHERE}")
+
+    def _load(self) -> None:
+        try:
+            ledger = json.loads(self._ledger.read_bytes())
+            version, stored = ledger["version"], ledger.pop("checksum", None)
+        except (ValueError, TypeError, KeyError):
+            raise ValueError(f"{self._ledger} is truncated or damaged. {_ELSEWHERE}") from None
+        if version != VERSION:
+            raise ValueError(f"{self._ledger} has version {version!r}, and this o2bjax reads {VERSION}. {_ELSEWHERE}")
+        if stored != checksum(ledger):
+            raise ValueError(f"{self._ledger} is damaged: it does not match its checksum. {_ELSEWHERE}")
+        if differing := [key for key, digest in self.identity.items() if ledger["identity"].get(key) != digest]:
+            causes = ", ".join(differing)
+            raise ValueError(f"{self.path} holds the results of another config or data (other {causes}). {_ELSEWHERE}")
+        self.points = [Point(**point) for point in ledger["points"]]
+        self.references = {stored["domain"]: Reference(**stored) for stored in ledger["references"]}
+
+    @property
+    def checkpoint(self) -> Path:
+        """Where the next trial's unfinished runs are kept."""
+        return self.path / f"checkpoint-{len(self.points) + 1}.safetensors"
+
+    def save(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        ledger = {
+            "version": VERSION,
+            "identity": self.identity,
+            "points": [point._asdict() for point in self.points],
+            "references": [reference._asdict() for reference in self.references.values()],
+        }
+        self.write(self._ledger.name, json_bytes(ledger | {"checksum": checksum(ledger)}))
+        (self.path / f"checkpoint-{len(self.points)}.safetensors").unlink(missing_ok=True)
+
+    def write(self, name: str, content: bytes) -> None:
+        write_atomically(self.path / name, content)

@@ -1,0 +1,166 @@
+"""One method at one horizon: built from the config, run for every seed, and measured."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from o2bjax.certificates import Regret
+from o2bjax.certificates._monitor import Monitor
+from o2bjax.conversions import Method
+from o2bjax.conversions._non_convex import NonConvex
+from o2bjax.domains import Domain, Unconstrained
+from o2bjax.engine import drive, minimize
+from o2bjax.experiments._catalogue import build, build_method
+from o2bjax.experiments._config import Config, ConfigError, MethodConfig
+from o2bjax.experiments._formula import ROUND, Variables
+from o2bjax.experiments._problems import Problem
+from o2bjax.learners import OGD, StronglyConvexOGD
+from o2bjax.weights import Uniform
+
+
+class Point(NamedTuple):
+    """A row of `curve.csv`. Measures are means over the seeds, and None where they do not apply or a seed diverged."""
+
+    method: str
+    varied: float | None
+    horizon: int
+    seeds: int
+    diverged: int
+    gap: float | None = None
+    gap_low: float | None = None
+    gap_high: float | None = None
+    regret: float | None = None
+    bound: float | None = None
+    certificate: float | None = None
+    certificate_holds: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """Attributes:
+    varied: The value of the config's varied number, if this method mentions it.
+    """
+
+    config: MethodConfig
+    varied: float | None
+    horizon: int
+    seeds: int
+    method: Method
+    certificate: Monitor | None
+
+    @property
+    def domain(self) -> Domain:
+        """The set that the answer lies in. A non-convex method's domain limits only its steps."""
+        return Unconstrained() if isinstance(self.method, NonConvex) else self.method.learner.feasible_set
+
+    def options(self, problem: Problem, comparator: np.ndarray) -> dict[str, Any]:
+        is_exact = self.config.sampling == "exact"
+        return {
+            "sampling": "sequential" if is_exact else self.config.sampling,
+            "batch_size": problem.rows if is_exact else self.config.batch_size,
+            "regret": None if isinstance(self.method, NonConvex) else comparator,
+            "certificate": self.certificate,
+        }
+
+
+def formula_variables(problem: Problem, horizon: int) -> Variables:
+    return {"T": lambda: horizon, "N": lambda: problem.rows, "d": lambda: problem.width, **problem.variables()}
+
+
+def plan_trials(config: Config, problem: Problem) -> list[Trial]:
+    """Every trial of the experiment. Whatever is wrong with a method shows here, before anything runs."""
+    trials = []
+    for number, method in enumerate(config.methods, 1):
+        place = f"methods[{number}]"
+        trials += _trials_of(method, place, config, problem)
+        try:
+            _rehearse(trials[-1], problem)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"{place}: {error}") from None
+    if config.vary and all(trial.varied is None for trial in trials):
+        raise ConfigError(f"vary: no method's formula mentions {next(iter(config.vary))!r}")
+    return trials
+
+
+def _trials_of(method: MethodConfig, place: str, config: Config, problem: Problem) -> Iterator[Trial]:
+    name, values = next(iter(config.vary.items()), (None, [1.0]))
+    if name in (ROUND, *formula_variables(problem, 1)):
+        raise ConfigError(f"vary: formulas already have a variable {name!r}; choose another name")
+    seeds = config.seeds if method.sampling in ("iid", "shuffle") else 1
+    for value in sorted(set(values)):
+        unread = [value]
+
+        def read(value: float = value, unread: list[float] = unread) -> float:
+            unread.clear()
+            return value
+
+        for horizon in config.horizon_list():
+            variables = {**formula_variables(problem, horizon), **({name: read} if name else {})}
+            built = build_method(method, variables, place)
+            certificate = method.certificate and build(Monitor, method.certificate, variables, f"{place}.certificate")
+            yield Trial(method, None if unread else value, horizon, seeds, built, certificate or None)
+        if unread:
+            return
+
+
+def _rehearse(trial: Trial, problem: Problem) -> None:
+    problem.check_domain(trial.domain)
+    if trial.config.batch_size > problem.rows:
+        raise ValueError(f"batch_size is {trial.config.batch_size:,}, but the data has only {problem.rows:,} rows")
+    options = trial.options(problem, problem.x0)
+    jax.eval_shape(
+        lambda key: minimize(problem.loss, problem.x0, problem.data, trial.method, steps=0, key=key, **options),
+        jax.random.key(0),
+    )
+
+
+def run_trial(trial: Trial, problem: Problem, checkpoint: Path, bar: Any) -> Point:
+    reference = problem.reference(trial.domain)
+    options = trial.options(problem, np.array(reference.x, np.float32))
+    options |= {"steps": trial.horizon, "seeds": trial.seeds, "checkpoint": checkpoint, "progress": bar}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module="o2bjax")  # divergence goes in the report
+        runs = drive(problem.loss, problem.x0, problem.data, trial.method, **options)
+    point = Point(trial.config.name, trial.varied, trial.horizon, trial.seeds, int(np.sum(~np.asarray(runs.ok))))
+    if point.diverged:
+        return point
+
+    def mean(values: Any) -> float:
+        return problem.scale * np.mean(np.asarray(values, np.float64))
+
+    gaps = np.array([problem.objective(x) for x in np.asarray(runs.x, np.float64)]) - reference.optimum
+    measures: dict[str, Any] = dict(zip(("gap", "gap_low", "gap_high"), runs.band(gaps), strict=True))
+    if runs.regret is not None:
+        regret = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), runs.regret)
+        with np.errstate(all="ignore"):
+            measures["regret"] = mean(regret.value / regret.total_weight)
+            measures["bound"] = mean(_regret_bound(trial, problem, regret, reference.norm) / regret.total_weight)
+    if runs.certificate is not None:
+        measures["certificate"] = mean(runs.certificate.gap)
+        confidence = runs.certificate.confidence
+        level = "" if confidence is None else f" {np.mean(np.asarray(confidence)):g}"
+        point = point._replace(certificate_holds=runs.certificate.holds + level)
+    return Point(**point._asdict() | {key: float(value) for key, value in measures.items() if np.isfinite(value)})
+
+
+def _regret_bound(trial: Trial, problem: Problem, regret: Regret, distance: float) -> Any:
+    """What bounds Σα times the expected gap, or NaN where the theory gives nothing."""
+    method, learner = trial.method, trial.method.learner
+    if regret.bound is None or regret.bounded is None or trial.config.sampling not in ("iid", "exact"):
+        return np.nan
+    if isinstance(learner, StronglyConvexOGD):
+        return regret.bound if learner.strong_convexity <= problem.strong_convexity else np.nan
+    if not np.allclose(regret.bounded, regret.value, rtol=1e-4, atol=0):
+        return np.nan  # the learner bounds something other than the theorem's regret
+    is_textbook = type(learner) is OGD and learner.domain is None and isinstance(vars(method)["weights"], Uniform)
+    if is_textbook and np.isfinite(problem.gradient_bound):
+        # The worst case is known before the run. For the hinge loss and η = 1/(D√T) it is D(|x*|² + 1)√T/2.
+        step_size = vars(learner)["step_size"]
+        return distance**2 / (2 * step_size) + step_size * problem.gradient_bound**2 * trial.horizon / 2
+    # A learner that was told too small a gradient bound can exceed its own.
+    return regret.bound if np.all(regret.value <= regret.bound * (1 + 1e-3)) else np.nan
