@@ -9,6 +9,7 @@ import jax.extend.core
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from o2bjax._settings import PyTree
+from o2bjax.engine._lanes import evaluate_in_lanes
 
 # The hint below is undocumented, and compilation fails on a scatter, a sort or a library call.
 # So it is given only to programs made of primitives that are known to work.
@@ -18,7 +19,7 @@ _KERNEL_PRIMITIVES = frozenset(
     eq erf exp exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p logistic lt max min mul ne
     neg not or pad pow reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt
     scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice split sqrt square squeeze
-    stack stop_gradient sub tanh transpose unstack while xor""".split()  # noqa: SIM905
+    platform_index stack stop_gradient sub tanh transpose unstack while xor""".split()  # noqa: SIM905
 )
 # Past this many elements in one operation, threads and matrix libraries beat a single kernel.
 _LARGEST_KERNEL_OPERATION = 1 << 14
@@ -30,7 +31,7 @@ def hoist_closure(function: Callable[..., PyTree], *examples: PyTree) -> tuple[C
     jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
 
     def explicit(captured: list[Any], *arguments: PyTree) -> PyTree:
-        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, captured, *jax.tree.leaves(arguments)))
+        return jax.tree.unflatten(structure, evaluate_in_lanes(jaxpr, captured, *jax.tree.leaves(arguments)))
 
     return explicit, list(closed.consts)
 

@@ -89,7 +89,7 @@ def _play(game: _Game, x0: PyTree, memory: PyTree, rounds: int) -> PlayResult:
         return (state, memory, tally), (value, *game.regrets(x0, state, _tally.totals(tally)), recorded)
 
     def step(carry: PyTree, t: Array) -> PyTree:
-        running, entry = advance(*carry[0], t)
+        running, entry = advance(*carry[0], t=t)  # type: ignore[misc]
         write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=t, axis=0)
         return running, jax.tree.map(write, carry[1], entry)
 
