@@ -30,7 +30,7 @@ class Learner(Settings, abc.ABC):
 
     @abc.abstractmethod
     def init(self, x0: PyTree) -> Any:
-        """The state whose iterate is `x0`, or the nearest point of the domain."""
+        """The state whose iterate is `x0`, or the nearest point of the domain. It holds a copy, not `x0` itself."""
 
     @abc.abstractmethod
     def iterate(self, state: Any) -> PyTree:

@@ -33,8 +33,8 @@ class Blocks(NamedTuple):
         return block * other if self.per_coordinate else nx.dot(block, other)
 
     def full(self, block: PyTree, value: ArrayLike) -> Array:
-        """`value` in the shape and dtype of the block's norm."""
-        return jnp.full(jnp.shape(block) if self.per_coordinate else (), value, nx.wide_dtype(block))
+        """A copy of `value` in the shape and dtype of the block's norm."""
+        return jnp.array(jnp.broadcast_to(value, jnp.shape(block) if self.per_coordinate else ()), nx.wide_dtype(block))
 
     def running_sum(self, block: PyTree, first: float = 0.0) -> nx.Sum:
         return nx.Sum(self.full(block, first), self.full(block, 0))

@@ -1,0 +1,283 @@
+"""What `check_learner` demands of a learner, one function a demand."""
+
+import dataclasses
+import functools
+import pickle
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from o2bjax import _numerics as nx
+from o2bjax._settings import PyTree, Settings, require_count
+from o2bjax.learners import Learner
+from o2bjax.testing._games import DISTANCES, SEQUENCES, Games, History, Lane, flat
+
+_SHORT = 8  # rounds in the checks that replay part of a game
+
+
+@dataclasses.dataclass
+class _Subject:
+    """The learner under test. Its games are played once, when a check first needs them."""
+
+    learner: Learner
+    x0: PyTree
+    rounds: int
+    gradient_norm: float
+    seed: int
+
+    @functools.cached_property
+    def games(self) -> Games:
+        """Each sequence from `x0` and from near the origin, then one game with other settings."""
+        near_origin = jax.tree.map(lambda leaf: leaf / 16, self.x0)
+        varied = jax.tree.map(lambda leaf: leaf * 0.875 if np.asarray(leaf).dtype.kind == "f" else leaf, self.learner)
+        lanes = [Lane(name, self.learner, self.x0) for name in SEQUENCES]
+        lanes += [Lane(name, self.learner, near_origin, uneven=True) for name in SEQUENCES]
+        return Games([*lanes, Lane("biased", varied, near_origin)])
+
+    @functools.cached_property
+    def history(self) -> History:
+        return self.games.play(self.rounds, self.gradient_norm, np.random.default_rng(self.seed))
+
+    def require_always(self, holds: np.ndarray, describe: Callable[..., str]) -> None:
+        """Fails at the first round in which `holds`, with axes (round, lane, ...), is false for the given settings."""
+        for t, lane, *rest in np.argwhere(~holds[:, :-1])[:1]:
+            game = self.games.lanes[lane]
+            uneven = " with weights and hints" if game.uneven else ""
+            raise AssertionError(f"after {t + 1} {game.sequence} gradients{uneven}, {describe(t, lane, *rest)}")
+
+
+def _require(condition: Any, problem: str) -> None:
+    if not condition:
+        raise AssertionError(problem)
+
+
+def _close(a: Any, b: Any) -> np.ndarray:
+    return np.abs(a - b).max(axis=-1) <= 1e-4 * np.abs(b).max(axis=-1) + 1e-6
+
+
+def _layout(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", tree)
+
+
+def _check_pytree(subject: _Subject) -> None:
+    for path, leaf in jax.tree.leaves_with_path(subject.learner):
+        _require(
+            isinstance(leaf, int | float | np.generic | np.ndarray | jax.Array),
+            f"the setting {jax.tree_util.keystr(path)} is {leaf!r}, which is not a number. "
+            'Declare it with dataclasses.field(metadata={"static": True}).',
+        )
+    state = jax.eval_shape(lambda x: subject.learner.init(x), subject.x0)
+    x = jax.eval_shape(lambda s: subject.learner.iterate(s), state)
+    shapes, wanted = (jax.tree.map(lambda leaf: list(leaf.shape), tree) for tree in (x, subject.x0))
+    _require(shapes == wanted, f"the iterate has the shapes {shapes}, but the start has {wanted}")
+
+
+def _check_pickling(subject: _Subject) -> None:
+    copy = pickle.loads(pickle.dumps(subject.learner))
+    same = map(np.array_equal, jax.tree.leaves(copy), jax.tree.leaves(subject.learner))
+    _require(jax.tree.structure(copy) == jax.tree.structure(subject.learner) and all(same), f"it came back as {copy}")
+
+
+def _rebuilt(node: Any) -> Any:
+    """`node` with all the settings inside it passed through their constructors again."""
+    if not isinstance(node, Settings):
+        return node
+    fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}  # type: ignore[arg-type]
+    return node.replace(**jax.tree.map(_rebuilt, fields, is_leaf=lambda inner: isinstance(inner, Settings)))
+
+
+def _check_traced_settings(subject: _Subject) -> None:
+    def one_round(learner: Learner, x0: PyTree) -> PyTree:
+        learner = _rebuilt(learner)
+        return learner.iterate(learner.update(learner.init(x0), x0))
+
+    jax.eval_shape(one_round, subject.learner, subject.x0)
+
+
+def _check_dtypes(subject: _Subject) -> None:
+    def one_round(x0: PyTree) -> tuple[Any, Any]:
+        learner, state = subject.learner, subject.learner.init(x0)
+        return state, learner.hint(learner.update(state, x0, jnp.ones(())), x0)
+
+    for x0 in subject.x0, jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), subject.x0):
+        before, after = _layout(jax.eval_shape(one_round, x0))
+        _require(
+            before == after,
+            f"from the start {_layout(x0)}, an update turns the state {before} into {after}. A loop needs it to "
+            "keep its shapes and dtypes; converting the start to float32 in init is usually enough.",
+        )
+
+
+def _check_donation(subject: _Subject) -> None:
+    x0 = jax.tree.map(jnp.array, subject.x0)
+    arrays = [leaf for leaf in jax.tree.leaves((x0, subject.learner.init(x0))) if isinstance(leaf, jax.Array)]
+    buffers = [_raw(leaf).unsafe_buffer_pointer() for leaf in arrays if leaf.size]
+    _require(
+        len(set(buffers)) == len(buffers),
+        "the first state shares an array with the start or with itself, so jit cannot be given both to reuse. "
+        "Copy it in init, with jnp.array.",
+    )
+
+
+def _check_jit_and_vmap(subject: _Subject) -> None:
+    history = subject.history
+    for lane in list(SEQUENCES).index("biased"), -1:
+        _, learner, x0, _ = subject.games.lanes[lane]
+        state, unravel = learner.init(jax.tree.map(jnp.asarray, x0)), ravel_pytree(x0)[1]
+        for t in range(2):
+            state = learner.update(state, unravel(history.grads[t, lane]))
+        plain, batched = np.asarray(flat(learner.iterate(state))), history.outcomes.x[1, lane]
+        _require(
+            _close(batched, plain),
+            f"after two updates {learner} plays {plain}, but {batched} in a compiled stack of learners. "
+            "Its methods must depend on their arguments and its fields alone.",
+        )
+
+
+def _check_start(subject: _Subject) -> None:
+    for lane in 0, len(SEQUENCES):
+        x0, first = subject.games.lanes[lane].x0, np.asarray(subject.games.first)[lane]
+        wanted = np.asarray(flat(subject.learner.feasible_set.project(x0)))
+        _require(_close(first, wanted), f"the first iterate is {first}, but the nearest feasible start is {wanted}")
+
+
+def _check_zero_gradients(subject: _Subject) -> None:
+    x, first = subject.history.outcomes.x, subject.history.first
+    pushed = np.array([lane.sequence != "zero" for lane in subject.games.lanes])
+    subject.require_always(_close(x, first) | pushed, lambda t, i: f"the iterate has left {first[i]} for {x[t, i]}")
+
+
+def _check_finite(subject: _Subject) -> None:
+    subject.require_always(subject.history.outcomes.finite, lambda *_: "the state or the iterate holds inf or NaN")
+
+
+def _check_domain(subject: _Subject) -> None:
+    outcomes, domain = subject.history.outcomes, subject.learner.feasible_set
+    is_outside = outcomes.outside > 1e-5 * np.abs(outcomes.x).max(axis=-1)
+    subject.require_always(~is_outside, lambda t, i: f"the iterate {outcomes.x[t, i]} is outside {domain}")
+
+
+def _raw(leaf: jax.Array) -> jax.Array:
+    return jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+
+
+def _check_resuming(subject: _Subject) -> None:
+    def restored(saved: np.ndarray, like: jax.Array) -> jax.Array:
+        is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
+        return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(like)) if is_key else jnp.asarray(saved)
+
+    games, (_, *feedback, outcomes) = subject.games, subject.history
+    table, _ = games.replay(games.opening, *(part[:_SHORT] for part in feedback))
+    saved = pickle.dumps(jax.tree.map(lambda leaf: np.asarray(_raw(leaf)), table.state))
+    table = table._replace(state=jax.tree.map(restored, pickle.loads(saved), games.opening.state))
+    _, iterates = games.replay(table, *(part[_SHORT : 2 * _SHORT] for part in feedback))
+    same = np.array_equal(iterates, outcomes.x[_SHORT : 2 * _SHORT], equal_nan=True)
+    _require(same, "a saved and restored state plays other points than the state itself")
+
+
+def _check_coordinatewise(subject: _Subject) -> None:
+    if not subject.learner.coordinatewise:
+        return
+    # The first coordinate gets the same gradients with pauses between them, and the others get different ones.
+    history, lane = subject.history, list(SEQUENCES).index("biased")
+    grads = -history.grads[: 2 * _SHORT]
+    grads[::2, :, 0], grads[1::2, :, 0] = history.grads[:_SHORT, :, 0], 0
+    _, iterates = subject.games.replay(subject.games.opening, grads, history.weights[: 2 * _SHORT], 0 * grads)
+    _require(
+        _close(iterates[:, lane, 0], np.repeat(history.outcomes.x[:_SHORT, lane, 0], 2)),
+        "it claims to be coordinatewise, but a coordinate depends on the others or on rounds with a zero gradient",
+    )
+
+
+def _check_regret(subject: _Subject) -> None:
+    first, grads, weights, _, outcomes = subject.history
+    # Rounding is relative to the size of the terms, which can be far above that of their sum.
+    lengths = weights * np.linalg.norm(grads.astype(float), axis=-1)
+    played = np.linalg.norm(np.concatenate([first[None], outcomes.x[:-1]]).astype(float), axis=-1)
+    terms = np.cumsum(lengths * played, axis=0)[..., None] + np.cumsum(lengths, axis=0)[..., None] * outcomes.distance
+    subject.require_always(
+        outcomes.bounded <= outcomes.bound + 1e-4 * np.abs(outcomes.bound) + 2e-6 * terms,
+        lambda t, i, u: (
+            f"the regret {outcomes.bounded[t, i, u]:.6g} is not within the bound {outcomes.bound[t, i, u]:.6g}, "
+            f"against the feasible point nearest to a move of {DISTANCES[u]:g} down the sum of the gradients"
+        ),
+    )
+
+
+_CHECKS = {
+    "pytree": _check_pytree,
+    "pickling": _check_pickling,
+    "traced_settings": _check_traced_settings,
+    "dtypes": _check_dtypes,
+    "donation": _check_donation,
+    "jit_and_vmap": _check_jit_and_vmap,
+    "start": _check_start,
+    "zero_gradients": _check_zero_gradients,
+    "finite": _check_finite,
+    "domain": _check_domain,
+    "resuming": _check_resuming,
+    "coordinatewise": _check_coordinatewise,
+    "regret": _check_regret,
+}
+
+
+def check_learner(
+    learner: Learner,
+    x0: PyTree = None,
+    *,
+    rounds: int = 400,
+    gradient_norm: float = 1.0,
+    seed: int = 0,
+    skip: Collection[str] = (),
+) -> None:
+    """Checks that a learner will work everywhere in o2bjax, and that its regret bound holds if it states one.
+
+    | Check | What must hold |
+    |---|---|
+    | `pytree` | The settings' leaves are numbers, and the iterate is shaped like the start. |
+    | `pickling` | The learner survives `pickle`. One that holds a lambda or an Optax schedule cannot. |
+    | `traced_settings` | It can be built and run with traced numbers. |
+    | `dtypes` | An update keeps the state's shapes and dtypes, also from a bfloat16 start. |
+    | `donation` | `init` copies its argument and uses no array twice. |
+    | `jit_and_vmap` | A compiled stack of learners with different settings plays as each does alone. |
+    | `start` | The first iterate is the start, or the nearest point of the domain. |
+    | `zero_gradients` | They leave the iterate where it is. |
+    | `finite` | No sequence, a constant one included, puts inf or NaN into the state. |
+    | `domain` | Every iterate is in `feasible_set`. |
+    | `resuming` | A saved and restored state goes on with the same bits. |
+    | `coordinatewise` | If the learner claims that, it is true. |
+    | `regret` | `bounded_regret ≤ regret_bound` after every round of random and adversarial sequences. |
+
+    Args:
+        learner: The learner, with the settings to try.
+        x0: The start. The default is a dictionary of a number and a vector. Pass another if the domain or a
+            setting has a shape, or if the learner takes only arrays.
+        rounds: The length of each sequence, at least 16.
+        gradient_norm: No weighted gradient is longer than this.
+        seed: For the random sequences.
+        skip: The names of checks to leave out.
+
+    Raises:
+        AssertionError: At the first check that fails, with its name and what went wrong.
+    """
+    if not isinstance(learner, Learner):
+        raise TypeError(f"check_learner needs an instance of a subclass of o2bjax.learners.Learner, got {learner!r}")
+    skip = {skip} if isinstance(skip, str) else set(skip)
+    if unknown := skip - set(_CHECKS):
+        raise ValueError(f"skip names no check in {sorted(unknown)}; the checks are {list(_CHECKS)}")
+    if not 0 < gradient_norm < np.inf:
+        raise ValueError(f"gradient_norm must be positive and finite, got {gradient_norm!r}")
+    x0 = nx.widen({"bias": -2.0, "weights": np.array([3.0, 0.5, -1.0])} if x0 is None else x0)
+    subject = _Subject(learner, x0, require_count("rounds", rounds, 2 * _SHORT), gradient_norm, seed)
+
+    for name, check in _CHECKS.items():
+        try:
+            if name not in skip:
+                check(subject)
+        except Exception as error:
+            cause = error if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
+            raise AssertionError(f"{type(learner).__name__} fails the check '{name}': {cause}") from error
