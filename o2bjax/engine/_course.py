@@ -1,6 +1,6 @@
 """A run cut into chunks. Every chunk is a call of the unbroken run's own program, so no bit can differ."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from o2bjax._settings import PyTree
 from o2bjax.engine._checkpoint import Checkpoint
 from o2bjax.engine._plan import Run
-from o2bjax.engine._result import Result
+from o2bjax.engine._result import History, Progress, Result
 from o2bjax.engine._sources import Source
 
 
@@ -24,6 +24,13 @@ class Position(NamedTuple):
     result: Result
     is_read: bool
     bookmark: str = ""
+
+
+class _Saved(NamedTuple):
+    """What a checkpoint holds. These names are part of its format."""
+
+    progress: Progress
+    history: History | None
 
 
 class Course:
@@ -53,28 +60,31 @@ class Course:
         return position._replace(step=stop, result=self._with_history(result, stop), is_read=read)
 
     def save(self, checkpoint: Checkpoint, position: Position) -> None:
-        checkpoint.save({"progress": position.result.progress, "history": position.result.history}, position.bookmark)
+        checkpoint.save(_Saved(position.result.progress, position.result.history), position.bookmark)
 
     def restore(self, checkpoint: Checkpoint, first: Position) -> Position:
         """The position in a checkpoint. Its result lacks everything but the progress until it has been moved."""
-        saved, bookmark = checkpoint.load({"progress": first.result.progress, "history": first.result.history})
-        step = int(saved["progress"].state.step.flat[0])
+        saved, bookmark = checkpoint.load(_Saved(first.result.progress, first.result.history))
+        step = int(saved.progress.state.step.flat[0])
         if step > self.end:
             remedy = "Ask for at least that many steps, or choose another path."
             raise checkpoint.refusal(f"is at step {step:,}, past this run's last, {self.end:,}", remedy)
         if self._history is not None:
-            theirs, ours = saved["history"].steps[(0,) * len(self._runs)], self.record_steps[self.record_steps <= step]
+            theirs, ours = saved.history.steps[(0,) * len(self._runs)], self.record_steps[self.record_steps <= step]
             if not np.array_equal(theirs, ours):
                 cause = f"has records at the steps {theirs.tolist()}, and this run wants them at {ours.tolist()}"
                 raise checkpoint.refusal(cause, "Repeat that run's steps and record_at, or choose another path.")
-            for kept, old in zip(jax.tree.leaves(self._history), jax.tree.leaves(saved["history"]), strict=True):
+            for kept, old in zip(jax.tree.leaves(self._history), jax.tree.leaves(saved.history), strict=True):
                 kept[*self._runs, : len(ours)] = old
-        return Position(step, first.result.replace(progress=saved["progress"]), False, bookmark)
+        return Position(step, first.result.replace(progress=saved.progress), False, bookmark)
 
-    def _call(self, source: Source, progress: Any, step: int, stop: int, due: np.ndarray, read: bool) -> Result:
+    def _call(self, source: Source, progress: Progress, step: int, stop: int, due: np.ndarray, read: bool) -> Result:
         run, count_type = self.run, self.run.offsets.dtype
         offsets = (np.clip(self.stops, step, stop) - step).astype(count_type)
-        result = run.advance(run.job.replace(source=source), progress, np.asarray(step, count_type), offsets)
+        wanted = np.zeros(len(offsets), bool)
+        wanted[: len(due)] = due
+        wanted[-1] |= read  # the last leg always ends where the chunk does
+        result = run.advance(run.job.replace(source=source), progress, np.asarray(step, count_type), offsets, wanted)
         jax.block_until_ready(result.ok)
         return result
 

@@ -1,26 +1,31 @@
 """The host-side driver: progress, callbacks, stopping, checkpoints and streams."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
-from o2bjax._settings import PyTree
+from o2bjax._settings import PyTree, require_count
 from o2bjax.conversions import Method
 from o2bjax.engine._checkpoint import Checkpoint
 from o2bjax.engine._driver import Callback, Driver
 from o2bjax.engine._failures import warn_of_failed_runs
 from o2bjax.engine._feed import Feed
 from o2bjax.engine._fingerprint import fingerprint
+from o2bjax.engine._iterated import Iterated, is_iterator
+from o2bjax.engine._job import is_monitor
+from o2bjax.engine._mapped import Mapped, is_mapped
 from o2bjax.engine._minimize import one_run
 from o2bjax.engine._objective import LossFunction
-from o2bjax.engine._plan import RecordAt
+from o2bjax.engine._plan import UNTIL_THE_DATA_ENDS, RecordAt
 from o2bjax.engine._result import Result
 from o2bjax.engine._scan import under_transformation
-from o2bjax.engine._sources import Sampling, as_source
+from o2bjax.engine._sources import Sampling, as_source, require_sampling
 from o2bjax.engine._sweep import many_runs, seed_numbers
 
 
@@ -42,7 +47,7 @@ def drive(
     resume: Result | None = None,
     tolerance: float | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    checkpoint_every: float = 3.0,
+    checkpoint_every: float | None = None,
     progress: Any = False,
     callbacks: Callback | Sequence[Callback] = (),
 ) -> Any:
@@ -70,7 +75,8 @@ def drive(
         tolerance: Stop once a certificate proves a gap this small, in every run of a sweep. One that holds only
             in expectation is refused. The gap is read four times for each doubling of the steps.
         checkpoint: A file that is kept up to date, and that the same call carries on from if it exists.
-        checkpoint_every: Seconds between saves. It is also saved at the end, on Ctrl-C and on an exception.
+        checkpoint_every: Seconds between saves: by default 3, or more if a save is slow. It is also saved at the
+            start, at the end, on Ctrl-C and on an exception.
         progress: True for a progress bar, or a `tqdm` bar of your own to advance by the steps made.
         callbacks: Functions that get the result so far after each chunk. One that returns True stops the run.
 
@@ -88,12 +94,20 @@ def drive(
         raise ValueError("pass key= for one run or seeds= for a sweep, not both")
     if seeds is None and isinstance(method, list | tuple):
         raise ValueError("a grid of methods is a sweep: pass seeds=, such as seeds=1")
-    if steps is None:
+    batch_size = require_count("batch_size", batch_size)
+    feed: Feed
+    if (is_iterator(data) or is_mapped(data)) and seeds is not None and len(seed_numbers(seeds)) > 1:
+        raise ValueError("a stream is read once, so it serves a grid of methods but not several seeds: pass seeds=1")
+    if is_iterator(data):
+        _refuse_for_iterator(steps, key, sampling, record, record_at, certificate)
+        sampling, feed = "sequential", Iterated(data, batch_size, to_the_end=steps is None)
+    elif steps is None:
         raise ValueError("pass steps=; only an iterator has an end of its own")
-    sampling = sampling or "iid"
-    feed = Feed(as_source(data, batch_size, sampling))
+    else:
+        sampling = require_sampling(sampling or "iid")
+        feed = Mapped(data, batch_size, sampling) if is_mapped(data) else Feed(as_source(data, batch_size, sampling))
     options: dict[str, Any] = {
-        "steps": steps,
+        "steps": UNTIL_THE_DATA_ENDS if steps is None else steps,
         "record": record,
         "record_at": record_at,
         "regret": regret,
@@ -110,10 +124,29 @@ def drive(
         resumed, point = (None, x0) if resume is None else (resume.progress, _one_point(resume))
         marks = fingerprint(run.job, method, point, feed.digest(), sampling=sampling, resume=resumed, **keys)
         file = Checkpoint(Path(checkpoint), marks)
-    result = Driver(run, feed, tolerance, file, checkpoint_every, callbacks).finish(progress)
+    driver = Driver(run, feed, tolerance, file, checkpoint_every, callbacks)
+    result = driver.finish(progress, steps)
+    if remark := feed.remark(driver.position.step):
+        warnings.warn(remark, RuntimeWarning, stacklevel=2)
     if seeds is not None:
         warn_of_failed_runs(result, seed_numbers(seeds))
     return result
+
+
+def _refuse_for_iterator(
+    steps: int | None, key: Any, sampling: Sampling | None, record: Any, record_at: RecordAt, certificate: Any
+) -> None:
+    if sampling not in (None, "sequential"):
+        raise ValueError(f"sampling={sampling!r} needs arrays or an np.memmap; an iterator's rows are taken in order")
+    if key is not None:
+        raise ValueError("key= has no effect on an iterator, whose rows are taken in order; leave it out")
+    if jax.tree.leaves(certificate, is_monitor):
+        raise ValueError(
+            "certificate= needs rows that are sampled at random or can be read again, and an iterator's are neither. "
+            "regret= works on any stream."
+        )
+    if steps is None and (record is not None or record_at is not None) and np.ndim(record_at) == 0:
+        raise ValueError("record_at must list the steps to record at, since without steps= the run has no known length")
 
 
 def _one_point(result: Result) -> PyTree:

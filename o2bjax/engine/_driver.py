@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from o2bjax.engine._checkpoint import Checkpoint
-from o2bjax.engine._course import Course, Position
+from o2bjax.engine._course import Course
 from o2bjax.engine._failures import failure
 from o2bjax.engine._feed import Feed
+from o2bjax.engine._host import gather, spans_processes
 from o2bjax.engine._plan import Run
 from o2bjax.engine._result import Result
 from o2bjax.engine._stopping import Tolerance
@@ -20,7 +21,8 @@ from o2bjax.engine._stopping import Tolerance
 Callback: TypeAlias = Callable[[Any], Any]
 
 CHUNK_SECONDS = 0.25
-# A chunk is stretched until its fixed cost, such as a certificate read for a callback, is no more than this share.
+SAVE_SECONDS = 3.0
+# Both are stretched until a save, or a certificate read for a callback, takes no more than this share of the time.
 OVERHEAD = 0.02
 
 
@@ -37,34 +39,45 @@ class Driver:
         feed: Feed,
         tolerance: float | None,
         checkpoint: Checkpoint | None,
-        checkpoint_every: float,
+        checkpoint_every: float | None,
         callbacks: Callback | Sequence[Callback],
     ) -> None:
         self.callbacks = [callbacks] if callable(callbacks) else list(callbacks)
         if not all(map(callable, self.callbacks)):
             raise TypeError(f"callbacks must be functions of the result so far, got {callbacks!r}")
-        if not isinstance(checkpoint_every, numbers.Real) or not checkpoint_every >= 0:
+        if checkpoint_every is not None and not (isinstance(checkpoint_every, numbers.Real) and checkpoint_every >= 0):
             raise ValueError(f"checkpoint_every must be a number of seconds, got {checkpoint_every!r}")
         self.course, self.feed = Course(run), feed
         self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
         self.position = self.course.begin()
         self.tolerance = None if tolerance is None else Tolerance(tolerance, run.job, self.position.result)
         self._saved_step: int | None = None
-        self._next_save = time.monotonic() + checkpoint_every
+        self._plan_save(0.0)
+        self._is_joint = jax.process_count() > 1 and (run.progress.ok.ndim > 0 or spans_processes(run.job))
+        self._leads = not self._is_joint or jax.process_index() == 0
         if checkpoint is not None and checkpoint.path.exists():
             self.position = self.course.restore(checkpoint, self.position)
             self._saved_step = self.position.step
+        if checkpoint is not None and self._least(self.position.step) != -self._least(-self.position.step):
+            raise checkpoint.refusal("is not the same for all processes", "Put it on a file system that they share.")
 
-    def finish(self, progress: Any) -> Result:
+    def finish(self, progress: Any, steps: int | None) -> Result:
         course, job = self.course, self.course.run.job
         key = job.objective(np.asarray(course.run.progress.key_data)[(0,) * course.run.progress.ok.ndim]).key
         try:
-            with _bar(progress, course, self.position.step) as tick:
+            with _bar(
+                self._leads and progress if isinstance(progress, bool) else progress,
+                self.position.step - course.start,
+                steps,
+            ) as tick:
                 self.feed.open(key, course.start, self.position.step, course.end)
+                if self.checkpoint and self.feed.bookmark(self.position.step) != self.position.bookmark:
+                    cause = f"was made from other data: the iterator's rows for step {self.position.step:,} differ"
+                    raise self.checkpoint.refusal(cause, "It must give the same rows again, from the first one on.")
                 self._save()  # a path that cannot be written should fail now, and not an hour in
                 self._loop(tick)
         finally:
-            self.feed.close(self.position.step)
+            self.feed.close()
             self._save()
         if not self.position.is_read:
             self.position = course.move(self.position, self.position.step, read=True)
@@ -75,15 +88,16 @@ class Driver:
         began = time.perf_counter()
         self.position = self.course.move(self.position, self.position.step, read=self._reads(self.position.step))
         seconds = max(CHUNK_SECONDS, (time.perf_counter() - began) / OVERHEAD)
-        size, stopped = 1, False
-        while not stopped and not self._is_done():
+        size = 1
+        while not self._is_done():
             before = self.position
-            source, limit = self.feed.at(before.step)
-            if limit == before.step:
-                return
+            source, limit = self.feed.at(before.step) if size else (self.feed.source, before.step)
             stop = min(before.step + size, limit)
             if self.tolerance is not None:
                 stop = min(stop, self.tolerance.next_check(before.step))
+            stop = self._least(stop)
+            if stop == before.step:
+                return
             began = time.perf_counter()
             reached = self.course.move(before, stop, source, read=self._reads(stop))
             fitting = max(int((stop - before.step) * seconds / (time.perf_counter() - began)), 1)
@@ -93,10 +107,15 @@ class Driver:
                 raise failure(self.course, before, stop, source)
             self.position = reached._replace(bookmark=self.feed.bookmark(stop) if self.checkpoint else "")
             tick(stop - before.step)
-            if time.monotonic() >= self._next_save:
+            if time.perf_counter() >= self._next_save:
                 self._save()
             answers = [callback(reached.result) for callback in self.callbacks]
-            stopped = any(np.asarray(answer).dtype == bool and np.all(answer) for answer in answers)
+            if any(np.asarray(answer).dtype == bool and np.all(answer) for answer in answers):
+                size = 0
+
+    def _least(self, number: int) -> int:
+        """The least of the processes' numbers. Their clocks differ, and they must make the same calls."""
+        return int(gather(np.array([number])).min()) if self._is_joint else number
 
     def _is_check(self, step: int) -> bool:
         return self.tolerance is not None and self.tolerance.is_check(step)
@@ -112,30 +131,34 @@ class Driver:
         )
 
     def _save(self) -> None:
-        if self.checkpoint is None or self.position.step == self._saved_step:
+        if self.checkpoint is None or not self._leads or self.position.step == self._saved_step:
             return
-        began = time.monotonic()
+        began = time.perf_counter()
         try:
             self.course.save(self.checkpoint, self.position)
         except OSError:
             self.checkpoint = None  # the save on the way out would only fail again
             raise
-        self._saved_step, now = self.position.step, time.monotonic()
-        self._next_save = now + self.checkpoint_every
+        self._saved_step = self.position.step
+        self._plan_save(time.perf_counter() - began)
+
+    def _plan_save(self, cost: float) -> None:
+        wait = max(SAVE_SECONDS, cost / OVERHEAD) if self.checkpoint_every is None else self.checkpoint_every
+        self._next_save = time.perf_counter() + wait
 
 
 @contextlib.contextmanager
-def _bar(progress: Any, course: Course, step: int) -> Iterator[Callable[[int], Any]]:
+def _bar(progress: Any, done: int, total: int | None) -> Iterator[Callable[[int], Any]]:
     """Gives a function that shows some more steps as done."""
     if hasattr(progress, "update"):
-        progress.update(step - course.start)
+        progress.update(done)
         yield progress.update
     elif not isinstance(progress, bool | None):
         raise TypeError(f"progress must be True, False or a tqdm bar, got {progress!r}")
-    elif progress and jax.process_index() == 0:
+    elif progress:
         from tqdm.auto import tqdm
 
-        with tqdm(total=course.end - course.start, initial=step - course.start, unit="step", unit_scale=True) as bar:
+        with tqdm(total=total, initial=done, unit="step", unit_scale=True) as bar:
             yield bar.update
     else:
         yield lambda steps: None

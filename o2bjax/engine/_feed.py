@@ -14,7 +14,7 @@ class Feed:
 
     def open(self, key: Array, start: int, step: int, end: int) -> None:
         """Gets ready to serve the steps from `step` to `end`, of a call that first began at `start`."""
-        self.end = end
+        self.start, self.end = start, end
 
     def at(self, step: int) -> tuple[Source, int]:
         """A source for `step`, and the step before which it runs out. If that is `step`, the data has ended."""
@@ -25,8 +25,12 @@ class Feed:
         return digest(getattr(self.source, "arrays", None))
 
     def bookmark(self, step: int) -> str:
-        """Tells the data just before `step` from other data, where `digest` cannot."""
+        """Tells the batch before `step` from another, if `digest` does not cover it."""
         return ""
 
-    def close(self, step: int) -> None:
-        """Ends the work after `step` steps."""
+    def close(self) -> None:
+        """Ends any work in the background."""
+
+    def remark(self, step: int) -> str | None:
+        """What the user must be told about the data if the run ends after `step` steps."""
+        return None

@@ -11,9 +11,9 @@ import numpy as np
 import optax
 
 from o2bjax._settings import PyTree, Settings
-from o2bjax.engine._host import raw
+from o2bjax.engine._host import gather, raw
 from o2bjax.engine._job import Job
-from o2bjax.engine._sources import Sampler, row_of
+from o2bjax.engine._sources import Sampler
 
 
 def digest(tree: PyTree) -> str:
@@ -44,19 +44,18 @@ def _code_digests(job: Job, method: Any, x0: PyTree) -> dict[str, str]:
     """
     from o2bjax import __version__
 
-    def batch(key_data: jax.Array) -> PyTree:
-        step = jax.numpy.zeros((), int)
-        return job.source.fetch(row_of(job.source.draw(job.objective(key_data).key, step[None]), step))
-
-    key_data = jax.random.key_data(jax.random.key(0, impl=job.key_type))
+    key, source = jax.random.key(0, impl=job.key_type), job.source
     x = jax.eval_shape(lambda: method.average(method.init(x0)))
-    rows = 0 if job.source.batch_size == 1 else 1
-    example = jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape[rows:], s.dtype), jax.eval_shape(batch, key_data))
+    if isinstance(source, Sampler):
+        example = jax.eval_shape(source.sample, key)
+    else:
+        arrays = getattr(source, "arrays", None)
+        example = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), arrays)
     programs: dict[str, tuple[Any, ...]] = {"loss": (job.loss, x, example)}
     if job.record is not None:
         programs["record"] = job.record, x
-    if isinstance(job.source, Sampler):
-        programs["data"] = job.source.sample, jax.random.wrap_key_data(key_data, impl=job.key_type)
+    if isinstance(source, Sampler):
+        programs["data"] = source.sample, key
     if any(part is _FUNCTION for part in _contents(method)):
         programs["method"] = lambda x: method.update(method.init(x), x), x
     releases = f"o2bjax {__version__}, jax {jax.__version__}, optax {optax.__version__}"
@@ -85,12 +84,21 @@ def _contents(tree: PyTree) -> Iterator[Any]:
                     yield from _contents({field.name: value})
         elif isinstance(leaf, bool | int | float | str):
             yield repr(leaf)
+        elif isinstance(leaf, jax.Array) and not leaf.is_fully_replicated:
+            yield _sharded_digest(leaf)
         elif isinstance(leaf, jax.Array | np.ndarray | np.generic):
             array = np.asarray(raw(leaf), order="C")
             yield f"{array.dtype.name}{array.shape}"
             yield array.reshape(-1).view(np.uint8)
         else:
             yield _FUNCTION if callable(leaf) else type(leaf).__name__
+
+
+def _sharded_digest(array: jax.Array) -> np.ndarray:
+    """Each process reads only its own shards."""
+    own = digest([shard.data for shard in array.addressable_shards])
+    words = np.frombuffer(own.encode(), np.uint8)
+    return words if array.is_fully_addressable else gather(words)
 
 
 def _program(function: Callable[..., Any], *arguments: PyTree) -> Iterator[Any]:

@@ -28,3 +28,16 @@ def with_keys(tree: PyTree, template: PyTree) -> PyTree:
 
 def to_host(tree: PyTree) -> PyTree:
     return jax.tree.map(np.asarray, raw(tree))
+
+
+def spans_processes(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.Array) and not leaf.is_fully_addressable for leaf in jax.tree.leaves(tree))
+
+
+def gather(tree: PyTree) -> PyTree:
+    """Every process's NumPy arrays, joined along their first axis. All processes must call it."""
+    if jax.process_count() == 1:
+        return tree
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(tree, tiled=True)

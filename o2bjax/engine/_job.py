@@ -23,6 +23,15 @@ def is_monitor(node: Any) -> bool:
     return isinstance(node, Monitor)
 
 
+def _only_if(condition: Array, function: Callable[[Progress], PyTree], progress: Progress) -> PyTree:
+    """`function(progress)`, or zeros like it."""
+    traced_once = jax.jit(function)
+    shapes = traced_once.eval_shape(progress)
+    if not jax.tree.leaves(shapes):
+        return shapes
+    return jax.lax.cond(condition, traced_once, lambda _: jax.tree.map(jnp.zeros_like, shapes), progress)
+
+
 class Job(Settings):
     """Everything about a run but its method, its start and its key.
 
@@ -106,22 +115,28 @@ class Job(Settings):
         return jax.tree.map(report, self.monitors, _tally.totals(progress.tallies), is_leaf=is_monitor)
 
     @jax.jit
-    def advance(self, method: Method, progress: Progress, start: Array, offsets: Array) -> Result:
+    def advance(self, method: Method, progress: Progress, start: Array, offsets: Array, wanted: Array) -> Result:
         """Runs from step `start` to `start + offsets[-1]`, stopping to record at the earlier offsets.
 
-        `start` repeats `progress.state.step`, so that a batch of runs can share one loop counter.
+        `start` repeats `progress.state.step`, so that a batch of runs can share one loop counter. Readings at
+        the offsets that are not `wanted` cost nothing and are zeros, so one program serves every chunk of a run.
         """
         stops = start + offsets
         if not self.records:
             progress = self._run(method, progress, start, stops[-1])
-            return Result(method.average(progress.state), None, *self._reports(method, progress), progress)
+            regret, certificate = _only_if(wanted[-1], functools.partial(self._reports, method), progress)
+            return Result(method.average(progress.state), None, regret, certificate, progress)
 
-        def leg(progress: Progress, span: tuple[Array, Array]) -> tuple[Progress, History]:
-            progress = self._run(method, progress, *span)
+        def read(progress: Progress) -> tuple[PyTree, Any, Any]:
             values = None if self.record is None else self.record(method.average(progress.state))
-            return progress, History(progress.state.step, values, *self._reports(method, progress))
+            return values, *self._reports(method, progress)
 
-        progress, legs = jax.lax.scan(leg, progress, (jnp.append(start, stops[:-1]), stops))
+        def leg(progress: Progress, plan: tuple[Array, Array, Array]) -> tuple[Progress, History]:
+            first, stop, is_wanted = plan
+            progress = self._run(method, progress, first, stop)
+            return progress, History(progress.state.step, *_only_if(is_wanted, read, progress))
+
+        progress, legs = jax.lax.scan(leg, progress, (jnp.append(start, stops[:-1]), stops, wanted))
         regret, certificate = jax.tree.map(lambda leaf: leaf[-1], (legs.regret, legs.certificate))
         history = jax.tree.map(lambda leaf: leaf[: self.records], legs)
         return Result(method.average(progress.state), history, regret, certificate, progress)

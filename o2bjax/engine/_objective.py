@@ -42,7 +42,7 @@ class SampledObjective(Settings):
         return nx.widen(value)
 
     def _each(self, x: PyTree, batch: PyTree) -> Array:
-        return jax.vmap(self._one, (None, 0))(x, batch)
+        return self.source.each(self._one, x, batch)
 
     def batch_loss(self, x: PyTree, batch: PyTree) -> Array:
         return self._one(x, batch) if self.source.batch_size == 1 else self._each(x, batch).mean()

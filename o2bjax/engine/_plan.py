@@ -18,6 +18,9 @@ from o2bjax.engine._sources import Source
 
 RecordAt: TypeAlias = int | Sequence[int] | np.ndarray | None
 
+UNTIL_THE_DATA_ENDS = object()
+"""As `steps`, as many as the counter can hold."""
+
 _DEFAULT_RECORDS = 16
 
 
@@ -35,7 +38,7 @@ class Run(NamedTuple):
     offsets: np.ndarray
 
     def finish(self) -> Any:
-        return self.advance(self.job, self.progress, self.start, self.offsets)
+        return self.advance(self.job, self.progress, self.start, self.offsets, np.ones(len(self.offsets), bool))
 
 
 def log_spaced(steps: int, count: int) -> np.ndarray:
@@ -79,7 +82,6 @@ def plan(
         raise TypeError(f"record must be a function of the average, got {record!r}; record_at chooses the steps")
     if not all(map(is_monitor, jax.tree.leaves(certificate, is_monitor))):
         raise TypeError(f"certificate must come from o2bjax.certificates, such as LowerModel(); got {certificate!r}")
-    steps = require_count("steps", steps, 0)
     regret_monitor = None if regret is None or regret is False else RegretMonitor(None if regret is True else regret)
     monitors = regret_monitor, certificate
     for monitor in jax.tree.leaves(monitors, is_monitor):
@@ -87,7 +89,9 @@ def plan(
 
     count_type = jax.dtypes.canonicalize_dtype(int)
     start = np.zeros((), count_type) if resume is None else _resumed_step(resume, monitors)
-    if steps + (0 if is_traced(start) else int(start)) > np.iinfo(count_type).max:
+    room = np.iinfo(count_type).max - (0 if is_traced(start) else int(start))
+    steps = room if steps is UNTIL_THE_DATA_ENDS else require_count("steps", steps, 0)
+    if steps > room:
         raise ValueError(
             f"steps would take the run past {np.iinfo(count_type).max:,}, the limit of its {count_type} counter. "
             "Raise batch_size, or enable jax_enable_x64."

@@ -1,7 +1,7 @@
 """Where examples come from: rows of arrays, a sampling function, or nowhere."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
 import jax
@@ -11,6 +11,7 @@ from jax import Array
 
 from o2bjax._settings import PyTree, Settings, require_count, static
 from o2bjax.engine import _indices
+from o2bjax.engine._shards import Batch, Layout, ShardedData, as_sharded, deal
 
 Sampling: TypeAlias = Literal["iid", "shuffle", "sequential"]
 Regime: TypeAlias = Literal["exact", "iid", "epochs"]
@@ -37,6 +38,10 @@ class Source(Settings, abc.ABC):
     def fetch(self, ticket: PyTree) -> PyTree:
         """The example for a ticket, or a stack of examples if `batch_size` is above 1."""
         return ticket
+
+    def each(self, function: Callable[[PyTree, PyTree], Array], x: PyTree, batch: PyTree) -> Array:
+        """`function(x, example)` for each example of a stack."""
+        return jax.vmap(function, (None, 0))(x, batch)
 
 
 class NoData(Source):
@@ -114,6 +119,25 @@ class Rows(Source):
         return jax.tree.map(lambda leaf: leaf.at[rows].get(mode="promise_in_bounds"), self.arrays)
 
 
+class ShardedRows(Rows):
+    """Rows that are split among devices. Each device works on a share of every batch."""
+
+    layout: Layout
+
+    def fetch(self, ticket: Array) -> PyTree:
+        if self.batch_size == 1:
+            return self.layout.row(self.arrays, ticket)
+        if self.sampling == "sequential" and self.batch_size == self.count:
+            return self.layout.whole(self.arrays)
+        return self.take(ticket)
+
+    def take(self, rows: Array) -> Batch:
+        return self.layout.take(self.arrays, rows)
+
+    def each(self, function: Callable[[PyTree, PyTree], Array], x: PyTree, batch: Batch) -> Array:
+        return self.layout.map(function, x, batch)
+
+
 def row_of(arrays: PyTree, index: Array) -> PyTree:
     """Row `index` of every leaf, without the cost of handling negative indices."""
     return jax.tree.map(
@@ -129,6 +153,8 @@ def count_rows(data: PyTree) -> int:
         name = "data" + jax.tree_util.keystr(path)
         if hasattr(leaf, "tocsr"):
             raise TypeError(f"{name} is a sparse matrix. Use o2bjax.linear_model, or make it dense with .toarray().")
+        if isinstance(leaf, Iterator):
+            raise TypeError(f"{name} is an iterator. Only o2bjax.drive takes one, and only as the whole of data.")
         if not np.shape(leaf):
             raise ValueError(f"{name} must be an array with one row an example, got {leaf!r}")
         lengths[name] = np.shape(leaf)[0]
@@ -140,19 +166,44 @@ def count_rows(data: PyTree) -> int:
     return max(lengths.values())
 
 
+def require_sampling(sampling: Sampling) -> Sampling:
+    if sampling not in get_args(Sampling):
+        raise ValueError(f"sampling must be one of {get_args(Sampling)}, got {sampling!r}")
+    return sampling
+
+
+def shard_rows(data: PyTree, devices: Sequence[Any] | None = None) -> ShardedData:
+    """Deals any number of rows over the devices, for data-parallel mini-batches in `minimize` and `drive`.
+
+    With several processes, all must call it, each with its own rows. They are numbered in the order of the
+    processes, and never leave their host except as part of a batch.
+
+    Args:
+        data: A pytree of arrays with one row an example.
+        devices: The devices to use; all of them by default.
+
+    Returns:
+        A pytree to pass as `data`.
+    """
+    return deal(data, count_rows(data), jax.devices() if devices is None else devices)
+
+
 def as_source(data: Any, batch_size: int, sampling: Sampling) -> Source:
     """Checks what the user passed as `data`, and moves arrays to the device."""
     if isinstance(data, Source):
         return data
     batch_size = require_count("batch_size", batch_size)
-    if sampling not in get_args(Sampling):
-        raise ValueError(f"sampling must be one of {get_args(Sampling)}, got {sampling!r}")
+    require_sampling(sampling)
     if data is None:
         return NoData(1)
     if callable(data):
         if sampling != "iid":
             raise ValueError(f'sampling="{sampling}" needs rows; a sampling function only gives "iid" examples')
         return Sampler(batch_size, data)
-    count = count_rows(data)
-    arrays = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jnp.asarray(np.asarray(leaf)), data)
-    return Rows(batch_size, arrays, count, sampling)
+    if not isinstance(data, ShardedData):
+        count = count_rows(data)
+        arrays = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jnp.asarray(np.asarray(leaf)), data)
+        data = as_sharded(arrays, count)
+        if data is None:
+            return Rows(batch_size, arrays, count, sampling)
+    return ShardedRows(batch_size, data.arrays, sum(data.layout.counts), sampling, data.layout)

@@ -1,0 +1,147 @@
+"""Rows that pass through a window of fixed size, so that memory does not grow with the data."""
+
+import abc
+import math
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from o2bjax._settings import PyTree, static
+from o2bjax.engine._feed import Feed
+from o2bjax.engine._prefetch import Prefetch
+from o2bjax.engine._sources import Regime, Rows, Source
+
+WINDOW_BYTES = 1 << 24
+PATIENCE_SECONDS = 0.25  # after this long, a slow stream's window is handed over as full as it is
+_ALIGNMENT = 64  # at which the CPU back end uses an array without copying it
+
+Columns = list[np.ndarray]
+"""The leaves of a batch."""
+
+
+class Window(Source):
+    """A stretch of a stream. Taking its rows in order, cycling, puts step t's batch at t modulo its length.
+
+    Attributes:
+        order: The rows as the user sees them, without their arrays.
+    """
+
+    rows: Rows
+    order: Rows = static()
+
+    @property
+    def arrays(self) -> PyTree:
+        return self.rows.arrays
+
+    @property
+    def needs_key(self) -> bool:
+        return self.order.needs_key
+
+    @property
+    def regime(self) -> Regime:
+        return self.order.regime
+
+    def draw(self, key: Array, steps: Array) -> Array:
+        return self.rows.draw(key, steps)
+
+    def fetch(self, ticket: Array) -> PyTree:
+        return self.rows.fetch(ticket)
+
+
+class Stretch(NamedTuple):
+    """A window, its copy on the host, and the step before which it runs out."""
+
+    window: Window
+    columns: Columns
+    limit: int
+
+
+class Stream(Feed, abc.ABC):
+    """Copies batches of any length into windows, one window ahead of the run."""
+
+    def __init__(self, batch: PyTree, order: Rows) -> None:
+        leaves, self.structure = jax.tree.flatten(batch)
+        self.order, self.batch_size = order, order.batch_size
+        self.row_types = [(leaf.shape[1:], jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves]
+        row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.row_types)
+        self.window_steps = max(WINDOW_BYTES // max(row_bytes * self.batch_size, 1), 2)
+        self._closed = threading.Event()
+        self._ahead: Prefetch[Stretch] | None = None
+        super().__init__(self._window(self._blank()))
+
+    @abc.abstractmethod
+    def _batches(self, key: Array, step: int) -> tuple[int, Iterator[Columns]]:
+        """A step no later than `step`, and the rows from there on. Each batch is copied before the next is taken."""
+
+    def open(self, key: Array, start: int, step: int, end: int) -> None:
+        super().open(key, start, step, end)
+        first, batches = self._batches(key, step)
+        self.stretch = Stretch(self.source, [], first)  # type: ignore[arg-type]
+        self._ahead = Prefetch(self._stretches(batches, first))
+        while self.stretch.limit < step and self._take():
+            pass
+
+    def at(self, step: int) -> tuple[Source, int]:
+        if step == self.stretch.limit:
+            self._take()
+        return self.stretch.window, self.stretch.limit
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._ahead is not None:
+            self._ahead.close()
+
+    def _take(self) -> bool:
+        assert self._ahead is not None
+        stretch = self._ahead.take()
+        self.stretch = stretch or self.stretch
+        return stretch is not None
+
+    def _blank(self) -> Columns:
+        rows = self.window_steps * self.batch_size
+        return [_aligned_zeros((rows, *shape), dtype) for shape, dtype in self.row_types]
+
+    def _window(self, columns: Columns) -> Window:
+        arrays = jax.tree.unflatten(self.structure, jax.device_put(columns))
+        return Window(self.batch_size, Rows(self.batch_size, arrays, len(columns[0]), "sequential"), self.order)
+
+    def _stretches(self, batches: Iterator[Columns], step: int) -> Iterator[Stretch]:
+        size, capacity = self.batch_size, self.window_steps * self.batch_size
+        columns, row, last_row, handed_at = self._blank(), step * size, self.end * size, time.monotonic()
+
+        def hand_over() -> Iterator[Stretch]:
+            nonlocal step, handed_at
+            if row // size > step:
+                step = row // size
+                yield Stretch(self._window(columns), columns, step)
+                handed_at = time.monotonic()
+
+        try:
+            while row < last_row and not self._closed.is_set() and (batch := next(batches, None)) is not None:
+                used, length = 0, min(len(batch[0]), last_row - row)
+                while used < length:
+                    place = row % capacity
+                    count = min(length - used, capacity - place)
+                    for column, leaf in zip(columns, batch, strict=True):
+                        column[place : place + count] = leaf[used : used + count]
+                    used, row = used + count, row + count
+                    if row % capacity == 0:
+                        yield from hand_over()
+                        columns = self._blank()
+                if time.monotonic() - handed_at > PATIENCE_SECONDS:
+                    yield from hand_over()
+        except Exception:
+            yield from hand_over()  # the rows before a faulty batch still reach the checkpoint
+            raise
+        yield from hand_over()
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    space = np.zeros(size + _ALIGNMENT, np.uint8)
+    return space[-space.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
