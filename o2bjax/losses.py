@@ -199,7 +199,10 @@ class Logistic(Loss):
         return _against_label(label, 1.0)
 
     def damped_derivative(self, score: Values, label: Values, previous: Values, damping: Values) -> Values:
-        """One step toward that slope, safe because it assumes the largest curvature on the way."""
-        xp, slope = _namespace(score, label), self.derivative(score, label)
-        p = xp.clip(0.5, xp.minimum(abs(slope), abs(previous)), xp.maximum(abs(slope), abs(previous)))
-        return previous + (slope - previous) / (1 + damping * p * (1 - p))
+        """One Newton step toward that slope, from the point of largest curvature on the way, which makes it safe."""
+        xp, sign, slope = _namespace(score, label), _sign(label), self.derivative(score, label)
+        low, high = xp.minimum(abs(slope), abs(previous)), xp.maximum(abs(slope), abs(previous))
+        p = xp.clip(xp.clip(0.5, low, high), 1e-30, 1 - 1e-7)
+        curvature = p * (1 - p)
+        tangent = p - curvature * (sign * score + xp.log(p / (1 - p)))
+        return -sign * xp.clip(abs(previous) + (tangent - abs(previous)) / (1 + damping * curvature), low, high)

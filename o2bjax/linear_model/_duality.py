@@ -1,0 +1,63 @@
+"""Lower bounds on the optimum from the dual problem. Any slopes give a true one; good slopes give a useful one."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from o2bjax.linear_model._problem import Problem
+
+PenaltyFloor: TypeAlias = Callable[[np.ndarray], float]
+
+
+def dual_value(problem: Problem, slopes: np.ndarray, floor: PenaltyFloor | None = None) -> float:
+    """The dual objective at the feasible point made from `slopes`, for a problem with no independent parts.
+
+    Args:
+        problem: The primal problem.
+        slopes: One guess a row of the loss's derivative at the optimum.
+        floor: Replaces the exact minimum of `⟨gradient, model⟩ + penalty(model)`, given the gradient.
+    """
+    slopes = _feasible(problem, slopes)
+    gradient = problem.gradient(slopes)
+    excess = np.maximum(np.abs(gradient[:-1]) - problem.l1, 0)
+    if floor is not None:
+        return _loss_part(problem, slopes) + floor(gradient)
+    bounds = [0.0]  # every loss and penalty is non-negative
+    if problem.l2:
+        bounds.append(_loss_part(problem, slopes) - np.square(excess).sum() / (2 * problem.l2))
+    if problem.l1:
+        bounds.append(_loss_part(problem, slopes * (problem.l1 / (problem.l1 + excess.max()))))
+    return float(np.nanmax(bounds))
+
+
+def _loss_part(problem: Problem, slopes: np.ndarray) -> float:
+    terms = problem.weights * problem.loss.conjugate(slopes, problem.targets)
+    return -terms.sum() - 64 * np.finfo(float).eps * np.abs(terms).sum()  # allowing for rounding
+
+
+def _feasible(problem: Problem, slopes: np.ndarray) -> np.ndarray:
+    """Brings the slopes into their range and, as a free intercept demands, makes their weighted sum 0."""
+    slopes = np.clip(np.nan_to_num(slopes), *problem.loss.slope_range(problem.targets))
+    if problem.is_coupled:
+        probabilities = slopes + problem.targets + 1e-300
+        slopes = probabilities / probabilities.sum(axis=1, keepdims=True) - problem.targets
+        return _balance_classes(problem, slopes) if problem.fit_intercept else slopes
+    if not problem.fit_intercept:
+        return slopes
+    # Shrinking toward 0 stays in range for every loss, so shrink the heavier sign.
+    up, down = ((problem.weights * np.maximum(sign * slopes, 0)).sum() for sign in (1, -1))
+    lighter = min(up, down)
+    return slopes * np.where(slopes > 0, lighter / (up or 1), lighter / (down or 1))
+
+
+def _balance_classes(problem: Problem, slopes: np.ndarray) -> np.ndarray:
+    """Shrinks each class's rows so that as much probability flows into every class as out of it."""
+    flows = (problem.weights * slopes).T @ problem.targets
+    present = problem.targets.any(axis=0)
+    factors = np.zeros(len(flows))
+    factors[present] = np.abs(np.linalg.svd(flows[:, present])[2][-1])
+    factors /= factors.max()
+    if np.abs(flows @ factors).max() > 1e-13:
+        return np.zeros_like(slopes)
+    return slopes * (problem.targets @ factors)[:, None]

@@ -1,0 +1,121 @@
+"""Alternates stages of the optimiser with checks of the duality gap."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from o2bjax.conversions import Method
+from o2bjax.linear_model._dual_search import better_slopes
+from o2bjax.linear_model._duality import dual_value
+from o2bjax.linear_model._preconditioning import Preconditioner
+from o2bjax.linear_model._problem import Problem
+from o2bjax.linear_model._stages import Stages
+
+DEFAULT_TOL = 1e-3
+_NEWTON_STEPS = 40
+_SEARCH_RADIUS = 10.0  # without a penalty, in lengths of the preconditioned model
+
+
+class Check(NamedTuple):
+    """The best model's objective and gap after some epochs."""
+
+    epoch: int
+    objective: float
+    gap: float
+
+
+class Fit(NamedTuple):
+    model: np.ndarray
+    history: list[Check]
+    converged: bool
+    target: float
+    """The gap that `tol` asked for."""
+    preconditioner: Preconditioner
+
+
+class _Certifier:
+    """Keeps the best lower bound found for each independent part of the problem."""
+
+    def __init__(self, problem: Problem, preconditioner: Preconditioner) -> None:
+        self._problem, self._preconditioner = problem, preconditioner
+        self._parts = list(problem.independent_parts())
+        self._bounds = np.zeros(len(self._parts))
+
+    @property
+    def proved(self) -> float:
+        return float(self._bounds.sum()) if self._problem.is_penalised else 0.0
+
+    @property
+    def believed(self) -> float:
+        """`proved`, or without a penalty a bound on the models in a wide ball around the last one."""
+        return float(self._bounds.sum())
+
+    def _nearby_floor(self, model: np.ndarray, gradient: np.ndarray) -> float:
+        radius = _SEARCH_RADIUS * (
+            np.linalg.norm(self._preconditioner.from_model(model)[:-1]) + self._problem.score_scale
+        )
+        return float(np.vdot(gradient, model) - radius * np.linalg.norm(self._preconditioner.pull_back(gradient)))
+
+    def improve(self, model: np.ndarray, scores: np.ndarray, slopes: np.ndarray, wanted: float, search: bool) -> None:
+        """Tries the optimiser's slopes and, if `search`, better ones until the gap is at most `wanted`."""
+        for k, (outputs, part) in enumerate(self._parts):
+            own_model, own_scores, own_slopes = model[:, outputs], scores[:, outputs], slopes[:, outputs]
+            floor = None if part.is_penalised else functools.partial(self._nearby_floor, own_model)
+            enough = part.objective(own_model, own_scores) - wanted / len(self._parts)
+            better = better_slopes(part, own_model, own_scores, own_slopes)
+            previous = -np.inf
+            # If the search breaks down, the bound merely stays as it is.
+            with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
+                for candidate in itertools.chain([own_slopes], itertools.islice(better, search * _NEWTON_STEPS)):
+                    value = dual_value(part, candidate, floor)
+                    self._bounds[k] = np.fmax(self._bounds[k], value)
+                    stalled = abs(value - previous) < 0.01 * (enough - value) < 0.001 * value
+                    if self._bounds[k] >= enough or stalled:
+                        break
+                    previous = value
+
+
+def fit(
+    problem: Problem,
+    start: np.ndarray | None,
+    *,
+    max_epochs: int,
+    tol: float | None,
+    method: Method | None,
+    seed: int,
+    report: Callable[[Check], None],
+) -> Fit:
+    """Returns the best of the stages' averages, stopping once its gap is at most `tol` × the null objective."""
+    best = problem.null_model, problem.null_scores
+    objective = problem.objective(*best)
+    target = (DEFAULT_TOL if tol is None else tol) * objective
+    if start is not None and problem.objective(start, scores := problem.scores(start)) < objective:
+        best, objective = (start, scores), problem.objective(start, scores)
+    preconditioner = Preconditioner.for_problem(problem)
+    stages, certifier = Stages(problem, preconditioner, best[0], method, seed), _Certifier(problem, preconditioner)
+    history: list[Check] = []
+    epoch, next_search, latest, converged = 0, 0, objective, False
+    while epoch < max_epochs and not (converged and tol is not None):
+        length = min(int(np.clip(epoch // 4, 1, 32)), max_epochs - epoch)
+        model, epoch, earlier = stages.advance(length), epoch + length, latest
+        if not np.isfinite(model).all():
+            remedy = "Rescale the targets." if method is None else "Give method a smaller step size."
+            raise FloatingPointError(f"the fit met a value too large for float32 in epoch {epoch}. {remedy}")
+        scores = problem.scores(model)
+        latest = problem.objective(model, scores)
+        if latest > earlier + 0.5 * (earlier - certifier.believed):
+            stages.slow_down()
+        if latest < objective:
+            best, objective = (model, scores), latest
+        # The search is dear, and cannot succeed while the objective is still falling fast.
+        promising = tol is not None and epoch >= next_search and abs(earlier - latest) < 3 * target
+        next_search = 3 * epoch // 2 if promising else next_search
+        certifier.improve(*best, stages.slopes, target, search=promising or epoch == max_epochs)
+        converged = objective - certifier.believed <= target
+        history.append(Check(epoch, objective, max(objective - certifier.proved, 0.0)))
+        report(history[-1])
+    return Fit(best[0], history, converged, target, preconditioner)

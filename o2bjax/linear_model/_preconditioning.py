@@ -1,0 +1,112 @@
+"""A change of variables that evens out the curvature. The objective stays the user's."""
+
+import dataclasses
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+
+from o2bjax.linear_model._problem import Problem, row_chunks
+
+MAX_WHITENED_COLUMNS = 2048
+_GRAM_OPERATIONS = 4e9  # above this, correlations come from a sample of the rows
+# Near an optimum most rows are far from the loss's bend, so the mean curvature is a small part of the first.
+_LATE_CURVATURE = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Preconditioner:
+    """`coef = basis @ x[:-1]` and `intercept = x[-1] − center @ coef`. The penalty stays separable in x.
+
+    Attributes:
+        basis: A square matrix, or a vector that stands for a diagonal one.
+        center: The columns' means, or zeros if they may not be subtracted.
+        spread: The root mean square of each column around its center.
+    """
+
+    basis: np.ndarray
+    center: np.ndarray
+    spread: np.ndarray
+
+    @classmethod
+    def for_problem(cls, problem: Problem) -> "Preconditioner":
+        """Whitens dense data. An L1 penalty needs the original axes, so it, like wide data, gets only scaling."""
+        center, variances = _column_moments(problem)
+        ridge = problem.l2 / (_LATE_CURVATURE * problem.curvature_scale)
+        # A column with no variance and no ridge cannot move the objective, so any scale will do.
+        diagonal = np.where(variances + ridge > 0, variances + ridge, 1.0)
+        if problem.is_sparse or problem.l1 > 0 or len(center) > MAX_WHITENED_COLUMNS:
+            return cls(diagonal**-0.5, center, np.sqrt(variances))
+        return cls(_whitening(problem, center, diagonal), center, np.sqrt(variances))
+
+    def _apply(self, x: np.ndarray) -> np.ndarray:
+        return self.basis @ x if self.basis.ndim == 2 else self.basis[:, None] * x
+
+    def to_model(self, x: np.ndarray) -> np.ndarray:
+        coef = self._apply(x[:-1])
+        return np.vstack([coef, x[-1] - self.center @ coef])
+
+    def from_model(self, model: np.ndarray) -> np.ndarray:
+        coef = model[:-1]
+        if self.basis.ndim == 1 or not coef.any():
+            x = coef / self.basis[:, None] if coef.any() else coef
+        else:
+            x = np.linalg.solve(self.basis, coef)
+        return np.vstack([x, model[-1] + self.center @ coef])
+
+    def pull_back(self, gradient: np.ndarray) -> np.ndarray:
+        """A gradient with respect to the model, as one with respect to x."""
+        centred = gradient[:-1] - np.outer(self.center, gradient[-1])
+        return np.vstack([self.basis.T @ centred if self.basis.ndim == 2 else self._apply(centred), gradient[-1]])
+
+    def penalties(self, problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+        """The L1 and the L2 strength of each coordinate of x."""
+        lengths = np.append(np.linalg.norm(self.basis, axis=0) if self.basis.ndim == 2 else self.basis, 0.0)
+        return problem.l1 * lengths[:, None], problem.l2 * lengths[:, None] ** 2
+
+    def dense_rows(self, problem: Problem, out: np.ndarray) -> None:
+        """Writes the rows in the new variables, with the intercept's column last."""
+        X = problem.X
+        center, basis = self.center.astype(X.dtype), self.basis.astype(X.dtype)
+        for rows in row_chunks(X, 1 << 21):
+            centred = X[rows] - center if problem.fit_intercept else X[rows]
+            (np.matmul if basis.ndim == 2 else np.multiply)(centred, basis, out=out[rows, :-1])
+        out[: len(X), -1] = problem.fit_intercept
+
+    def sparse_rows(self, problem: Problem) -> scipy.sparse.csr_array:
+        X = problem.X
+        values = (X.data * self.basis[X.indices]).astype(np.float32)
+        scaled = scipy.sparse.csr_array((values, X.indices, X.indptr), shape=X.shape)
+        return with_intercept_column(scaled, problem.fit_intercept)
+
+
+def with_intercept_column(X: scipy.sparse.csr_array, fit_intercept: bool) -> scipy.sparse.csr_array:
+    ones = scipy.sparse.csr_array(np.full((X.shape[0], 1), fit_intercept, X.dtype))
+    return scipy.sparse.hstack([X, ones], format="csr")
+
+
+def _column_moments(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+    X, weights = problem.X, problem.weights.mean(axis=1)
+    center = np.zeros(X.shape[1])
+    if problem.is_sparse:
+        return center, scipy.sparse.csr_array((X.data**2, X.indices, X.indptr), shape=X.shape).T @ weights
+    if problem.fit_intercept:
+        # Measured from a row, so that a constant column has exactly no variance, and exact in the data's dtype.
+        center = (X[0] + sum(weights[rows] @ (X[rows] - X[0]) for rows in row_chunks(X))).astype(X.dtype).astype(float)
+    return center, sum(weights[rows] @ (X[rows] - center) ** 2 for rows in row_chunks(X))
+
+
+def _whitening(problem: Problem, center: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
+    """A basis with orthogonal columns in which the covariance plus the ridge is the identity."""
+    X, columns = problem.X, len(center)
+    sample = slice(max(8 * columns, int(_GRAM_OPERATIONS / columns**2)))  # the rows are in random order
+    weights, scales = problem.weights[sample].mean(axis=1, keepdims=True), diagonal**-0.5
+    standardised = (X[sample] - center) * scales
+    standardised *= np.sqrt(weights / weights.sum())
+    gram = standardised.T @ standardised
+    # The floor stops collinear columns from magnifying the data's rounding into features.
+    floor = max(10 * float(np.finfo(X.dtype).eps), 1e-11)
+    np.fill_diagonal(gram, np.maximum(gram.diagonal(), 1) + floor)
+    # Factoring the scaled matrix, and rotating afterwards, works however unequal the columns' scales are.
+    inverse_root = scipy.linalg.solve_triangular(np.linalg.cholesky(gram), np.diag(scales), lower=True)
+    return inverse_root.T @ np.linalg.eigh(inverse_root @ inverse_root.T)[1]

@@ -1,0 +1,105 @@
+"""Runs a per-coordinate method on a few coordinates at a time, at no cost for the others."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from o2bjax._settings import PyTree, Settings, static
+from o2bjax.conversions import Method
+from o2bjax.conversions._average import PERIOD
+from o2bjax.conversions._interpolated import Interpolated
+
+
+class Coordinates(NamedTuple):
+    """A method's state and other numbers kept for each coordinate, for all the coordinates or for a few."""
+
+    state: Any
+    extras: PyTree
+    averaged_to: Array | None = None
+    """The total weight when each coordinate's average was last brought up to date."""
+
+
+class Table(Settings):
+    """`Coordinates` with each coordinate's numbers side by side, so that a visit touches one cache line.
+
+    Attributes:
+        cells: Shape `(coordinates + 1, leaves, outputs)`. The last row takes the visits of padding.
+        shared: The leaves that all coordinates share, with None in the place of the others.
+    """
+
+    cells: Array
+    shared: list[Array | None]
+    structure: Any = static()
+
+    @classmethod
+    def pack(cls, state: Any, extras: PyTree) -> "Table":
+        """Takes a state whose average is up to date, and extras that broadcast to its points."""
+        shape = state.average.anchor.shape
+        extras, total = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape), (extras, state.average.total.value))
+        cells, shared, structure = _split(Coordinates(state, extras, total))
+        return cls(jnp.pad(cells, ((0, 1), (0, 0), (0, 0)), mode="edge"), shared, structure)
+
+    def _open(self, method: Method, cells: Array) -> Coordinates:
+        columns = iter(jnp.unstack(cells, axis=1))
+        leaves = [next(columns) if leaf is None else leaf for leaf in self.shared]
+        state, extras, averaged_to = jax.tree.unflatten(self.structure, leaves)
+        # An unvisited coordinate stood still, so one weighted term stands for all the rounds that it missed.
+        total = state.average.total
+        missed = total.value - averaged_to
+        average = state.average.add(method.learner.iterate(state.learner), missed)
+        return Coordinates(state._replace(average=average._replace(total=total)), extras)
+
+    def unpack(self, method: Method) -> Coordinates:
+        return self._open(method, self.cells[:-1])
+
+    def read(self, method: Method, indices: Array) -> Coordinates:
+        return self._open(method, self.cells.at[indices].get(mode="promise_in_bounds"))
+
+    def write(self, indices: Array, state: Any, extras: PyTree) -> "Table":
+        total = jnp.broadcast_to(state.average.total.value, state.average.anchor.shape)
+        cells, shared, _ = _split(Coordinates(state, extras, total))
+        return Table(self.cells.at[indices].set(cells, mode="promise_in_bounds"), shared, self.structure)
+
+
+def _split(coordinates: Coordinates) -> tuple[Array, list[Array | None], Any]:
+    leaves, structure = jax.tree.flatten(coordinates)
+    cells = jnp.stack([leaf.astype(jnp.float32) for leaf in leaves if leaf.ndim], axis=1)
+    return cells, [None if leaf.ndim else leaf for leaf in leaves], structure
+
+
+def require_sparse_updates(method: Method) -> None:
+    if type(method) is not Interpolated or not method.learner.coordinatewise:
+        raise ValueError(
+            "sparse updates need a per-coordinate learner with no domain, such as AdaGrad or OGD, inside classic, "
+            f"anytime or schedule_free; got method={method!r}"
+        )
+
+
+def run_sparsely(
+    method: Method,
+    run: Callable[[Table, PyTree, Array, Array], tuple[Table, PyTree]],
+    table: Table,
+    rest: PyTree,
+    steps: Array,
+) -> tuple[Table, PyTree]:
+    """Calls `run(table, rest, first, last)` to cover `range(steps)`, pausing to recentre the average.
+
+    That touches every coordinate, so it is done only when the method's step count reaches a power of two.
+    """
+
+    def recentred(table: Table) -> Table:
+        state, extras, _ = table.unpack(method)
+        return Table.pack(method._recentre(state), extras)
+
+    def leg(carry: tuple[Table, PyTree, Array]) -> tuple[Table, PyTree, Array]:
+        table, rest, done = carry
+        step = table.unpack(method).state.step
+        pause = jnp.maximum(1 << (jnp.iinfo(step.dtype).bits - jax.lax.clz(step)), PERIOD)
+        length = jnp.minimum(steps - done, jnp.where(pause > step, pause - step, steps))
+        table, rest = run(table, rest, done, done + length)
+        return jax.lax.cond(step + length == pause, recentred, lambda table: table, table), rest, done + length
+
+    return jax.lax.while_loop(lambda carry: carry[2] < steps, leg, (table, rest, jnp.zeros_like(steps)))[:2]

@@ -1,0 +1,110 @@
+"""The optimiser: stages of whole epochs, each an online-to-batch conversion, with a step size that sets itself."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from o2bjax.conversions import Method, classic
+from o2bjax.learners import OGD
+from o2bjax.linear_model._batches import make_batches
+from o2bjax.linear_model._preconditioning import Preconditioner
+from o2bjax.linear_model._problem import Problem
+from o2bjax.linear_model._sparse_updates import require_sparse_updates
+from o2bjax.linear_model._variance_reduction import Batch, Columns, Memory, VarianceReduction
+from o2bjax.weights import Polynomial
+
+_FIRST_STEP = 3.0
+_BOLDNESS = 1.5  # the slopes' change includes noise that the averaged model's does not
+_MOST_CHANGE = 4.0  # of the step size, from one stage to the next
+
+
+@jax.jit(static_argnames="restart")
+def _stage(
+    reduction: VarianceReduction, method: Method, start: Any, memory: Memory, seed: Array, epochs: Array, restart: bool
+) -> tuple[Any, Memory, Array]:
+    """With `restart`, `start` is a point and the last iterate is returned in its place. Otherwise both are states."""
+    state, memory = reduction.run(
+        method, method.init(start) if restart else start, memory, jax.random.key(seed), epochs
+    )
+    return method.learner.iterate(state.learner) if restart else state, memory, method.average(state)
+
+
+class Stages:
+    """Advances a fit a few epochs at a time.
+
+    By default each stage is `classic(OGD)` from the last iterate, with a new average weighted by t. A method of the
+    user's own runs on unbroken, with the same variables, gradients and sparse updates.
+    """
+
+    def __init__(
+        self, problem: Problem, preconditioner: Preconditioner, start: np.ndarray, method: Method | None, seed: int
+    ) -> None:
+        if method is not None and problem.is_sparse:
+            require_sparse_updates(method)
+        self._problem, self._preconditioner, self._method = problem, preconditioner, method
+        self._random = np.random.default_rng(seed)
+        self._batches = batches = make_batches(problem, preconditioner)
+        # Regression runs on centred targets, or float32 would spend its digits on their mean.
+        self._offset = np.zeros_like(start)
+        self._offset[-1] = 0 if problem.classifies else problem.null_model[-1]
+        targets, weights = batches.lay_out(problem.targets - self._offset[-1]), batches.lay_out(problem.weights)
+        self._data = Batch(batches.rows, *jax.device_put((targets, weights, batches.reach)))
+        self._slope_metric = len(weights) ** 2 * weights.astype(np.float64) ** 2 * batches.reach
+        self._step_size = (
+            _FIRST_STEP / problem.curvature_scale / (np.sqrt(self._slope_metric.sum(axis=(0, 1)).mean()) or 1)
+        )
+
+        slopes, mean_gradient = np.zeros_like(problem.targets), np.zeros_like(start)
+        if start[:-1].any():
+            slopes = problem.loss.derivative(problem.scores(start), problem.targets)
+            mean_gradient = preconditioner.pull_back(problem.gradient(slopes))
+        columns = mean_gradient, batches.rarity, *preconditioner.penalties(problem)
+        self._memory = Memory(batches.lay_out(slopes), Columns(*(leaf.astype(np.float32) for leaf in columns)))
+        self._average = preconditioner.from_model(start - self._offset)
+        x0 = self._average.astype(np.float32)
+        self._state = x0 if method is None else method.init(x0)
+
+    @property
+    def slopes(self) -> np.ndarray:
+        """The stored derivative of each row's loss, which tends to the solution of the dual problem."""
+        return self._batches.collect(self._memory.slopes)
+
+    def advance(self, epochs: int) -> np.ndarray:
+        """Runs one stage, and returns its average as a model."""
+        step_size = np.float32(self._step_size)
+        method = self._method or classic(OGD(step_size), Polynomial(1), average_only=True)
+        reduction = VarianceReduction(self._problem.loss, self._data, step_size)  # type: ignore[arg-type]
+        seed, old_slopes = self._random.integers(1 << 31), np.asarray(self._memory.slopes)
+        self._state, self._memory, average = _stage(
+            reduction, method, self._state, self._memory, seed, epochs, self._method is None
+        )
+        old_average, self._average = self._average, np.asarray(average, np.float64)
+        sparsified = self._with_exact_zeros(self._average)
+        if self._method is None:
+            self._rebalance(self._average - old_average, np.asarray(self._memory.slopes) - old_slopes)
+        return self._preconditioner.to_model(sparsified) + self._offset
+
+    def _rebalance(self, model_change: np.ndarray, slope_change: np.ndarray) -> None:
+        """Moves the step size toward the one at which the model and the slopes have equally far to go.
+
+        The last stage's changes stand in for those distances, as in PDLP (Applegate et al. 2021).
+        """
+        moved, turned = np.linalg.norm(model_change), np.sqrt((self._slope_metric * slope_change**2).sum())
+        if moved > 0:
+            ratio = _BOLDNESS * moved / (turned * self._step_size) if turned > 0 else np.inf
+            self._step_size *= np.clip(np.sqrt(ratio), 1 / _MOST_CHANGE, _MOST_CHANGE)
+
+    def slow_down(self) -> None:
+        """To be called when a stage made the objective worse."""
+        if self._method is None:
+            self._step_size /= 2
+
+    def _with_exact_zeros(self, x: np.ndarray) -> np.ndarray:
+        """Averaging blurs the zeros of an L1 penalty. This restores those that a proximal step would make."""
+        if not self._problem.l1:
+            return x
+        columns = jax.device_get(self._memory.columns)
+        step = self._step_size * np.sqrt(len(self._slope_metric) * columns.rarity)
+        return np.where(np.abs(x / step - columns.mean_gradient) < columns.l1, 0.0, x)
