@@ -12,6 +12,8 @@ from o2bjax._settings import PyTree
 PERIOD = 1024
 """Steps between two calls of `Average.recentre`."""
 
+_SMALL = 1 << 14
+
 
 class Average(NamedTuple):
     """The mean `anchor + deviation / total`.
@@ -39,7 +41,18 @@ class Average(NamedTuple):
 
     def recentre(self, unit_ratio: ArrayLike = 1.0) -> "Average":
         """The same mean with the anchor moved to it, and all weights multiplied by `unit_ratio`."""
-        anchor = self.mean(self.anchor)
-        deviation = nx.add_scaled(self.deviation, -self.total.value, nx.subtract(anchor, self.anchor))
+        shift = computed_first(nx.subtract(self.mean(self.anchor), self.anchor))
+        deviation = nx.add_scaled(self.deviation, -self.total.value, shift)
         scaled = nx.cast_like(nx.scale(unit_ratio, (deviation, self.total)), (deviation, self.total))
-        return Average(anchor, *scaled)
+        return Average(nx.add_scaled(self.anchor, 1, shift), *scaled)
+
+
+def computed_first(tree: PyTree) -> PyTree:
+    """`tree` unchanged, but complete before anything reads it.
+
+    XLA's CPU back end copies an array that is both read and overwritten in a step, unless it is told the order.
+    Small arrays are left alone: copying them is cheap, and their loop has to stay one kernel.
+    """
+    if all(jnp.size(leaf) <= _SMALL for leaf in jax.tree.leaves(tree)):
+        return tree
+    return jax.lax.platform_dependent(tree, cpu=jax.lax.optimization_barrier, default=lambda tree: tree)

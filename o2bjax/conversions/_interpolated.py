@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Scalar, static
-from o2bjax.conversions._average import PERIOD, Average
+from o2bjax.conversions._average import PERIOD, Average, computed_first
 from o2bjax.conversions._base import Feedback, Method
 from o2bjax.learners import Learner
 from o2bjax.weights import FromFunction, Uniform, Weights
@@ -86,13 +86,14 @@ class Interpolated(Method):
         return Feedback(state.learner, grad, 1.0 if self.average_only else self._theorem_weight(state))
 
     def _advance(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
+        grad = computed_first(grad)
         # Adding 0 × grad marks the average with a non-finite gradient that a projection would hide.
         played = nx.add_scaled(nx.widen(self.learner.iterate(state.learner)), 0.0, grad)
-        return state._replace(
-            step=state.step + 1,
-            learner=self.learner.update(*self._feedback(state, grad)),
-            average=state.average.add(played, self._average_weight(state)),
-        )
+        average = state.average.add(played, self._average_weight(state))
+        learner_state, grad, weight = self._feedback(state, grad)
+        average, learner_state = computed_first((average, learner_state))
+        learner_state = self.learner.update(learner_state, grad, weight)
+        return state._replace(step=state.step + 1, learner=learner_state, average=average)
 
     def _recentre(self, state: InterpolatedState) -> InterpolatedState:
         unit_ratio = self.weights._unit_ratio(_pivot(state.step - 1), _pivot(state.step))
