@@ -10,9 +10,9 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree
 from o2bjax.conversions import Method
-from o2bjax.conversions._average import Average
 from o2bjax.conversions._interpolated import Interpolated, float_dtypes
 from o2bjax.domains import Unconstrained
+from o2bjax.optax_adapter._boxes import box_like, unbox, unbox_groups
 
 
 class MethodState(NamedTuple):
@@ -42,12 +42,12 @@ def as_optax(method: Method) -> optax.GradientTransformationExtraArgs:
         return MethodState(_with_dtypes(inner, None), None if _is_plain_mean(method) else method.average(inner))
 
     def init(params: PyTree) -> MethodState:
-        return jax.tree.map(jnp.copy, pack(method.init(params)))  # a buffer can be donated only once
+        return jax.tree.map(jnp.copy, unbox_groups(pack(method.init(params))))  # a buffer can be donated only once
 
     def update(grads: PyTree, state: MethodState, params: PyTree = None, **_: Any) -> tuple[PyTree, MethodState]:
-        params = trained_part(params, grads)
-        inner = method.update(_with_dtypes(state.inner, float_dtypes(params)), grads)
-        return nx.subtract(method.query(inner), params), pack(inner)
+        point = unbox(trained_part(params, grads))
+        inner = method.update(_with_dtypes(unbox(state.inner), float_dtypes(point)), unbox(grads))
+        return box_like(nx.subtract(method.query(inner), point), grads), box_like(pack(inner), state)
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
@@ -68,14 +68,14 @@ def averaged_params(opt_state: optax.OptState, params: PyTree) -> PyTree:
             "opt_state holds no average: it must come from an optimiser built with o2bjax, and a checkpoint "
             "must be restored into the structure that its `init` returns"
         )
-    current = _by_name(params)
+    current = _by_name(unbox(params))
     averages: dict[str, Array] = {}
-    for state in states:
+    for state in unbox(states):
         for name, average in _read(state, current).items():
             if name in averages:
                 raise ValueError(f"opt_state holds two averages of params{name}; pass the part that has one")
             averages[name] = jnp.asarray(average, jnp.result_type(current[name]))
-    return jax.tree.map_with_path(lambda path, leaf: averages.get(_name(path), leaf), params)
+    return box_like([averages.get(name, leaf) for name, leaf in current.items()], params)
 
 
 def trained_part(params: PyTree, grads: PyTree) -> PyTree:
@@ -106,15 +106,11 @@ def _read(state: MethodState, current: dict[str, Array]) -> dict[str, Array]:
             raise ValueError(f"opt_state was made for other parameters: no params{name} has the shape {leaf.shape}")
     if state.average is not None:
         return kept
-    _, deviation, total = state.inner.average
     # Until a round has had weight, the iterate, the query point and the average are one.
-    return Average(kept, _by_name(deviation), nx.Sum(*jax.tree.leaves(total))).mean({k: current[k] for k in kept})
+    query = box_like([current[name] for name in kept], state.inner.average.anchor)
+    return _by_name(state.inner.average.mean(query))
 
 
 def _by_name(tree: PyTree) -> dict[str, Array]:
-    """Leaves by their path, which masks, None leaves and Flax's boxes around arrays do not change."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def _name(path: jax.tree_util.KeyPath) -> str:
-    return jax.tree_util.keystr(path).removesuffix(".value")
+    """Leaves by their path, which masks and None leaves do not change."""
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}

@@ -1,0 +1,53 @@
+import chex
+import numpy as np
+import optax
+from optax_adapter.training import ROWS, START, loss, reference, train
+
+import o2bjax as o2b
+
+
+def optimiser(rate=0.1, interpolation=0.9, domain=None):
+    return o2b.as_optax(o2b.schedule_free(o2b.learners.OGD(rate, domain), interpolation=interpolation))
+
+
+def assert_follows(run, expected):
+    params, _, average = run
+    chex.assert_trees_all_close((params, average), expected, atol=1e-5)
+
+
+def test_chain():
+    run = train(optax.chain(optax.clip(0.5), optimiser()))
+    assert_follows(run, reference(0.1, 0.9, direction=lambda t, grad, query: grad.clip(-0.5, 0.5)))
+
+
+def test_multi_steps_stands_still_between_updates():
+    assert_follows(train(optax.MultiSteps(optimiser(), 3), steps=11), reference(0.1, 0.9, ROWS[:9], batch=3))
+
+
+def test_inject_hyperparams():
+    run = train(optax.inject_hyperparams(optimiser)(lambda count: 0.2 / (count + 1), 0.5))
+    assert_follows(run, reference(lambda t: 0.2 / t, 0.5))
+
+
+def test_apply_if_finite_skips_a_bad_gradient():
+    run = train(optax.apply_if_finite(optimiser(), 3), rows=np.insert(ROWS, 4, np.nan, axis=0))
+    assert_follows(run, reference(0.1, 0.9))
+
+
+def test_partition_with_two_averages_a_frozen_leaf_and_none_leaves_all_wrapped_again():
+    transforms = {
+        "w": optax.inject_hyperparams(optimiser)(),
+        "b": optimiser(domain=o2b.domains.Box(-9, 9)),
+        "frozen": optax.set_to_zero(),
+        "unused": optimiser(),
+    }
+    tx = optax.partition(transforms, {"w": "w", "b": "b", "frozen": "frozen", "absent": None})
+    tx = optax.MultiSteps(optax.apply_if_finite(optax.chain(optax.identity(), tx), 1), 2)
+    extra = {"frozen": np.float32([7]), "absent": None}
+    run = train(tx, START | extra, lambda params, row: loss(params, row) + params["frozen"].sum())
+    assert_follows(run, tuple(point | extra for point in reference(0.1, 0.9, batch=2)))
+
+
+def test_a_later_transformation_moves_params_but_not_the_method():
+    params, _, average = train(optax.chain(optimiser(1.0, 0.0), optax.scale(0.0)), np.float32(0), lambda x, _: x)
+    assert (params, average) == (0, -5.5)
