@@ -1,5 +1,6 @@
 """Plays a learner against many gradient sequences at once, so that one compiled round serves every check."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,12 @@ from o2bjax.learners import Learner
 
 DISTANCES = (0.0, 0.1, 1.0, 10.0, 1000.0, -1.0)
 """How far the comparators lie from the start, along the direction that is best in hindsight."""
+
+# The programs are tiny and run briefly, so optimising them would take far longer than it saves.
+_QUICK_COMPILATION: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    _QUICK_COMPILATION["xla_cpu_use_fusion_emitters"] = False
+_jit = functools.partial(jax.jit, compiler_options=_QUICK_COMPILATION)
 
 
 class View(NamedTuple):
@@ -97,7 +104,7 @@ def _terms(learner: Learner, state: Any, grad: PyTree, weight: Any, first: PyTre
     return LinearLosses.of_round(first, learner.iterate(state), grad, weight), bound_terms
 
 
-@jax.jit
+@_jit
 @jax.vmap
 def _open(learner: Learner, x0: PyTree) -> tuple[Table, Array]:
     state = learner.init(x0)
@@ -105,7 +112,7 @@ def _open(learner: Learner, x0: PyTree) -> tuple[Table, Array]:
     return Table(state, first, _tally.empty(jax.eval_shape(_terms, learner, state, x0, 1.0, first))), flat(first)
 
 
-@jax.jit
+@_jit
 @jax.vmap
 def _round(learner: Learner, table: Table, grad: Array, weight: Array, hint: Array) -> tuple[Table, Outcome]:
     first, domain = table.first, learner.feasible_set
@@ -132,8 +139,8 @@ class Games:
 
     def __init__(self, lanes: list[Lane]) -> None:
         self.lanes = lanes
-        self.learners, starts = jax.tree.map(lambda *leaves: np.stack(leaves), *(lane[1:3] for lane in lanes))
-        self.learners = jax.device_put(self.learners)
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *((lane.learner, lane.x0) for lane in lanes))
+        self.learners, starts = jax.device_put(stacked)
         self.opening, self.first = _open(self.learners, starts)
 
     def play(self, rounds: int, gradient_norm: float, rng: np.random.Generator) -> History:
@@ -153,9 +160,9 @@ class Games:
                 grads[t, i] = gradient_norm * SEQUENCES[lane.sequence](view)
             hints[t] = grads[t] * (weights[t] * uneven)[:, None]
             table, outcome = _round(self.learners, table, grads[t], weights[t], hints[t])
-            outcomes.append(Outcome(*map(np.asarray, outcome)))  # type: ignore[arg-type]
-            x, grad_sum = outcomes[-1].x, grad_sum + grads[t]  # type: ignore[assignment]
-        return History(first, grads, weights, hints, Outcome(*map(np.stack, zip(*outcomes, strict=True))))  # type: ignore[arg-type]
+            outcomes.append(jax.tree.map(np.asarray, outcome))
+            x, grad_sum = outcomes[-1].x, grad_sum + grads[t]
+        return History(first, grads, weights, hints, jax.tree.map(lambda *rows: np.stack(rows), *outcomes))
 
     def replay(self, table: Table, grads: np.ndarray, weights: np.ndarray, hints: np.ndarray) -> tuple[Table, Any]:
         """Plays given rounds from `table`, and returns the last table and the iterates."""
