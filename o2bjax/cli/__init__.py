@@ -1,5 +1,6 @@
 """The `o2bjax` command. Each subcommand is a function that imports what it needs only when it is called."""
 
+import io
 import sys
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a subcommand and returns the exit status. What a user can mend is reported without a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every terminal has Σ, or the letters of a user's labels
     try:
         tyro.extras.subcommand_cli_from_dict(
             _COMMANDS, prog="o2bjax", description="Online-to-batch conversion in JAX.", args=arguments

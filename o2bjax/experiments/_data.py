@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from o2bjax.experiments._config import ProblemConfig
 
@@ -21,6 +21,7 @@ class Table(NamedTuple):
     labels: Any
     name: str
     notes: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
 
 
 def dense(features: Any, dtype: Any = np.float64) -> np.ndarray:
@@ -60,7 +61,7 @@ def price_relatives(config: ProblemConfig) -> Table:
             raise ValueError(f"{config.data}: {place}. {explanation}.")
         if not 0.5 <= np.median(column) <= 2:
             raise ValueError(f"{config.data}: column {name!r} has the median {np.median(column):g}. {explanation}.")
-    return table._replace(features=relatives)
+    return table._replace(features=relatives, columns=tuple(names))
 
 
 def _read(config: ProblemConfig, labelled: bool) -> tuple[Table, Any]:
@@ -102,13 +103,13 @@ def _diabetes() -> Table:
 
 def _spectrum() -> Table:
     """Noiseless rows whose curvatures fill ten decades evenly, so that no method outruns its worst-case rate."""
-    signs = np.random.RandomState(0).choice([-1.0, 1.0], (256, 40))
-    features = signs * np.geomspace(1, 1e-5, 40)
+    features = linalg.hadamard(32) * np.geomspace(1, 1e-5, 32)
     return Table(features, features.sum(axis=1), "a synthetic spectrum")
 
 
 def _market() -> Table:
-    """Volatile assets that go nowhere alone, so that rebalancing is what pays."""
+    """Assets that all end at the same price, so that only rebalancing can pay."""
     volatility = np.linspace(0.01, 0.05, 8)
     noise = np.random.RandomState(0).standard_normal((2500, 8))
-    return Table(np.exp(2e-4 + volatility * (noise - noise.mean(axis=0))), None, "a synthetic market")
+    relatives = np.exp(2e-4 + volatility * (noise - noise.mean(axis=0)))
+    return Table(relatives, None, "a synthetic market", columns=tuple("ABCDEFGH"))

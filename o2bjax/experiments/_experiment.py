@@ -39,7 +39,10 @@ def run_experiment(config: Config, name: str, out: Path | None) -> None:
     _finish_trials(trials, problem, folder)
 
     domains = {trial.config.name: problem.reference(trial.domain).domain for trial in trials}
-    curves = [Curve(key, domain, [p for p in folder.points if p.method == key]) for key, domain in domains.items()]
+    curves = [
+        Curve(method, domain, [point for point in folder.points if point.method == method], folder.answers[method])
+        for method, domain in domains.items()
+    ]
     report = Report(config, problem, curves, wealth)
     files = {"curve.csv": report.curve_csv(), "convergence.png": convergence_png(report)}
     if wealth:
@@ -54,8 +57,8 @@ def run_experiment(config: Config, name: str, out: Path | None) -> None:
 def _identity(config: Config, problem: Problem) -> dict[str, str]:
     """What decides the numbers. The data counts by its contents, so its file may move."""
     settings = config.model_dump(exclude={"title": True, "slopes": True, "problem": {"data", *config.problem.reading}})
-    software = versions() | {"python": jax.default_backend()}
-    parts = settings | {"data": digest(problem.data), "library versions or hardware": software}
+    software = [jax.default_backend(), *(version for name, version in versions().items() if name != "python")]
+    parts = settings | {"data": digest(problem.data), "library versions or device": software}
     return {key: checksum(value) for key, value in parts.items()}
 
 
@@ -65,14 +68,14 @@ def _finish_trials(trials: list[Trial], problem: Problem, folder: Folder) -> Non
     if done < len(trials) and (done or folder.checkpoint.exists()):
         print(f"Carrying on from {folder.path}", file=sys.stderr)
     total, initial = (sum(trial.horizon for trial in part) for part in (trials, trials[:done]))
-    with tqdm(total=total, initial=initial, unit="step", unit_scale=True, leave=False) as bar:
+    with tqdm(total=total, initial=initial, unit="step", unit_scale=True, leave=False, mininterval=0.25) as bar:
         for trial in trials[done:]:
-            bar.set_description("Solving for x*")
-            problem.reference(trial.domain)
-            folder.save()
-            bar.set_description(f"{trial.config.name}, T = {trial.horizon:,}")
-            folder.points.append(run_trial(trial, problem, folder.checkpoint, bar))
-            folder.save()
+            if not problem.is_solved(trial.domain):
+                bar.set_description("Solving for x*")
+                problem.reference(trial.domain)
+                folder.save()
+            bar.set_description(f"{trial.config.name}, T = {trial.horizon:,}", refresh=False)
+            folder.add(*run_trial(trial, problem, folder.checkpoint, bar))
 
 
 def _report_divergence(report: Report) -> None:

@@ -28,11 +28,13 @@ class Folder:
 
     Attributes:
         identity: Digests of what decides the results, by the name that a message gives it.
+        answers: The answer of each method's latest trial.
     """
 
     def __init__(self, path: Path, identity: dict[str, str]) -> None:
         self.path, self.identity = path, identity
         self.points: list[Point] = []
+        self.answers: dict[str, list[float] | None] = {}
         self.references: dict[str, Reference] = {}
         self._ledger = path / "progress.json"
         if path.exists() and not path.is_dir():
@@ -55,7 +57,7 @@ class Folder:
         if differing := [key for key, digest in self.identity.items() if ledger["identity"].get(key) != digest]:
             causes = ", ".join(differing)
             raise ValueError(f"{self.path} holds the results of another config or data (other {causes}). {_ELSEWHERE}")
-        self.points = [Point(**point) for point in ledger["points"]]
+        self.points, self.answers = [Point(**point) for point in ledger["points"]], ledger["answers"]
         self.references = {stored["domain"]: Reference(**stored) for stored in ledger["references"]}
 
     @property
@@ -63,12 +65,18 @@ class Folder:
         """Where the next trial's unfinished runs are kept."""
         return self.path / f"checkpoint-{len(self.points) + 1}.safetensors"
 
+    def add(self, point: Point, answer: list[float] | None) -> None:
+        self.points.append(point)
+        self.answers[point.method] = answer
+        self.save()
+
     def save(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         ledger = {
             "version": VERSION,
             "identity": self.identity,
             "points": [point._asdict() for point in self.points],
+            "answers": self.answers,
             "references": [reference._asdict() for reference in self.references.values()],
         }
         self.write(self._ledger.name, json_bytes(ledger | {"checksum": checksum(ledger)}))

@@ -81,8 +81,9 @@ def _draw_varied(axes: Axes, curve: Curve, style: dict[str, Any]) -> Line2D:
     points = [point for point in curve.points if point.horizon == curve.points[-1].horizon]
     if points[0].varied is not None:
         return _draw_gap(axes, points, "varied", style)
-    level = np.repeat(_column(points, "gap"), 2)
-    return axes.plot([0, 1], level, "--", transform=axes.get_yaxis_transform(), color=style["color"], linewidth=1.2)[0]
+    across = np.linspace(0, 1, 9)
+    flat = style | {"linewidth": 1.0, "markevery": [1, 7], "transform": axes.get_yaxis_transform()}
+    return axes.plot(across, np.full_like(across, _column(points, "gap")[0]), "--", **flat)[0]
 
 
 def _draw_guarantees(axes: Axes, curves: list[Curve]) -> Legend:

@@ -70,11 +70,13 @@ class Problem(abc.ABC):
     def check_domain(self, domain: Domain) -> None:
         """Refuses a domain on which the objective makes no sense."""
 
+    def is_solved(self, domain: Domain) -> bool:
+        return _name_of(domain) in self.references
+
     def reference(self, domain: Domain) -> Reference:
-        name = _name_of(domain)
-        if name not in self.references:
-            self.references[name] = self._solve(domain)
-        return self.references[name]
+        if not self.is_solved(domain):
+            self.references[_name_of(domain)] = self._solve(domain)
+        return self.references[_name_of(domain)]
 
     def _reference(self, domain: Domain, x: np.ndarray, solver: str, accuracy: float | None) -> Reference:
         norm = float(np.linalg.norm(x))
@@ -152,7 +154,7 @@ def _log_loss(portfolio: Array, returns: Array) -> Array:
 class PortfolioProblem(Problem):
     """Minus the log-wealth of a portfolio that is rebalanced to the same weights in every period (Cover 1991)."""
 
-    gap_label = "log-wealth below the best constant portfolio"
+    gap_label = "gap in log-wealth"
 
     def __init__(self, config: ProblemConfig) -> None:
         super().__init__(price_relatives(config))

@@ -22,11 +22,12 @@ def versions() -> dict[str, str]:
 
 
 class Curve(NamedTuple):
-    """One method's points, and the domain over which its last horizon's x* was found."""
+    """One method's points, with the last one's answer and the domain over which its x* was found."""
 
     name: str
     domain: str
     points: list[Point]
+    answer: list[float] | None
 
     @property
     def slope(self) -> float | None:
@@ -39,8 +40,10 @@ class Curve(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Attributes:
-    wealth: The log-wealth over time of a portfolio's players and benchmarks, by name.
+    """Everything that an experiment found.
+
+    Attributes:
+        wealth: The log-wealth over time of a portfolio's players and benchmarks, by name.
     """
 
     config: Config
@@ -82,6 +85,7 @@ class Report:
                     "name": curve.name,
                     "domain": curve.domain,
                     "slope": curve.slope,
+                    "x": curve.answer,
                     "curve": [{k: v for k, v in point._asdict().items() if k != "method"} for point in curve.points],
                 }
                 for curve in self.curves
@@ -93,8 +97,15 @@ class Report:
         sections = ["\n".join(map(_describe, self.problem.references.values())), *map(self._table, self.curves)]
         if self.wealth:
             rows = [[name, f"{values[-1]:.4f}", f"{np.exp(values[-1]):.4g}"] for name, values in self.wealth.items()]
-            sections.append(_aligned([["", "log-wealth", "wealth"], *rows]))
-        return "\n\n".join(sections)
+            sections += [*map(self._holdings, self.curves), _aligned([["", "log-wealth", "wealth"], *rows])]
+        return "\n\n".join(filter(None, sections))
+
+    def _holdings(self, curve: Curve) -> str:
+        if curve.answer is None:
+            return ""
+        held = sorted(zip(curve.answer, self.problem.table.columns, strict=True), reverse=True)
+        shares = ", ".join(f"{name} {share:.1%}" for share, name in held[:10] if share >= 0.001)
+        return f"{curve.name} found the log-wealth {-self.problem.objective(np.array(curve.answer)):.6f}: {shares}"
 
     def _table(self, curve: Curve) -> str:
         last = curve.points[-1]

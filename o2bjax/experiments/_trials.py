@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from o2bjax._settings import PyTree, Settings
 from o2bjax.certificates import Regret
 from o2bjax.certificates._monitor import Monitor
 from o2bjax.conversions import Method
 from o2bjax.conversions._non_convex import NonConvex
 from o2bjax.domains import Domain, Unconstrained
-from o2bjax.engine import drive, minimize
+from o2bjax.engine import SweepResult, drive, minimize
 from o2bjax.experiments._catalogue import build, build_method
 from o2bjax.experiments._config import Config, ConfigError, MethodConfig
 from o2bjax.experiments._formula import ROUND, Variables
@@ -40,10 +41,22 @@ class Point(NamedTuple):
     certificate_holds: str | None = None
 
 
+class _MeanLoss(Settings):
+    """The objective itself, for exact gradients."""
+
+    loss: Any
+    data: PyTree
+
+    def __call__(self, x: jax.Array, example: None) -> jax.Array:
+        return jax.vmap(self.loss, (None, 0))(x, self.data).mean()
+
+
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """Attributes:
-    varied: The value of the config's varied number, if this method mentions it.
+    """What one row of the curve is measured on.
+
+    Attributes:
+        varied: The value of the config's varied number, if this method mentions it.
     """
 
     config: MethodConfig
@@ -58,11 +71,16 @@ class Trial:
         """The set that the answer lies in. A non-convex method's domain limits only its steps."""
         return Unconstrained() if isinstance(self.method, NonConvex) else self.method.learner.feasible_set
 
-    def options(self, problem: Problem, comparator: np.ndarray) -> dict[str, Any]:
-        is_exact = self.config.sampling == "exact"
-        return {
-            "sampling": "sequential" if is_exact else self.config.sampling,
-            "batch_size": problem.rows if is_exact else self.config.batch_size,
+    def arguments(self, problem: Problem, comparator: np.ndarray) -> dict[str, Any]:
+        """Those that `minimize` and `drive` share."""
+        if self.config.sampling == "exact":
+            rows = {"loss": _MeanLoss(problem.loss, problem.data), "data": None}
+        else:
+            rows = {"loss": problem.loss, "data": problem.data, "sampling": self.config.sampling}
+        return rows | {
+            "x0": problem.x0,
+            "method": self.method,
+            "batch_size": self.config.batch_size,
             "regret": None if isinstance(self.method, NonConvex) else comparator,
             "certificate": self.certificate,
         }
@@ -112,23 +130,23 @@ def _rehearse(trial: Trial, problem: Problem) -> None:
     problem.check_domain(trial.domain)
     if trial.config.batch_size > problem.rows:
         raise ValueError(f"batch_size is {trial.config.batch_size:,}, but the data has only {problem.rows:,} rows")
-    options = trial.options(problem, problem.x0)
-    jax.eval_shape(
-        lambda key: minimize(problem.loss, problem.x0, problem.data, trial.method, steps=0, key=key, **options),
-        jax.random.key(0),
-    )
+    jax.eval_shape(lambda: minimize(**trial.arguments(problem, problem.x0), steps=0, key=jax.random.key(0)))
 
 
-def run_trial(trial: Trial, problem: Problem, checkpoint: Path, bar: Any) -> Point:
-    reference = problem.reference(trial.domain)
-    options = trial.options(problem, np.array(reference.x, np.float32))
-    options |= {"steps": trial.horizon, "seeds": trial.seeds, "checkpoint": checkpoint, "progress": bar}
+def run_trial(trial: Trial, problem: Problem, checkpoint: Path, bar: Any) -> tuple[Point, list[float] | None]:
+    """The trial's measures, and its first seed's answer unless a seed diverged."""
+    arguments = trial.arguments(problem, np.array(problem.reference(trial.domain).x, np.float32))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="o2bjax")  # divergence goes in the report
-        runs = drive(problem.loss, problem.x0, problem.data, trial.method, **options)
+        runs = drive(**arguments, steps=trial.horizon, seeds=trial.seeds, checkpoint=checkpoint, progress=bar)
     point = Point(trial.config.name, trial.varied, trial.horizon, trial.seeds, int(np.sum(~np.asarray(runs.ok))))
     if point.diverged:
-        return point
+        return point, None
+    return _measured(point, runs, trial, problem), np.asarray(runs.x)[0].tolist()
+
+
+def _measured(point: Point, runs: SweepResult, trial: Trial, problem: Problem) -> Point:
+    reference = problem.reference(trial.domain)
 
     def mean(values: Any) -> float:
         return problem.scale * np.mean(np.asarray(values, np.float64))
@@ -137,6 +155,8 @@ def run_trial(trial: Trial, problem: Problem, checkpoint: Path, bar: Any) -> Poi
     measures: dict[str, Any] = dict(zip(("gap", "gap_low", "gap_high"), runs.band(gaps), strict=True))
     if runs.regret is not None:
         regret = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), runs.regret)
+        if _uses_curvature(trial.method, problem) and regret.bounded is not None:
+            regret = regret._replace(value=regret.bounded)
         with np.errstate(all="ignore"):
             measures["regret"] = mean(regret.value / regret.total_weight)
             measures["bound"] = mean(_regret_bound(trial, problem, regret, reference.norm) / regret.total_weight)
@@ -148,13 +168,17 @@ def run_trial(trial: Trial, problem: Problem, checkpoint: Path, bar: Any) -> Poi
     return Point(**point._asdict() | {key: float(value) for key, value in measures.items() if np.isfinite(value)})
 
 
+def _uses_curvature(method: Method, problem: Problem) -> bool:
+    """Whether the regret less the curvature that the learner assumes still bounds the gap."""
+    learner = method.learner
+    return isinstance(learner, StronglyConvexOGD) and bool(learner.strong_convexity <= problem.strong_convexity)
+
+
 def _regret_bound(trial: Trial, problem: Problem, regret: Regret, distance: float) -> Any:
     """What bounds Σα times the expected gap, or NaN where the theory gives nothing."""
     method, learner = trial.method, trial.method.learner
     if regret.bound is None or regret.bounded is None or trial.config.sampling not in ("iid", "exact"):
         return np.nan
-    if isinstance(learner, StronglyConvexOGD):
-        return regret.bound if learner.strong_convexity <= problem.strong_convexity else np.nan
     if not np.allclose(regret.bounded, regret.value, rtol=1e-4, atol=0):
         return np.nan  # the learner bounds something other than the theorem's regret
     is_textbook = type(learner) is OGD and learner.domain is None and isinstance(vars(method)["weights"], Uniform)
