@@ -11,7 +11,7 @@ import numpy as np
 from o2bjax._files import write_atomically
 from o2bjax._settings import PyTree
 from o2bjax.engine._fingerprint import digest
-from o2bjax.engine._host import raw, to_host, with_keys
+from o2bjax.engine._host import raw, with_keys
 
 FORMAT = "o2bjax checkpoint"
 VERSION = 1
@@ -21,6 +21,11 @@ _START_OVER = "Delete it to start over, or choose another path."
 
 class CheckpointError(ValueError):
     """A checkpoint is damaged, too new, or belongs to another run. The file is left as it is."""
+
+
+class Contents(NamedTuple):
+    tensors: dict[str, np.ndarray]
+    bookmark: str
 
 
 class Checkpoint(NamedTuple):
@@ -39,27 +44,33 @@ class Checkpoint(NamedTuple):
     def save(self, tree: PyTree, bookmark: str) -> None:
         from safetensors.numpy import save
 
-        tensors = {name: np.asarray(leaf, order="C") for name, leaf in _named(to_host(tree)).items()}
+        tensors = {name: np.asarray(leaf, order="C") for name, leaf in _named(raw(tree)).items()}
         run = json.dumps(self.fingerprint, sort_keys=True)
         metadata = {"format": FORMAT, "version": str(VERSION), "run": run, "bookmark": bookmark}
         write_atomically(self.path, save(tensors, metadata | {"checksum": digest((metadata, tensors))}))
 
-    def load(self, template: PyTree) -> tuple[PyTree, str]:
-        """What `save` was given, as NumPy arrays in the structure of `template`."""
-        metadata, tensors = self._read()
+    def read(self) -> Contents | None:
+        """What the file holds, or None if there is none yet. It must be whole and belong to this run."""
+        if not self.path.exists():
+            return None
+        metadata, tensors = self._open()
         theirs = json.loads(metadata["run"])
         differing = {name.split(" @ ")[0] for name, ours in self.fingerprint.items() if theirs.get(name, ours) != ours}
         if differing:
             cause = f"belongs to another run, with a different {' and '.join(sorted(differing))}"
             raise self.refusal(cause, "Repeat that run's arguments, choose another path, or delete it to start over.")
-        wanted = _named(raw(template))
+        return Contents(tensors, metadata["bookmark"])
+
+    def unpack(self, contents: Contents, template: PyTree) -> PyTree:
+        """The tree that `save` was given, as NumPy arrays in the structure of `template`."""
+        template = raw(template)
+        wanted, tensors = _named(template), contents.tensors
         for name in sorted(wanted.keys() | tensors.keys()):
             if name not in wanted or name not in tensors or wanted[name].dtype != tensors[name].dtype:
                 raise self.refusal(f"holds another kind of state than this run's (see {name})")
-        tree = jax.tree.unflatten(jax.tree.structure(template), [tensors[name] for name in wanted])
-        return with_keys(tree, template), metadata["bookmark"]
+        return with_keys(jax.tree.unflatten(jax.tree.structure(template), [tensors[name] for name in wanted]))
 
-    def _read(self) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    def _open(self) -> tuple[dict[str, str], dict[str, np.ndarray]]:
         from safetensors import SafetensorError, safe_open
 
         if self.path.is_dir():

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from o2bjax._settings import PyTree
-from o2bjax.engine._checkpoint import Checkpoint
+from o2bjax.engine._checkpoint import Checkpoint, Contents
 from o2bjax.engine._plan import Run
 from o2bjax.engine._result import History, Progress, Result
 from o2bjax.engine._sources import Source
@@ -24,6 +24,11 @@ class Position(NamedTuple):
     result: Result
     is_read: bool
     bookmark: str = ""
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether this is a single run that has met a non-finite value. A sweep goes on regardless."""
+        return not self.result.ok.ndim and not self.result.ok
 
 
 class _Saved(NamedTuple):
@@ -62,9 +67,9 @@ class Course:
     def save(self, checkpoint: Checkpoint, position: Position) -> None:
         checkpoint.save(_Saved(position.result.progress, position.result.history), position.bookmark)
 
-    def restore(self, checkpoint: Checkpoint, first: Position) -> Position:
+    def restore(self, checkpoint: Checkpoint, contents: Contents, first: Position) -> Position:
         """The position in a checkpoint. Its result lacks everything but the progress until it has been moved."""
-        saved, bookmark = checkpoint.load(_Saved(first.result.progress, first.result.history))
+        saved = checkpoint.unpack(contents, _Saved(first.result.progress, first.result.history))
         step = int(saved.progress.state.step.flat[0])
         if step > self.end:
             remedy = "Ask for at least that many steps, or choose another path."
@@ -76,7 +81,7 @@ class Course:
                 raise checkpoint.refusal(cause, "Repeat that run's steps and record_at, or choose another path.")
             for kept, old in zip(jax.tree.leaves(self._history), jax.tree.leaves(saved.history), strict=True):
                 kept[*self._runs, : len(ours)] = old
-        return Position(step, first.result.replace(progress=saved.progress), False, bookmark)
+        return Position(step, first.result.replace(progress=saved.progress), False, contents.bookmark)
 
     def _call(self, source: Source, progress: Progress, step: int, stop: int, due: np.ndarray, read: bool) -> Result:
         run, count_type = self.run, self.run.offsets.dtype

@@ -16,6 +16,7 @@ from o2bjax.engine._feed import Feed
 from o2bjax.engine._host import gather, spans_processes
 from o2bjax.engine._plan import Run
 from o2bjax.engine._result import Result
+from o2bjax.engine._sources import Source
 from o2bjax.engine._stopping import Tolerance
 
 Callback: TypeAlias = Callable[[Any], Any]
@@ -49,32 +50,26 @@ class Driver:
             raise ValueError(f"checkpoint_every must be a number of seconds, got {checkpoint_every!r}")
         self.course, self.feed = Course(run), feed
         self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
+        contents = checkpoint and checkpoint.read()  # before anything is compiled, so that a refusal is quick
         self.position = self.course.begin()
         self.tolerance = None if tolerance is None else Tolerance(tolerance, run.job, self.position.result)
         self._saved_step: int | None = None
         self._plan_save(0.0)
         self._is_joint = jax.process_count() > 1 and (run.progress.ok.ndim > 0 or spans_processes(run.job))
         self._leads = not self._is_joint or jax.process_index() == 0
-        if checkpoint is not None and checkpoint.path.exists():
-            self.position = self.course.restore(checkpoint, self.position)
+        if checkpoint and contents:
+            self.position = self.course.restore(checkpoint, contents, self.position)
             self._saved_step = self.position.step
-        if checkpoint is not None and self._least(self.position.step) != -self._least(-self.position.step):
+        if checkpoint and self._least(self.position.step) != -self._least(-self.position.step):
             raise checkpoint.refusal("is not the same for all processes", "Put it on a file system that they share.")
 
     def finish(self, progress: Any, steps: int | None) -> Result:
-        course, job = self.course, self.course.run.job
-        key = job.objective(np.asarray(course.run.progress.key_data)[(0,) * course.run.progress.ok.ndim]).key
+        """Runs to the end or to a stop. `steps` is the length of the progress bar, if it is known."""
+        course = self.course
         try:
-            with _bar(
-                self._leads and progress if isinstance(progress, bool) else progress,
-                self.position.step - course.start,
-                steps,
-            ) as tick:
-                self.feed.open(key, course.start, self.position.step, course.end)
-                if self.checkpoint and self.feed.bookmark(self.position.step) != self.position.bookmark:
-                    cause = f"was made from other data: the iterator's rows for step {self.position.step:,} differ"
-                    raise self.checkpoint.refusal(cause, "It must give the same rows again, from the first one on.")
-                self._save()  # a path that cannot be written should fail now, and not an hour in
+            self._open_feed()
+            self._save()  # a path that cannot be written should fail now, and not an hour in
+            with _bar(self._leads if progress is True else progress, self.position.step - course.start, steps) as tick:
                 self._loop(tick)
         finally:
             self.feed.close()
@@ -84,18 +79,24 @@ class Driver:
         result = self.position.result
         return result.replace(history=jax.device_put(result.history))
 
+    def _open_feed(self) -> None:
+        run, step = self.course.run, self.position.step
+        key = run.job.objective(np.asarray(run.progress.key_data)[(0,) * run.progress.ok.ndim]).key
+        self.feed.open(key, self.course.start, step, self.course.end)
+        if self.checkpoint and self.feed.bookmark(step) != self.position.bookmark:
+            cause = f"was made from other data: the iterator's rows for step {step:,} differ"
+            raise self.checkpoint.refusal(cause, "It must give the same rows again, from the first one on.")
+
     def _loop(self, tick: Callable[[int], Any]) -> None:
         began = time.perf_counter()
         self.position = self.course.move(self.position, self.position.step, read=self._reads(self.position.step))
         seconds = max(CHUNK_SECONDS, (time.perf_counter() - began) / OVERHEAD)
+        if self.position.has_failed:
+            raise failure(self.course, self.position, self.position.step, self.feed.source)
         size = 1
         while not self._is_done():
             before = self.position
-            source, limit = self.feed.at(before.step) if size else (self.feed.source, before.step)
-            stop = min(before.step + size, limit)
-            if self.tolerance is not None:
-                stop = min(stop, self.tolerance.next_check(before.step))
-            stop = self._least(stop)
+            source, stop = self._next_chunk(size)
             if stop == before.step:
                 return
             began = time.perf_counter()
@@ -103,7 +104,7 @@ class Driver:
             fitting = max(int((stop - before.step) * seconds / (time.perf_counter() - began)), 1)
             # A chunk that was cut short is mostly overhead, and understates the speed.
             size = fitting if fitting < stop - before.step else max(size, fitting)
-            if not reached.result.ok.ndim and not reached.result.ok:
+            if reached.has_failed:
                 raise failure(self.course, before, stop, source)
             self.position = reached._replace(bookmark=self.feed.bookmark(stop) if self.checkpoint else "")
             tick(stop - before.step)
@@ -113,22 +114,26 @@ class Driver:
             if any(np.asarray(answer).dtype == bool and np.all(answer) for answer in answers):
                 size = 0
 
+    def _next_chunk(self, size: int) -> tuple[Source, int]:
+        """The source and the end of a chunk of at most `size` steps. An empty one ends the run, in all processes."""
+        step = self.position.step
+        source, limit = self.feed.at(step) if size else (self.feed.source, step)
+        check = limit if self.tolerance is None else self.tolerance.next_check(step)
+        return source, self._least(min(step + size, limit, check))
+
     def _least(self, number: int) -> int:
         """The least of the processes' numbers. Their clocks differ, and they must make the same calls."""
         return int(gather(np.array([number])).min()) if self._is_joint else number
 
-    def _is_check(self, step: int) -> bool:
-        return self.tolerance is not None and self.tolerance.is_check(step)
-
     def _reads(self, step: int) -> bool:
         """Whether anyone will look at the regret and the certificate at this step."""
-        return bool(self.callbacks) or step == self.course.end or self._is_check(step)
+        is_check = self.tolerance is not None and self.tolerance.is_check(step)
+        return is_check or bool(self.callbacks) or step == self.course.end
 
     def _is_done(self) -> bool:
         step, result = self.position[:2]
-        return step == self.course.end or bool(
-            self.tolerance and self._is_check(step) and self.tolerance.is_met(result)
-        )
+        is_proved = self.tolerance is not None and self.tolerance.is_check(step) and self.tolerance.is_met(result)
+        return is_proved or step == self.course.end
 
     def _save(self) -> None:
         if self.checkpoint is None or not self._leads or self.position.step == self._saved_step:

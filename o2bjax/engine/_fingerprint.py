@@ -73,7 +73,7 @@ def _hashed(parts: Iterable[Any]) -> str:
 
 
 def _contents(tree: PyTree) -> Iterator[Any]:
-    for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, Settings)):
+    for path, leaf in jax.tree.leaves_with_path(raw(tree), is_leaf=lambda node: isinstance(node, Settings)):
         yield jax.tree_util.keystr(path)
         if isinstance(leaf, Settings):
             yield type(leaf).__name__
@@ -87,7 +87,7 @@ def _contents(tree: PyTree) -> Iterator[Any]:
         elif isinstance(leaf, jax.Array) and not leaf.is_fully_replicated:
             yield _sharded_digest(leaf)
         elif isinstance(leaf, jax.Array | np.ndarray | np.generic):
-            array = np.asarray(raw(leaf), order="C")
+            array = np.asarray(leaf, order="C")
             yield f"{array.dtype.name}{array.shape}"
             yield array.reshape(-1).view(np.uint8)
         else:

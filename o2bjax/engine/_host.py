@@ -3,9 +3,13 @@
 from typing import Any
 
 import jax
-import numpy as np
 
-from o2bjax._settings import PyTree
+from o2bjax._settings import PyTree, Settings, static
+
+
+class _RawKey(Settings):
+    data: Any
+    impl: Any = static()
 
 
 def _is_key(leaf: Any) -> bool:
@@ -13,21 +17,21 @@ def _is_key(leaf: Any) -> bool:
 
 
 def raw(tree: PyTree) -> PyTree:
-    """`tree` with each random key, which NumPy cannot hold, replaced by its data."""
-    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, tree)
+    """`tree` with each random key, which NumPy cannot hold, replaced by a node that holds its data."""
+
+    def unwrapped(leaf: Any) -> Any:
+        return _RawKey(jax.random.key_data(leaf), jax.random.key_impl(leaf)) if _is_key(leaf) else leaf
+
+    return jax.tree.map(unwrapped, tree)
 
 
-def with_keys(tree: PyTree, template: PyTree) -> PyTree:
-    """Undoes `raw`, given a tree that has keys in the same places."""
+def with_keys(tree: PyTree) -> PyTree:
+    """Undoes `raw`."""
 
-    def restore(leaf: Any, like: Any) -> Any:
-        return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like)) if _is_key(like) else leaf
+    def wrapped(node: Any) -> Any:
+        return jax.random.wrap_key_data(node.data, impl=node.impl) if isinstance(node, _RawKey) else node
 
-    return jax.tree.map(restore, tree, template)
-
-
-def to_host(tree: PyTree) -> PyTree:
-    return jax.tree.map(np.asarray, raw(tree))
+    return jax.tree.map(wrapped, tree, is_leaf=lambda node: isinstance(node, _RawKey))
 
 
 def spans_processes(tree: PyTree) -> bool:

@@ -9,9 +9,10 @@ from jax import Array
 
 from o2bjax._settings import PyTree
 from o2bjax.conversions import Method
+from o2bjax.engine._job import Job
 from o2bjax.engine._objective import LossFunction
 from o2bjax.engine._plan import RecordAt, Run, plan
-from o2bjax.engine._result import Result
+from o2bjax.engine._result import Progress, Result
 from o2bjax.engine._sources import Sampling, Source, as_source
 
 
@@ -91,7 +92,11 @@ def one_run(
         raise ValueError("resume holds several runs; pass it to sweep")
     else:
         progress = resume.progress if key is None else resume.progress._replace(key_data=key_data)
-    return Run(lambda job, *where: job.advance(method, *where), job, progress, start, offsets)
+
+    def advance(job: Job, progress: Progress, *span: PyTree) -> Result:
+        return job.advance(method, source.beside(progress), *span)
+
+    return Run(advance, job, progress, start, offsets)
 
 
 def _unwrap(key: Array | None) -> tuple[Array, Any]:

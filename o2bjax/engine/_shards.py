@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from o2bjax._settings import PyTree, Settings, static
+from o2bjax._settings import PyTree, Settings, is_traced, static
 
 _EVERYWHERE = PartitionSpec()
 
@@ -57,6 +57,18 @@ class Layout(Settings):
             return add_up(offered).astype(leaf.dtype)
 
         return jax.tree.map(assembled, arrays)
+
+    def replicate(self, tree: PyTree) -> PyTree:
+        """Puts a run's progress where the run will leave it, so that going on compiles nothing new."""
+        if is_traced(tree) or isinstance(self.mesh, jax.sharding.AbstractMesh):
+            return tree
+        everywhere = NamedSharding(self.mesh, _EVERYWHERE)
+
+        def placed(leaf: Any) -> Array:
+            is_placed = isinstance(leaf, Array) and leaf.sharding.device_set == everywhere.device_set
+            return leaf if is_placed else jax.device_put(leaf, everywhere)
+
+        return jax.tree.map(placed, tree)
 
     def row(self, arrays: PyTree, index: Array) -> PyTree:
         """One example, on every device."""
@@ -135,6 +147,12 @@ def as_sharded(arrays: PyTree, count: int) -> ShardedData | None:
             layout = Layout(sharding.mesh, axes, (count // shards,) * shards)
             return ShardedData(jax.tree.map(functools.partial(_split_by_rows, layout), arrays), layout)
     return None
+
+
+def may_be_split(arrays: PyTree) -> bool:
+    """Whether `arrays` lie on a mesh with auto axes, along which tracing hides how they are laid out."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays))
+    return any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
 
 
 def _sharding(leaf: Array) -> Any:

@@ -11,7 +11,7 @@ from jax import Array
 
 from o2bjax._settings import PyTree, Settings, require_count, static
 from o2bjax.engine import _indices
-from o2bjax.engine._shards import Batch, Layout, ShardedData, as_sharded, deal
+from o2bjax.engine._shards import Batch, Layout, ShardedData, as_sharded, deal, may_be_split
 
 Sampling: TypeAlias = Literal["iid", "shuffle", "sequential"]
 Regime: TypeAlias = Literal["exact", "iid", "epochs"]
@@ -42,6 +42,10 @@ class Source(Settings, abc.ABC):
     def each(self, function: Callable[[PyTree, PyTree], Array], x: PyTree, batch: PyTree) -> Array:
         """`function(x, example)` for each example of a stack."""
         return jax.vmap(function, (None, 0))(x, batch)
+
+    def beside(self, progress: PyTree) -> PyTree:
+        """`progress` on the devices that hold the examples."""
+        return progress
 
 
 class NoData(Source):
@@ -109,6 +113,9 @@ class Rows(Source):
         return rows[:, 0] if self.batch_size == 1 else rows
 
     def fetch(self, ticket: Array) -> PyTree:
+        if self.batch_size == 1 and may_be_split(self.arrays):
+            # To slice one row out of a split array, XLA would gather it whole. Two rows it picks where they are.
+            return jax.tree.map(lambda pair: pair[0], self.take(jnp.stack([ticket, ticket])))
         if self.batch_size == 1:
             return row_of(self.arrays, ticket)
         if self.sampling == "sequential" and self.batch_size == self.count:
@@ -136,6 +143,9 @@ class ShardedRows(Rows):
 
     def each(self, function: Callable[[PyTree, PyTree], Array], x: PyTree, batch: Batch) -> Array:
         return self.layout.map(function, x, batch)
+
+    def beside(self, progress: PyTree) -> PyTree:
+        return self.layout.replicate(progress)
 
 
 def row_of(arrays: PyTree, index: Array) -> PyTree:

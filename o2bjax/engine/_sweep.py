@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from o2bjax._settings import PyTree, is_traced, require_count
 from o2bjax.conversions import Method
+from o2bjax.engine._host import raw, with_keys
 from o2bjax.engine._job import Job
 from o2bjax.engine._objective import LossFunction
 from o2bjax.engine._plan import RecordAt, Run, plan
@@ -143,7 +144,8 @@ def many_runs(
         progress = resume.progress
 
     def advance(job: Job, progress: Progress, *span: PyTree) -> SweepResult:
-        return SweepResult(**vars(spread(_advance, (job, settings, span), (setting_of_run, progress), shape)))
+        runs = spread(_advance, (job, settings, span), (setting_of_run, raw(source.beside(progress))), shape)
+        return SweepResult(**vars(with_keys(runs)))
 
     return Run(advance, job, progress, start, offsets)
 
@@ -166,10 +168,10 @@ def _begin(job: Job, settings: Method, x0: PyTree, key_data: Array, grid_shape: 
 
 
 def _advance(shared: PyTree, run: PyTree) -> Result:
-    (job, settings, (start, *rest)), (index, progress) = shared, run
+    (job, settings, (start, *rest)), (index, progress) = shared, with_keys(run)
     # With one count for all the runs of a batch, whatever depends on it alone is computed once.
     progress = progress._replace(state=progress.state._replace(step=start))
-    return job.advance(_pick(settings, index), progress, start, *rest)
+    return raw(job.advance(_pick(settings, index), progress, start, *rest))
 
 
 def seed_numbers(seeds: int | Sequence[int]) -> np.ndarray:

@@ -1,0 +1,196 @@
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from driver import long_run
+from driver.problem import GRID, PLAIN, WATCHED, X0, X, Y, assert_same_bits, loss, method, stop_after
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import o2bjax as o2b
+from o2bjax._files import write_atomically
+from o2bjax.engine._checkpoint import Checkpoint
+from o2bjax.engine._fingerprint import _code_digests
+from o2bjax.engine._minimize import one_run
+from o2bjax.engine._sources import as_source
+
+HERE = Path(__file__).parent
+
+
+def saved_step(path):
+    return int(load_file(path)["progress.state.step"].flat[0])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_a_killed_run_carries_on_to_the_same_bits(path):
+    command, environment = [sys.executable, long_run.__file__, path], os.environ | {"PYTHONPATH": str(HERE.parent)}
+    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        try:
+            reached = next(step for step in map(int, child.stdout) if step > 5000)
+        finally:
+            child.kill()
+    assert child.returncode == -signal.SIGKILL
+    saved, seen = saved_step(path), []
+    result = o2b.drive(**WATCHED, steps=long_run.STEPS, checkpoint=path, callbacks=seen.append)
+    assert reached <= saved == seen[0].step - 1
+    assert_same_bits(result, o2b.minimize(**WATCHED, steps=long_run.STEPS))
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_ctrl_c_saves_the_last_chunk(single_steps, path):
+    def interrupt(result):
+        if result.step == 7:
+            signal.default_int_handler(signal.SIGINT, None)
+
+    with pytest.raises(KeyboardInterrupt):
+        o2b.drive(**WATCHED, steps=50, checkpoint=path, callbacks=interrupt)
+    assert saved_step(path) == 7
+    assert_same_bits(o2b.drive(**WATCHED, steps=50, checkpoint=path), o2b.minimize(**WATCHED, steps=50))
+
+
+@pytest.mark.parametrize("tolerance", [None, 0.015])
+def test_a_finished_run_is_returned_without_another_step(path, tolerance):
+    first, seen = o2b.drive(**WATCHED, steps=50_000, tolerance=tolerance, checkpoint=path), []
+    again = o2b.drive(**WATCHED, steps=50_000, tolerance=tolerance, checkpoint=path, callbacks=seen.append)
+    assert_same_bits(again, first)
+    assert not seen
+
+
+def test_a_sweep_carries_on(single_steps, path):
+    arguments = GRID | {"steps": 30}
+    o2b.drive(**arguments, checkpoint=path, callbacks=stop_after(11))
+    assert_same_bits(o2b.drive(**arguments, checkpoint=path), o2b.sweep(**arguments))
+    with pytest.raises(o2b.CheckpointError, match="different seeds"):
+        o2b.drive(**arguments | {"seeds": [0, 1, 5]}, checkpoint=path)
+
+
+def test_more_steps_extend_a_run_unless_they_move_its_records(path):
+    o2b.drive(**PLAIN, steps=100, checkpoint=path)
+    assert_same_bits(o2b.drive(**PLAIN, steps=300, checkpoint=path), o2b.minimize(**PLAIN, steps=300))
+    with pytest.raises(o2b.CheckpointError, match="is at step 300, past"):
+        o2b.drive(**PLAIN, steps=200, checkpoint=path)
+    path.unlink()
+    o2b.drive(**WATCHED, steps=100, checkpoint=path)
+    with pytest.raises(o2b.CheckpointError, match="has records at the steps"):
+        o2b.drive(**WATCHED, steps=300, checkpoint=path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"method": method(0.06)},
+        {"method": o2b.anytime(method().learner)},
+        {"data": (X, np.where(np.arange(len(Y)) == 57, -Y, Y))},
+        {"key": jax.random.key(2)},
+        {"x0": X0 + 1},
+        {"batch_size": 2},
+        {"sampling": "shuffle"},
+        {"regret": True},
+        {"loss": lambda w, example: 2 * loss(w, example)},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_another_runs_checkpoint_is_refused_and_kept(path, change):
+    o2b.drive(**PLAIN, steps=10, checkpoint=path)
+    before = path.read_bytes()
+    with pytest.raises(o2b.CheckpointError, match=f"another run, with a different {next(iter(change))}\\. "):
+        o2b.drive(**PLAIN | change, steps=10, checkpoint=path)
+    assert path.read_bytes() == before
+
+
+def test_functions_are_known_by_what_they_compute():
+    def digests(penalty, decay_steps):
+        penalised = lambda w, example: loss(w, example) + penalty * w @ w
+        scheduled = method(optax.cosine_decay_schedule(0.1, decay_steps))
+        job = plain.replace(loss=penalised)
+        return list(_code_digests(job, scheduled, X0).values())
+
+    options = dict.fromkeys(["record", "record_at", "regret", "certificate", "resume"])
+    plain = one_run(loss, X0, as_source((X, Y), 1, "iid"), method(), jax.random.key(0), steps=1, **options).job
+    assert digests(0.1, 100) == digests(0.1, 100)
+    assert np.not_equal(digests(0.1, 100), digests(0.2, 100)).tolist() == [True, False]
+    assert np.not_equal(digests(0.1, 100), digests(0.1, 200)).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda content: b"", "truncated"),
+        (lambda content: content[:40], "truncated"),
+        (lambda content: content[:-1], "truncated"),
+        (lambda content: b"step,x\n1,2\n", "not a checkpoint"),
+        (lambda content: content[:-9] + bytes([content[-9] ^ 1]) + content[-8:], "checksum"),
+        (lambda content: content.replace(b"batch_size", b"batch_sizf"), "checksum"),
+        (lambda content: content.replace(b'"version":"1"', b'"version":"2"'), "version 2.*Upgrade"),
+    ],
+)
+def test_a_damaged_or_newer_checkpoint_is_refused_and_kept(path, damage, message):
+    o2b.drive(**PLAIN, steps=10, checkpoint=path)
+    path.write_bytes(damaged := damage(path.read_bytes()))
+    with pytest.raises(o2b.CheckpointError, match=f"{path.name}.*{message}"):
+        o2b.drive(**PLAIN, steps=20, checkpoint=path)
+    assert path.read_bytes() == damaged
+
+
+def test_other_things_at_the_path_are_refused(path):
+    save_file({"weights": X0}, path)
+    with pytest.raises(o2b.CheckpointError, match="other kind of safetensors file"):
+        o2b.drive(**PLAIN, steps=10, checkpoint=path)
+    with pytest.raises(o2b.CheckpointError, match="is a folder"):
+        o2b.drive(**PLAIN, steps=10, checkpoint=path.parent)
+    with pytest.raises(FileNotFoundError, match=r"cannot write .*missing"):
+        o2b.drive(**PLAIN, steps=10**9, checkpoint=path.parent / "missing" / "run")
+
+
+@pytest.mark.parametrize("has_unnamed_files", [True, False])
+def test_a_full_disk_leaves_the_earlier_checkpoint_and_nothing_else(path, monkeypatch, has_unnamed_files):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    if not has_unnamed_files:
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    o2b.drive(**PLAIN, steps=10, checkpoint=path)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=f"{path.name}: No space left on device"):
+        o2b.drive(**PLAIN, steps=20, checkpoint=path)
+    assert (saved_step(path), os.listdir(path.parent)) == (10, [path.name])
+
+
+def test_an_atomic_write_has_ordinary_permissions_and_clears_what_a_kill_left(tmp_path):
+    (tmp_path / "ordinary").write_bytes(b"")
+    (tmp_path / ".atomic.partial").write_bytes(b"half")
+    write_atomically(tmp_path / "atomic", b"whole")
+    assert (tmp_path / "atomic").read_bytes() == b"whole"
+    assert (tmp_path / "atomic").stat().st_mode == (tmp_path / "ordinary").stat().st_mode
+    assert sorted(os.listdir(tmp_path)) == ["atomic", "ordinary"]
+
+
+def test_unusual_leaves_survive(path):
+    tree = {"half": jnp.arange(3, dtype=jnp.bfloat16), "key": jax.random.key(5), "transposed": X.T, "empty": X[:0]}
+    file = Checkpoint(path, {})
+    file.save(tree, "")
+    loaded = file.unpack(file.read(), tree)
+    assert_same_bits(loaded, tree)
+
+
+def test_a_version_1_checkpoint_still_opens(path):
+    """The sample was written by `drive(**WATCHED, steps=2000)`, stopped at step 1100. Never write it again."""
+    shutil.copy(HERE / "checkpoint-v1.safetensors", path)
+    with safe_open(path, "numpy") as file:
+        assert (file.metadata()["version"], saved_step(path)) == ("1", 1100)
+    seen = []
+    result = o2b.drive(**WATCHED, steps=2000, checkpoint=path, callbacks=seen.append)
+    expected = o2b.minimize(**WATCHED, steps=2000)
+    assert seen[0].step == 1101
+    np.testing.assert_allclose(result.x, expected.x, atol=1e-5)
+    np.testing.assert_allclose(result.history.values, expected.history.values, atol=1e-5)
+    np.testing.assert_allclose(result.certificate.gap, expected.certificate.gap, atol=1e-5)
