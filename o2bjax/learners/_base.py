@@ -22,6 +22,7 @@ class Learner(Settings, abc.ABC):
     Subclass it, declare the settings as annotated fields, and write `init`, `iterate` and `update`. To state
     a regret bound, write `regret_bound` too. A learner with a field named `domain` stays in that set.
     The built-in learners keep their state and their iterate in float32 or wider, whatever `x0` is.
+    `o2bjax.testing.check_learner` tests a new one.
     """
 
     def __post_init__(self) -> None:

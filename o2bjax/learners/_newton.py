@@ -15,7 +15,7 @@ from o2bjax.domains import Domain, Unconstrained
 from o2bjax.learners._base import Learner
 
 _LARGEST_DIMENSION = 1 << 13
-_PROJECTION_ROUNDS = 256
+_PROJECTION_ROUNDS = 32
 
 # Accelerators would otherwise multiply matrices in reduced precision.
 _matmul = functools.partial(jnp.matmul, precision="highest")
@@ -140,28 +140,32 @@ class OnlineNewtonStep(Learner):
 def _project_in_norm(project: Callable[[Array], Array], factor: Array, target: Array) -> tuple[Array, Array]:
     """The feasible point nearest to `target` in the norm of `(factor factorᵀ)⁻¹`, and its optimality error.
 
-    Douglas–Rachford splitting needs only the Euclidean projection, so it serves every domain. It is fastest
-    when the determinant of `factor` is 1.
+    A point w stands for the feasible point Π(w) and the normal w − Π(w) there, which turns optimality into one
+    equation (Robinson 1992). Damped Newton steps solve it with the Euclidean Π alone, so for every domain.
     """
 
     def solve() -> tuple[Array, Array]:
         metric = _matmul(factor, factor.T)
-        pull = jnp.linalg.inv(jnp.eye(target.size, dtype=target.dtype) + metric)
-        tolerance = 2 * jnp.finfo(target.dtype).eps * jnp.abs(target).max()
+        step_lengths = 0.25 ** jnp.arange(6, dtype=target.dtype)
 
-        def refine(point: Array) -> tuple[Array, Array]:
-            feasible = project(point)
-            reflected = 2 * feasible - point
-            change = feasible - point + _matmul(pull, target - reflected)
-            return point + 1.5 * change, jnp.abs(change).max() > tolerance
+        def error(w: Array) -> Array:
+            feasible = project(w)
+            return feasible - target + _matmul(metric, w - feasible)
+
+        def refine(w: Array) -> tuple[Array, Array]:
+            candidates = w - jnp.outer(step_lengths, jnp.linalg.solve(jax.jacfwd(error)(w), error(w)))
+            errors = jnp.square(jax.vmap(error)(candidates)).sum(axis=1)
+            best = candidates[jnp.argmin(errors)]
+            rounding = 4 * jnp.finfo(w.dtype).eps * (jnp.abs(target).max() + _matmul(jnp.abs(metric), jnp.abs(w)).max())
+            # A singular system leaves the point as it is, and its error to the bound.
+            return jnp.where(jnp.isfinite(errors.min()), best, w), errors.min() > w.size * rounding**2
 
         # A fixed number of turns, idle once converged, can be differentiated in reverse.
         def turn(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            return jax.lax.cond(carry[1], refine, lambda point: (point, carry[1]), carry[0])
+            return jax.lax.cond(carry[1], refine, lambda w: (w, carry[1]), carry[0])
 
-        point, _ = jax.lax.fori_loop(0, _PROJECTION_ROUNDS, turn, (target, is_outside))
-        feasible = project(point)
-        return feasible, feasible - target + _matmul(metric, point - feasible)
+        w, _ = jax.lax.fori_loop(0, _PROJECTION_ROUNDS, turn, (target, is_outside))
+        return project(w), error(w)
 
     is_outside = jnp.any(project(target) != target)
     return jax.lax.cond(is_outside, solve, lambda: (target, jnp.zeros_like(target)))
