@@ -1,5 +1,6 @@
 """Preconditioned rows, dense or sparse, cut once into the batches that the steps will take."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import scipy.sparse
 from jax import Array
 
 from o2bjax.linear_model._preconditioning import Preconditioner
-from o2bjax.linear_model._problem import Problem
+from o2bjax.linear_model._problem import Problem, row_chunks
 
 _MOST_DENSE_ROWS = 16
 _LEAST_SPARSE_ENTRIES = 128
@@ -86,10 +87,10 @@ def make_batches(problem: Problem, preconditioner: Preconditioner) -> Batches:
     return Batches(DenseRows(jax.device_put(values)), np.arange(rows), reach, np.ones((columns + 1, 1)))
 
 
-def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
-    """A float32 array on a 64-byte boundary, which JAX takes over without a copy."""
+def _aligned_zeros(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
+    """An array of 32-bit numbers on a 64-byte boundary, which JAX takes over without a copy."""
     size = int(np.prod(shape))
-    buffer = np.zeros(size + 16, np.float32)
+    buffer = np.zeros(size + 16, dtype)
     return buffer[-buffer.ctypes.data % 64 // 4 :][:size].reshape(shape)
 
 
@@ -113,36 +114,45 @@ def _sparse_batches(A: scipy.sparse.csr_array) -> Batches:
     firsts = np.pad(firsts, (0, count + 1 - len(firsts)), mode="edge")
     batch_of_row = np.repeat(np.arange(count), np.diff(firsts))
     row_in_batch = np.arange(row_count) - firsts[batch_of_row]
-    filled = np.arange(capacity) < np.diff(A.indptr[firsts])[:, None]
+    distinct, slots, rows, values = (_aligned_zeros((count, capacity), t) for t in (*[np.int32] * 3, np.float32))
+    reach = np.zeros((count, size, 1), np.float32)
 
-    def padded(entries: np.ndarray, filler: int, dtype: type) -> np.ndarray:
-        array = np.full((count, capacity), filler, dtype)
-        array[filled] = entries
-        return array
+    def fill(part: slice) -> None:
+        starts = A.indptr[firsts[part.start : part.stop + 1]]
+        own_rows, entries = slice(firsts[part.start], firsts[part.stop]), slice(starts[0], starts[-1])
+        listed = A.indices[entries], np.repeat(row_in_batch[own_rows], lengths[own_rows]), A.data[entries]
+        ordered, rows[part], values[part] = _by_column(*listed, np.diff(starts), capacity, columns)
+        is_first = np.diff(ordered, axis=1, prepend=-1) != 0
+        distinct[part] = np.where(is_first, ordered, columns)
+        slots[part] = np.maximum.accumulate(is_first * np.arange(capacity, dtype=np.int32), axis=1)
+        reach[part, :, 0] = _reach(slots[part], rows[part], values[part], size)
 
-    values, rows = padded(A.data, 0, np.float32), padded(np.repeat(row_in_batch.astype(np.int32), lengths), 0, np.int32)
-    # Padding points at a spare coordinate after the last.
-    distinct, slots = _distinct_in_each_row(padded(A.indices, columns, np.int32), columns)
-
-    def within_batches(indices: np.ndarray, width: int) -> np.ndarray:
-        return (indices + width * np.arange(count)[:, None]).ravel()
-
-    magnitudes, all_slots = np.abs(values).ravel(), within_batches(slots, capacity)
-    overlaps = magnitudes * np.bincount(all_slots, magnitudes)[all_slots]
-    reach = np.bincount(within_batches(rows, size), overlaps, count * size).reshape(count, size, 1)
-    uses = np.bincount(distinct.ravel(), minlength=columns + 1)[:columns]
+    with ThreadPoolExecutor(2) as pool:  # NumPy releases the interpreter for much of this
+        list(pool.map(fill, row_chunks(values)))
+    rarity = count / np.maximum(np.bincount(distinct.ravel(), minlength=columns + 1)[:columns, None], 1)
     batch_rows = SparseRows(*jax.device_put((distinct, slots, rows, values, np.zeros((count, size), bool))))
-    rarity = count / np.maximum(uses, 1)[:, None]
-    return Batches(batch_rows, batch_of_row * size + row_in_batch, reach.astype(np.float32), rarity)
+    return Batches(batch_rows, batch_of_row * size + row_in_batch, reach, rarity)
 
 
-def _distinct_in_each_row(indices: np.ndarray, filler: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each row with its repeats replaced by `filler`, and for every entry the place of the copy that stayed."""
-    places = np.arange(indices.shape[1], dtype=np.int32)
-    # Sorting index and place as one number is several times faster than an argsort.
-    packed = np.sort(indices.astype(np.int64) << 32 | places, axis=1)
-    ordered, origins = (packed >> 32).astype(np.int32), packed.astype(np.int32)
-    is_first = np.diff(ordered, axis=1, prepend=-1) != 0
-    slots = np.empty_like(indices)
-    np.put_along_axis(slots, origins, np.maximum.accumulate(is_first * places, axis=1), axis=1)
-    return np.where(is_first, ordered, np.int32(filler)), slots
+def _by_column(
+    columns: np.ndarray, rows: np.ndarray, values: np.ndarray, counts: np.ndarray, capacity: int, spare: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Sorts each batch's `counts` entries by column, and pads them with zeros in the column `spare`."""
+    # Sorting column and place as one number is several times faster than an argsort.
+    packed = np.full((len(counts), capacity), spare << 32 | len(values))
+    packed[np.arange(capacity) < counts[:, None]] = columns.astype(np.int64) << 32 | np.arange(len(values))
+    packed.sort(axis=1)
+    places = packed & 0xFFFFFFFF
+    return (
+        (packed >> 32).astype(np.int32),
+        np.append(rows, 0).take(places),
+        np.append(values, np.float32(0)).take(places),
+    )
+
+
+def _reach(slots: np.ndarray, rows: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
+    count, capacity = values.shape
+    batch = np.arange(count)[:, None]
+    magnitudes, all_slots = np.abs(values).ravel(), (slots + capacity * batch).ravel()
+    overlaps = magnitudes * np.bincount(all_slots, magnitudes).take(all_slots)
+    return np.bincount((rows + size * batch).ravel(), overlaps, count * size).reshape(count, size)

@@ -19,7 +19,7 @@ from o2bjax.losses import Logistic, Squared
 
 _SMOOTHING = 0.3  # the width of a smoothed kink, in typical scores
 _HESSIAN_OPERATIONS = 4e9  # above this, only the rows nearest the loss's bend may change their slopes
-_CONJUGATE_GRADIENT_STEPS = 50
+_CONJUGATE_GRADIENT_STEPS = 100
 
 
 def better_slopes(problem: Problem, model: np.ndarray, scores: np.ndarray, slopes: np.ndarray) -> Iterator[np.ndarray]:

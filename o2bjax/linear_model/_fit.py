@@ -13,7 +13,7 @@ from o2bjax.linear_model._dual_search import better_slopes
 from o2bjax.linear_model._duality import dual_value
 from o2bjax.linear_model._preconditioning import Preconditioner
 from o2bjax.linear_model._problem import Problem
-from o2bjax.linear_model._stages import Stages
+from o2bjax.linear_model._stages import MOST_EPOCHS, Stages
 
 DEFAULT_TOL = 1e-3
 _NEWTON_STEPS = 40
@@ -66,6 +66,8 @@ class _Certifier:
             own_model, own_scores, own_slopes = model[:, outputs], scores[:, outputs], slopes[:, outputs]
             floor = None if part.is_penalised else functools.partial(self._nearby_floor, own_model)
             enough = part.objective(own_model, own_scores) - wanted / len(self._parts)
+            if self._bounds[k] >= enough and not search:
+                continue
             better = better_slopes(part, own_model, own_scores, own_slopes)
             previous = -np.inf
             # If the search breaks down, the bound merely stays as it is.
@@ -98,24 +100,34 @@ def fit(
     preconditioner = Preconditioner.for_problem(problem)
     stages, certifier = Stages(problem, preconditioner, best[0], method, seed), _Certifier(problem, preconditioner)
     history: list[Check] = []
-    epoch, next_search, latest, converged = 0, 0, objective, False
+    objectives, epoch, next_search, converged = [objective], 0, 0, False
     while epoch < max_epochs and not (converged and tol is not None):
-        length = min(int(np.clip(epoch // 4, 1, 32)), max_epochs - epoch)
-        model, epoch, earlier = stages.advance(length), epoch + length, latest
+        length = min(max(epoch if converged else epoch // 4, 1), MOST_EPOCHS, max_epochs - epoch)
+        model, epoch = stages.advance(length), epoch + length
         if not np.isfinite(model).all():
             remedy = "Rescale the targets." if method is None else "Give method a smaller step size."
             raise FloatingPointError(f"the fit met a value too large for float32 in epoch {epoch}. {remedy}")
         scores = problem.scores(model)
-        latest = problem.objective(model, scores)
-        if latest > earlier + 0.5 * (earlier - certifier.believed):
+        objectives.append(problem.objective(model, scores))
+        if objectives[-1] - certifier.believed > 1.5 * (objectives[-2] - certifier.believed):
             stages.slow_down()
-        if latest < objective:
-            best, objective = (model, scores), latest
-        # The search is dear, and cannot succeed while the objective is still falling fast.
-        promising = tol is not None and epoch >= next_search and abs(earlier - latest) < 3 * target
-        next_search = 3 * epoch // 2 if promising else next_search
-        certifier.improve(*best, stages.slopes, target, search=promising or epoch == max_epochs)
+        if objectives[-1] < objective:
+            best, objective = (model, scores), objectives[-1]
+        # The search is dear, and cannot succeed while the objective has far to fall.
+        promising = tol is not None and epoch >= next_search and _guess_gap(objectives) < target
+        next_search = 4 * epoch // 3 if promising else next_search
+        search = promising or epoch == max_epochs
+        # On unscaled data the stored slopes prove nothing for a long time, and trying them costs a pass.
+        if search or certifier.believed > 0 or len(history).bit_count() == 1:
+            certifier.improve(*best, stages.slopes, target, search)
         converged = objective - certifier.believed <= target
         history.append(Check(epoch, objective, max(objective - certifier.proved, 0.0)))
         report(history[-1])
     return Fit(best[0], history, converged, target, preconditioner)
+
+
+def _guess_gap(objectives: list[float]) -> float:
+    """What is left to gain if the last changes go on shrinking at their present rate."""
+    changes = np.abs(np.diff(objectives[-3:]))
+    rate = np.clip(changes[-1] / (changes[0] or 1), 0.25, 0.6)
+    return float(changes[-1] * rate / (1 - rate))

@@ -157,7 +157,7 @@ class Stream:
 
     def learn(self, problem: Problem) -> np.ndarray:
         """Takes a step on each row, and returns the model. The rows' weights are used as they are."""
-        X = with_intercept_column(as_csr(problem.X), problem.fit_intercept)
+        X = with_intercept_column(as_csr(problem.X).copy(), problem.fit_intercept)
         X.eliminate_zeros()
         center, unit, target_sums = self._standardise(problem)
         count, piece = X.shape[0], _power_of_two(max(X.nnz / X.shape[0], 16))

@@ -44,7 +44,7 @@ class Preconditioner:
 
     def to_model(self, x: np.ndarray) -> np.ndarray:
         coef = self._apply(x[:-1])
-        return np.vstack([coef, x[-1] - self.center @ coef])
+        return np.vstack([coef, x[-1] - np.einsum("i,ij", self.center, coef)])
 
     def from_model(self, model: np.ndarray) -> np.ndarray:
         coef = model[:-1]
@@ -75,13 +75,16 @@ class Preconditioner:
 
     def sparse_rows(self, problem: Problem) -> scipy.sparse.csr_array:
         X = problem.X
-        values = (X.data * self.basis[X.indices]).astype(np.float32)
+        values = self.basis.astype(np.float32).take(X.indices)
+        values *= X.data
         scaled = scipy.sparse.csr_array((values, X.indices, X.indptr), shape=X.shape)
         return with_intercept_column(scaled, problem.fit_intercept)
 
 
 def with_intercept_column(X: scipy.sparse.csr_array, fit_intercept: bool) -> scipy.sparse.csr_array:
-    ones = scipy.sparse.csr_array(np.full((X.shape[0], 1), fit_intercept, X.dtype))
+    if not fit_intercept:
+        return scipy.sparse.csr_array((X.data, X.indices, X.indptr), shape=(X.shape[0], X.shape[1] + 1))
+    ones = scipy.sparse.csr_array(np.ones((X.shape[0], 1), X.dtype))
     return scipy.sparse.hstack([X, ones], format="csr")
 
 

@@ -73,7 +73,9 @@ class Problem:
         return np.vstack([columns, weighted.sum(axis=0) * self.fit_intercept])
 
     def objective(self, model: np.ndarray, scores: np.ndarray) -> float:
-        penalty = self.l1 * np.abs(model[:-1]).sum() + self.l2 * np.square(model[:-1]).sum() / 2
+        penalty = (self.l1 and self.l1 * np.abs(model[:-1]).sum()) + self.l2 * np.einsum(
+            "ij,ij", model[:-1], model[:-1]
+        ) / 2
         return float((self.weights * self.loss.value(scores, self.targets)).sum() + penalty)
 
     def independent_parts(self) -> Iterator[tuple[slice, "Problem"]]:

@@ -11,6 +11,7 @@ from o2bjax._settings import PyTree, Settings, static
 from o2bjax.conversions import Method
 from o2bjax.conversions._average import PERIOD
 from o2bjax.conversions._interpolated import Interpolated
+from o2bjax.weights import FromFunction
 
 
 class Coordinates(NamedTuple):
@@ -40,7 +41,7 @@ class Table(Settings):
         shape = state.average.anchor.shape
         extras, total = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape), (extras, state.average.total.value))
         cells, shared, structure = _split(Coordinates(state, extras, total))
-        return cls(jnp.pad(cells, ((0, 1), (0, 0), (0, 0)), mode="edge"), shared, structure)
+        return cls(jnp.pad(cells, ((0, 1), (0, 0), (0, 0)), constant_values=1), shared, structure)
 
     def _open(self, method: Method, cells: Array) -> Coordinates:
         columns = iter(jnp.unstack(cells, axis=1))
@@ -66,7 +67,11 @@ class Table(Settings):
 
 def _split(coordinates: Coordinates) -> tuple[Array, list[Array | None], Any]:
     leaves, structure = jax.tree.flatten(coordinates)
-    cells = jnp.stack([leaf.astype(jnp.float32) for leaf in leaves if leaf.ndim], axis=1)
+    own = [leaf.astype(jnp.float32)[:, None] for leaf in leaves if leaf.ndim]
+    # The same as a concatenation, which XLA's CPU back end would do one number at a time.
+    cells = own[0]
+    for place, leaf in enumerate(own[1:], 1):
+        cells = jnp.where(jnp.arange(len(own))[:, None] == place, leaf, cells)
     return cells, [None if leaf.ndim else leaf for leaf in leaves], structure
 
 
@@ -87,8 +92,10 @@ def run_sparsely(
 ) -> tuple[Table, PyTree]:
     """Calls `run(table, rest, first, last)` to cover `range(steps)`, pausing to recentre the average.
 
-    That touches every coordinate, so it is done only when the method's step count reaches a power of two.
+    That touches every coordinate, so it is done only when the weights change their unit, at powers of two.
     """
+    if isinstance(getattr(method, "weights", None), FromFunction):  # these have no unit
+        return run(table, rest, jnp.zeros_like(steps), steps)
 
     def recentred(table: Table) -> Table:
         state, extras, _ = table.unpack(method)

@@ -13,21 +13,24 @@ from o2bjax.linear_model._preconditioning import Preconditioner
 from o2bjax.linear_model._problem import Problem
 from o2bjax.linear_model._sparse_updates import require_sparse_updates
 from o2bjax.linear_model._variance_reduction import Batch, Columns, Memory, VarianceReduction
-from o2bjax.weights import Polynomial
 
-_FIRST_STEP = 3.0
+MOST_EPOCHS = 16  # in a stage
+_FIRST_STEP = 8.0
 _BOLDNESS = 1.5  # the slopes' change includes noise that the averaged model's does not
 _MOST_CHANGE = 4.0  # of the step size, from one stage to the next
 
 
+def _by_step(step: Array) -> Array:
+    """`Polynomial(1)` without the rescaling, which a stage is too short to need."""
+    return step
+
+
 @jax.jit(static_argnames="restart")
 def _stage(
-    reduction: VarianceReduction, method: Method, start: Any, memory: Memory, seed: Array, epochs: Array, restart: bool
+    reduction: VarianceReduction, method: Method, start: Any, memory: Memory, order: Array, epochs: Array, restart: bool
 ) -> tuple[Any, Memory, Array]:
     """With `restart`, `start` is a point and the last iterate is returned in its place. Otherwise both are states."""
-    state, memory = reduction.run(
-        method, method.init(start) if restart else start, memory, jax.random.key(seed), epochs
-    )
+    state, memory = reduction.run(method, method.init(start) if restart else start, memory, order, epochs)
     return method.learner.iterate(state.learner) if restart else state, memory, method.average(state)
 
 
@@ -73,12 +76,14 @@ class Stages:
 
     def advance(self, epochs: int) -> np.ndarray:
         """Runs one stage, and returns its average as a model."""
-        step_size = np.float32(self._step_size)
-        method = self._method or classic(OGD(step_size), Polynomial(1), average_only=True)
-        reduction = VarianceReduction(self._problem.loss, self._data, step_size)  # type: ignore[arg-type]
-        seed, old_slopes = self._random.integers(1 << 31), np.asarray(self._memory.slopes)
+        step_size = float(self._step_size)
+        method = self._method or classic(OGD(step_size), _by_step, average_only=True)
+        reduction = VarianceReduction(self._problem.loss, self._data, step_size)
+        old_slopes = np.asarray(self._memory.slopes)
+        order = np.zeros(MOST_EPOCHS * len(old_slopes), np.int32)  # one length, so that it compiles once
+        order[: epochs * len(old_slopes)] = np.ravel([self._random.permutation(len(old_slopes)) for _ in range(epochs)])
         self._state, self._memory, average = _stage(
-            reduction, method, self._state, self._memory, seed, epochs, self._method is None
+            reduction, method, self._state, self._memory, order, epochs, self._method is None
         )
         old_average, self._average = self._average, np.asarray(average, np.float64)
         sparsified = self._with_exact_zeros(self._average)
@@ -91,7 +96,7 @@ class Stages:
 
         The last stage's changes stand in for those distances, as in PDLP (Applegate et al. 2021).
         """
-        moved, turned = np.linalg.norm(model_change), np.sqrt((self._slope_metric * slope_change**2).sum())
+        moved, turned = np.sqrt(np.square(model_change).sum()), np.sqrt((self._slope_metric * slope_change**2).sum())
         if moved > 0:
             ratio = _BOLDNESS * moved / (turned * self._step_size) if turned > 0 else np.inf
             self._step_size *= np.clip(np.sqrt(ratio), 1 / _MOST_CHANGE, _MOST_CHANGE)

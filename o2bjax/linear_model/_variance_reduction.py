@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from o2bjax._settings import PyTree, Settings
+from o2bjax._settings import PyTree, Scalar, Settings
 from o2bjax.conversions import Method
-from o2bjax.engine import _indices
 from o2bjax.engine._scan import scan
 from o2bjax.engine._sources import row_of
 from o2bjax.linear_model._batches import DenseRows, SparseRows
@@ -44,6 +43,12 @@ class Memory(NamedTuple):
     columns: Columns
 
 
+class _Slopes(NamedTuple):
+    stored: Array
+    coming: Array
+    """Those of the next batch. Reading them after the write, not before it, spares XLA a copy of all the others."""
+
+
 class VarianceReduction(Settings):
     """Runs a method on the batches in shuffled epochs.
 
@@ -53,51 +58,51 @@ class VarianceReduction(Settings):
 
     loss: Loss
     batches: Batch
-    step_size: Array
+    step_size: Scalar
 
-    def _gradient(self, x: Array, columns: Columns, slopes: Array, number: Array) -> tuple[Array, Columns, Array]:
-        batch, previous, count = *row_of((self.batches, slopes), number), len(slopes)
+    def _gradient(self, x: Array, columns: Columns, slopes: _Slopes, ticket: Array) -> tuple[Array, Columns, _Slopes]:
+        batch, count = row_of(self.batches, ticket[0]), len(slopes.stored)
         damping = self.step_size * count * batch.weights * batch.reach + 1e-30
-        fresh = self.loss.damped_derivative(batch.rows.scores(x), batch.targets, previous, damping)
-        change = batch.rows.gradient(batch.weights * (fresh - previous))
+        fresh = self.loss.damped_derivative(batch.rows.scores(x), batch.targets, slopes.coming, damping)
+        change = batch.rows.gradient(batch.weights * (fresh - slopes.coming))
         mean = columns.mean_gradient + change
         gradient = count * change + columns.rarity * mean
         # The gradient mapping: a plain step along it is a proximal step on the penalty.
         l1, l2 = columns.rarity * columns.l1, columns.rarity * columns.l2
-        gradient += jnp.clip(x / self.step_size - gradient, -l1, l1) + l2 * x
-        slopes = jax.lax.dynamic_update_index_in_dim(slopes, fresh, number, 0, allow_negative_indices=False)
-        return gradient / (1 + self.step_size * l2), columns._replace(mean_gradient=mean), slopes
+        gradient = (gradient + jnp.clip(x / self.step_size - gradient, -l1, l1) + l2 * x) / (1 + self.step_size * l2)
+        stored = jax.lax.dynamic_update_index_in_dim(slopes.stored, fresh, ticket[0], 0, allow_negative_indices=False)
+        return gradient, columns._replace(mean_gradient=mean), _Slopes(stored, row_of(stored, ticket[1]))
 
-    def run(self, method: Method, state: Any, memory: Memory, key: Array, epochs: Array) -> tuple[Any, Memory]:
-        count = len(memory.slopes)
+    def run(self, method: Method, state: Any, memory: Memory, order: Array, epochs: Array) -> tuple[Any, Memory]:
+        """Runs `epochs` epochs. `order` holds the batches' numbers for all of them, one after the other."""
+        start, steps = state.step, epochs * len(memory.slopes)
+        slopes = _Slopes(memory.slopes, row_of(memory.slopes, order[0]))
 
-        def draw(steps: Array) -> Array:
-            return _indices.shuffled_rows(key, *_indices.first_position(steps, 1, count), count)
+        def draw(numbers: Array) -> Array:
+            return order.at[(numbers - start)[:, None] + jnp.arange(2)].get(mode="clip")
 
-        if isinstance(self.batches.rows, SparseRows):
-            return self._run_sparse(method, state, memory, draw, epochs * count)
-
-        def step(carry: PyTree, number: Array) -> PyTree:
-            state, (slopes, columns) = carry
-            gradient, columns, slopes = self._gradient(method.query(state), columns, slopes, number)
-            return method._advance(state, gradient), Memory(slopes, columns)
+        def dense_step(carry: PyTree, ticket: Array) -> PyTree:
+            state, columns, slopes = carry
+            gradient, columns, slopes = self._gradient(method.query(state), columns, slopes, ticket)
+            return method._advance(state, gradient), columns, slopes
 
         def settle(carry: PyTree) -> PyTree:
-            return method._settle(carry[0]), carry[1]
+            return method._settle(carry[0]), *carry[1:]
 
-        return scan(step, (state, memory), state.step, state.step + epochs * count, draw=draw, settle=settle)
-
-    def _run_sparse(self, method: Method, state: Any, memory: Memory, draw: Any, steps: Array) -> tuple[Any, Memory]:
-        def step(carry: tuple[Table, Array], number: Array) -> tuple[Table, Array]:
+        def sparse_step(carry: tuple[Table, _Slopes], ticket: Array) -> tuple[Table, _Slopes]:
             table, slopes = carry
-            indices = row_of(self.batches.rows, number).columns
+            indices = row_of(self.batches.rows, ticket[0]).columns
             part, columns, _ = table.read(method, indices)
-            gradient, columns, slopes = self._gradient(method.query(part), columns, slopes, number)
+            gradient, columns, slopes = self._gradient(method.query(part), columns, slopes, ticket)
             return table.write(indices, method._advance(part, gradient), columns), slopes
 
-        def run(table: Table, slopes: Array, first: Array, last: Array) -> tuple[Table, Array]:
-            return scan(step, (table, slopes), state.step + first, state.step + last, draw=draw)
+        def sparse_leg(table: Table, slopes: _Slopes, first: Array, last: Array) -> tuple[Table, _Slopes]:
+            return scan(sparse_step, (table, slopes), start + first, start + last, draw=draw)
 
-        table, slopes = run_sparsely(method, run, Table.pack(state, memory.columns), memory.slopes, steps)
-        final, columns, _ = table.unpack(method)
-        return final, Memory(slopes, memory.columns._replace(mean_gradient=columns.mean_gradient))
+        if isinstance(self.batches.rows, SparseRows):
+            table, slopes = run_sparsely(method, sparse_leg, Table.pack(state, memory.columns), slopes, steps)
+            state, columns, _ = table.unpack(method)
+        else:
+            carry = state, memory.columns, slopes
+            state, columns, slopes = scan(dense_step, carry, start, start + steps, draw=draw, settle=settle)
+        return state, Memory(slopes.stored, memory.columns._replace(mean_gradient=columns.mean_gradient))
