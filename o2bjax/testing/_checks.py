@@ -79,7 +79,8 @@ def _check_pytree(subject: _Subject) -> None:
 def _check_pickling(subject: _Subject) -> None:
     copy = pickle.loads(pickle.dumps(subject.learner))
     same = map(np.array_equal, jax.tree.leaves(copy), jax.tree.leaves(subject.learner))
-    _require(jax.tree.structure(copy) == jax.tree.structure(subject.learner) and all(same), f"it came back as {copy}")
+    structure: Any = jax.tree.structure(subject.learner)
+    _require(structure == jax.tree.structure(copy) and all(same), f"it came back as {copy}")
 
 
 def _rebuilt(node: Any) -> Any:
@@ -168,7 +169,8 @@ def _raw(leaf: jax.Array) -> jax.Array:
 def _check_resuming(subject: _Subject) -> None:
     def restored(saved: np.ndarray, like: jax.Array) -> jax.Array:
         is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
-        return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(like)) if is_key else jnp.asarray(saved)
+        array = jnp.asarray(saved)
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if is_key else array
 
     games, (_, *feedback, outcomes) = subject.games, subject.history
     table, _ = games.replay(games.opening, *(part[:_SHORT] for part in feedback))
