@@ -73,7 +73,7 @@ def build(family: type, part: Any, variables: Variables, place: str, **built: An
         raise ConfigError(f"{place}: {title} needs {' and '.join(missing)}")
     try:
         return maker(**arguments)
-    except (TypeError, ValueError) as error:
+    except (OverflowError, TypeError, ValueError) as error:
         raise ConfigError(f"{place}: {error}") from None
 
 
@@ -97,8 +97,6 @@ def _setting(value: Any, hint: Any, variables: Variables, place: str, shift: int
     kinds = list(_mentioned(hint))
     for family in _FAMILIES:
         if any(isinstance(kind, type) and issubclass(kind, family) for kind in kinds):
-            if isinstance(value, list):
-                return tuple(build(family, item, variables, f"{place}[{i}]") for i, item in enumerate(value, 1))
             return build(family, value, variables, place)
     if isinstance(value, bool) != (bool in kinds):
         raise ConfigError(f"{place}: must be {'true or false' if bool in kinds else 'a number'}, got {value!r}")

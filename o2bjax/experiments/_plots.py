@@ -82,7 +82,7 @@ def _draw_varied(axes: Axes, curve: Curve, style: dict[str, Any]) -> Line2D:
     if points[0].varied is not None:
         return _draw_gap(axes, points, "varied", style)
     across = np.linspace(0, 1, 9)
-    flat = style | {"linewidth": 1.0, "markevery": [1, 7], "transform": axes.get_yaxis_transform()}
+    flat: Any = style | {"linewidth": 1.0, "markevery": [1, 7], "transform": axes.get_yaxis_transform()}
     return axes.plot(across, np.full_like(across, _column(points, "gap")[0]), "--", **flat)[0]
 
 

@@ -35,7 +35,8 @@ class Curve(NamedTuple):
         later = [(point.horizon, point.gap or 0.0) for point in self.points[(len(self.points) - 1) // 2 :]]
         if len(later) < 2 or min(gap for _, gap in later) <= 0 or len({point.varied for point in self.points}) > 1:
             return None
-        return float(np.polyfit(*np.log(later).T, deg=1)[0])
+        log_horizons, log_gaps = np.log(later).T
+        return float(np.polyfit(log_horizons, log_gaps, 1)[0])
 
 
 @dataclasses.dataclass(frozen=True)

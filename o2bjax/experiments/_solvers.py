@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from scipy import optimize, sparse
+from threadpoolctl import threadpool_limits
 
 from o2bjax import losses
 from o2bjax.domains import Domain, Unconstrained
 
 _PIECEWISE_LINEAR = (losses.Hinge, losses.EpsilonInsensitive, losses.Quantile)
 _WIDEST_WHITENED = 2000
-_TOLERANCE = 1e-9
+_FAR = 1e4
+_FAINT_PENALTY = 1e-6
 
 
 class Solution(NamedTuple):
@@ -43,9 +45,10 @@ def minimise_risk(risk: Risk, domain: Domain) -> Solution:
     """Where minimisers differ by a direction that no row sees, and there is no domain, it takes the shortest."""
     is_free = isinstance(domain, Unconstrained) and risk.l2 == 0
     basis, unseen = _whitening(risk, is_free)
-    with jax.enable_x64(True):
+    # Thousands of small products run many times slower on threads that share their cores with anything else.
+    with jax.enable_x64(True), threadpool_limits(1, "blas"):
         if is_free and type(risk.loss) in _PIECEWISE_LINEAR:
-            solution = _linear_programme(risk)
+            solution = _shortened(_linear_programme(risk), risk)
         else:
             solution = _method_of_multipliers(risk, domain, basis)
     return solution._replace(x=solution.x - unseen @ (unseen.T @ solution.x))
@@ -81,7 +84,17 @@ def _linear_programme(risk: Risk) -> Solution:
     return Solution(x, "HiGHS", abs(risk(x) + result.fun / count))
 
 
-def _method_of_multipliers(risk: Risk, domain: Domain, basis: Any) -> Solution:
+def _shortened(solution: Solution, risk: Risk) -> Solution:
+    """On nearly separable rows a vertex can lie so far out that its bound says nothing. A faint penalty mends it."""
+    if np.abs(risk.features @ solution.x).max() < _FAR * np.abs(risk.labels).max():
+        return solution
+    faint = risk._replace(l2=_FAINT_PENALTY)
+    x = _method_of_multipliers(faint, Unconstrained(), _whitening(faint, is_free=False)[0], tolerance=1e-6).x
+    excess = max(risk(x) - risk(solution.x), 0.0)
+    return Solution(x, "HiGHS and L-BFGS-B", (solution.accuracy or 0) + excess) if excess < 1e-6 else solution
+
+
+def _method_of_multipliers(risk: Risk, domain: Domain, basis: Any, tolerance: float = 1e-9) -> Solution:
     """Rockafellar (1976): L-BFGS on a smooth problem, in which multipliers stand for the kinks and the domain."""
     features, labels, loss, l2 = risk
     count, width = features.shape
@@ -104,14 +117,14 @@ def _method_of_multipliers(risk: Risk, domain: Domain, basis: Any) -> Solution:
         value = values.mean() + l2 * (x @ x) / 2 + outward @ outward / (2 * stiffness)
         return value, basis.T @ (features.T @ q / count + l2 * x + outward), q, outward
 
-    options = {"maxiter": 2000, "maxcor": 30, "ftol": 0, "gtol": 1e-10}
+    options = {"maxiter": 2000, "maxcor": 20, "ftol": 0, "gtol": tolerance / 10}
     for _ in range(40 if is_kinked or is_bound else 1):
         if w.size:
             w = optimize.minimize(lambda w: smoothed(w)[:2], w, jac=True, method="L-BFGS-B", options=options).x
         _, _, slopes, push = smoothed(w)
         x = project(basis @ w)
         accuracy = _duality_gap(risk, domain, x, slopes)
-        if accuracy is not None and accuracy < _TOLERANCE * max(risk(x), 1):
+        if accuracy is not None and accuracy < tolerance * max(risk(x), 1):
             break
         damping, stiffness = max(damping / 2, 1e-3), stiffness * 1.5
     return Solution(x, "L-BFGS-B", accuracy)

@@ -73,6 +73,7 @@ class Trial:
 
     def arguments(self, problem: Problem, comparator: np.ndarray) -> dict[str, Any]:
         """Those that `minimize` and `drive` share."""
+        rows: dict[str, Any]
         if self.config.sampling == "exact":
             rows = {"loss": _MeanLoss(problem.loss, problem.data), "data": None}
         else:
@@ -92,13 +93,13 @@ def formula_variables(problem: Problem, horizon: int) -> Variables:
 
 def plan_trials(config: Config, problem: Problem) -> list[Trial]:
     """Every trial of the experiment. Whatever is wrong with a method shows here, before anything runs."""
-    trials = []
+    trials: list[Trial] = []
     for number, method in enumerate(config.methods, 1):
         place = f"methods[{number}]"
         trials += _trials_of(method, place, config, problem)
         try:
             _rehearse(trials[-1], problem)
-        except (TypeError, ValueError) as error:
+        except (OverflowError, TypeError, ValueError) as error:
             raise ConfigError(f"{place}: {error}") from None
     if config.vary and all(trial.varied is None for trial in trials):
         raise ConfigError(f"vary: no method's formula mentions {next(iter(config.vary))!r}")
@@ -137,7 +138,7 @@ def run_trial(trial: Trial, problem: Problem, checkpoint: Path, bar: Any) -> tup
     """The trial's measures, and its first seed's answer unless a seed diverged."""
     arguments = trial.arguments(problem, np.array(problem.reference(trial.domain).x, np.float32))
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", category=RuntimeWarning, module="o2bjax")  # divergence goes in the report
+        warnings.simplefilter("ignore", RuntimeWarning)  # divergence goes in the report
         runs = drive(**arguments, steps=trial.horizon, seeds=trial.seeds, checkpoint=checkpoint, progress=bar)
     point = Point(trial.config.name, trial.varied, trial.horizon, trial.seeds, int(np.sum(~np.asarray(runs.ok))))
     if point.diverged:
@@ -165,7 +166,8 @@ def _measured(point: Point, runs: SweepResult, trial: Trial, problem: Problem) -
         confidence = runs.certificate.confidence
         level = "" if confidence is None else f" {np.mean(np.asarray(confidence)):g}"
         point = point._replace(certificate_holds=runs.certificate.holds + level)
-    return Point(**point._asdict() | {key: float(value) for key, value in measures.items() if np.isfinite(value)})
+    measures = {key: float(value) for key, value in measures.items() if np.isfinite(value)}
+    return point._replace(**measures)
 
 
 def _uses_curvature(method: Method, problem: Problem) -> bool:

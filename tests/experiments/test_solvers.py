@@ -8,7 +8,7 @@ from o2bjax import losses
 from o2bjax.domains import Ball, Box, L1Ball, Unconstrained
 from o2bjax.experiments._config import ProblemConfig
 from o2bjax.experiments._problems import load_problem
-from o2bjax.experiments._solvers import Risk, best_constant_portfolio, minimise_risk
+from o2bjax.experiments._solvers import Risk, Solution, _shortened, best_constant_portfolio, minimise_risk
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 4)) * [1, 3, 0.2, 1]
@@ -59,6 +59,13 @@ def test_separable_classes_have_the_infimum_0(tmp_path):
     for loss, attained in ("Logistic", False), ("Hinge", True):
         best = load_problem(ProblemConfig(data=str(tmp_path / "apart.csv"), loss=loss)).reference(Unconstrained())
         assert best.optimum == pytest.approx(0, abs=1e-12) and best.attained == attained and best.accuracy < 1e-7
+
+
+def test_a_far_vertex_gives_way_to_a_short_minimiser():
+    risk = Risk(np.array([[1.0, 1e-6], [0.0, 1.0], [1.0, 1.0]]), np.ones(3), losses.Hinge(), 0)
+    far = Solution(np.array([0.0, 1e6]), "HiGHS", 0.0)
+    assert risk(far.x) == 0
+    np.testing.assert_allclose(_shortened(far, risk).x, 1, atol=0.1)
 
 
 def test_the_best_portfolio_of_cash_and_a_seesaw_is_half_of_each():
