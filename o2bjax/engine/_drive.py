@@ -53,7 +53,7 @@ def drive(
 ) -> Any:
     """Runs `minimize`, or `sweep` if `seeds` is given, a chunk at a time, and returns the same result bit for bit.
 
-    Between chunks, which last about a quarter of a second, it does what compiled code cannot. A run that stops
+    Between chunks, which last a quarter of a second or more, it does what compiled code cannot. A run that stops
     early returns what `minimize` would for `result.step` steps, with the records made until then.
 
     Args:

@@ -24,7 +24,7 @@ Callback: TypeAlias = Callable[[Any], Any]
 CHUNK_SECONDS = 0.25
 SAVE_SECONDS = 3.0
 # Both are stretched until a save, or a certificate read for a callback, takes no more than this share of the time.
-OVERHEAD = 0.02
+OVERHEAD = 0.01
 
 
 class Driver:

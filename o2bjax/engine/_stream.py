@@ -1,6 +1,7 @@
 """Rows that pass through a window of fixed size, so that memory does not grow with the data."""
 
 import abc
+import itertools
 import math
 import threading
 import time
@@ -112,7 +113,9 @@ class Stream(Feed, abc.ABC):
 
     def _stretches(self, batches: Iterator[Columns], step: int) -> Iterator[Stretch]:
         size, capacity = self.batch_size, self.window_steps * self.batch_size
-        columns, row, last_row, handed_at = self._blank(), step * size, self.end * size, time.monotonic()
+        # The run has finished with one window by the time that it takes the next, so two take turns.
+        buffers = itertools.cycle([self._blank(), self._blank()])
+        columns, row, last_row, handed_at = next(buffers), step * size, self.end * size, time.monotonic()
 
         def hand_over() -> Iterator[Stretch]:
             nonlocal step, handed_at
@@ -132,7 +135,7 @@ class Stream(Feed, abc.ABC):
                     used, row = used + count, row + count
                     if row % capacity == 0:
                         yield from hand_over()
-                        columns = self._blank()
+                        columns = next(buffers)
                 if time.monotonic() - handed_at > PATIENCE_SECONDS:
                     yield from hand_over()
         except Exception:

@@ -129,7 +129,7 @@ def many_runs(
 ) -> Run:
     """The runs that `sweep` makes. `options` are those of `plan`."""
     methods, grid_shape = _flatten_grid(grid)
-    keys = jax.vmap(jax.random.key)(seed_numbers(seeds))
+    keys = _keys(seed_numbers(seeds))
     shape = (*grid_shape, len(keys))
     job, start, offsets = plan(loss, source, methods[0], key_type=jax.random.key_impl(keys), resume=resume, **options)
     # NumPy does the host's bookkeeping without compiling anything.
@@ -148,6 +148,11 @@ def many_runs(
         return SweepResult(**vars(with_keys(runs)))
 
     return Run(advance, job, progress, start, offsets)
+
+
+@jax.jit
+def _keys(seeds: np.ndarray) -> Array:
+    return jax.vmap(jax.random.key)(seeds)
 
 
 def _pick(settings: Method, index: Array) -> Method:

@@ -32,7 +32,10 @@ def saved_step(path):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_a_killed_run_carries_on_to_the_same_bits(path):
-    command, environment = [sys.executable, long_run.__file__, path], os.environ | {"PYTHONPATH": str(HERE.parent)}
+    command, environment = (
+        [sys.executable, long_run.__file__, path],
+        os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
     with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         try:
             reached = next(step for step in map(int, child.stdout) if step > 5000)

@@ -1,0 +1,13 @@
+"""Runs that the tests repeat on one device and on several."""
+
+import numpy as np
+from driver.problem import DATA, GRID, PLAIN, ROWS
+
+import o2bjax as o2b
+
+# Neither nine runs, 101 rows nor batches of 7 divide evenly among two or four devices.
+SWEEP = GRID | {"steps": 1500}
+BATCHED = PLAIN | {"batch_size": 7, "steps": 50}
+LONG = tuple(np.concatenate([column] * 41) for column in DATA)  # more rows than a full pass holds at once
+CERTIFIED = BATCHED | {"data": LONG, "sampling": "sequential", "certificate": o2b.certificates.LowerModel()}
+FULL = PLAIN | {"batch_size": ROWS, "sampling": "sequential", "steps": 50}
