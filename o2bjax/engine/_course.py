@@ -45,7 +45,7 @@ class Course:
         self.run, self.start = run, int(run.start)
         self.stops = self.start + run.offsets.astype(np.int64)
         self.end, self.record_steps = int(self.stops[-1]), self.stops[: run.job.records]
-        self._runs = (slice(None),) * run.progress.ok.ndim
+        self._runs: tuple[Any, ...] = (slice(None),) * run.progress.ok.ndim
         self._history: PyTree = None
 
     def begin(self) -> Position:

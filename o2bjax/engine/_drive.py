@@ -134,7 +134,7 @@ def drive(
 
 
 def _refuse_for_iterator(
-    steps: int | None, key: Any, sampling: Sampling | None, record: Any, record_at: RecordAt, certificate: Any
+    steps: int | None, key: Any, sampling: Sampling | None, record: Any, record_at: Any, certificate: Any
 ) -> None:
     if sampling not in (None, "sequential"):
         raise ValueError(f"sampling={sampling!r} needs arrays or an np.memmap; an iterator's rows are taken in order")

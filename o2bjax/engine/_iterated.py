@@ -50,7 +50,7 @@ class Iterated(Stream):
 
     def _checked(self, number: int, batch: PyTree) -> Columns:
         leaves, structure = jax.tree.flatten(batch)
-        if structure != self.structure:
+        if structure != self.structure:  # type: ignore[operator]
             raise ValueError(f"batch {number} of data is laid out as {structure}, but the first as {self.structure}")
         for leaf, (shape, dtype) in zip(leaves, self.row_types, strict=True):
             if leaf.shape[1:] != shape:

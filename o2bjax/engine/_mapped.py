@@ -23,7 +23,7 @@ def is_mapped(data: Any) -> bool:
 
 
 def _mapping(leaf: Any) -> mmap.mmap | None:
-    owner = leaf if isinstance(leaf, np.memmap) else None
+    owner: Any = leaf if isinstance(leaf, np.memmap) else None
     while isinstance(owner, np.ndarray):
         owner = owner.base
     return owner if isinstance(owner, mmap.mmap) else None

@@ -140,7 +140,7 @@ def deal(data: PyTree, count: int, devices: Sequence[Any]) -> ShardedData:
 def as_sharded(arrays: PyTree, count: int) -> ShardedData | None:
     """The layout that the user gave `arrays`, if any leaf is split by rows."""
     for sharding in map(_sharding, jax.tree.leaves(arrays)):
-        spec = getattr(sharding, "spec", ())
+        spec: Any = getattr(sharding, "spec", ())
         if len(spec) and spec[0] is not None:
             axes = spec[0] if isinstance(spec[0], tuple) else (spec[0],)
             shards = math.prod(sharding.mesh.shape[axis] for axis in axes)
