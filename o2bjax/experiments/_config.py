@@ -34,6 +34,7 @@ Part: TypeAlias = Annotated[dict[str, Any], pydantic.BeforeValidator(_as_table)]
 """A learner, domain, conversion, weights, loss or certificate: its name and its settings."""
 Count: TypeAlias = Annotated[int, Field(ge=1, le=MAX_STEPS), pydantic.BeforeValidator(_whole)]
 Positive: TypeAlias = Annotated[float, Field(gt=0)]
+_ANY_CASE = pydantic.BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
 class _Table(BaseModel, strict=True, allow_inf_nan=False):
@@ -46,9 +47,9 @@ class _Table(BaseModel, strict=True, allow_inf_nan=False):
 
 
 class ProblemConfig(_Table):
-    kind: Literal["linear", "portfolio"] = "linear"
+    kind: Annotated[Literal["linear", "portfolio"], _ANY_CASE] = "linear"
     data: str | None = None
-    dataset: Literal["diabetes", "spectrum"] = "diabetes"
+    dataset: Annotated[Literal["diabetes", "spectrum"], _ANY_CASE] = "diabetes"
     loss: Part = {"name": "Hinge"}
     l2: Annotated[float, Field(ge=0)] = 0.0
     standardize: bool = False
@@ -87,7 +88,7 @@ class MethodConfig(PlayerConfig):
     conversion: Part = {"name": "classic"}
     weights: Part | None = None
     certificate: Part | None = None
-    sampling: Literal["iid", "shuffle", "sequential", "exact"] = "iid"
+    sampling: Annotated[Literal["iid", "shuffle", "sequential", "exact"], _ANY_CASE] = "iid"
     batch_size: Count = 1
 
     @pydantic.model_validator(mode="after")
@@ -162,8 +163,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not a TOML config: {error}.{hint}") from None
     if not table:
         raise ConfigError(f"{path} holds no settings")
-    if table.get("version", VERSION) != VERSION:
-        raise ConfigError(f"{path} has version {table['version']!r}, and this o2bjax reads version {VERSION}")
+    if isinstance(version := table.get("version"), int) and version != VERSION:
+        raise ConfigError(f"{path} has version {version}, and this o2bjax reads version {VERSION}")
     return table
 
 

@@ -29,6 +29,12 @@ def test_the_hinge_config_spells_out_the_default():
     assert load_config(CONFIGS / "hinge.toml").model_dump() == load_config(None).model_dump()
 
 
+def test_a_config_saved_on_windows_with_capitals_reads_the_same(tmp_path):
+    text = (CONFIGS / "hinge.toml").read_text(encoding="utf-8").replace('"iid"', '"IID"')
+    (tmp_path / "saved.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert load_config(tmp_path / "saved.toml").model_dump() == load_config(None).model_dump()
+
+
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
 def test_the_shipped_configs_build(path):
     for method in load_config(path).methods:
