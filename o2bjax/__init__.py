@@ -1,8 +1,37 @@
 """Stochastic optimisation by online-to-batch conversion."""
 
-from o2bjax import certificates, domains, learners, losses, weights  # noqa: F401
-from o2bjax.conversions import *  # noqa: F403
-from o2bjax.engine import *  # noqa: F403
-from o2bjax.optax_adapter import *  # noqa: F403
+from o2bjax import certificates, domains, learners, losses, weights
+from o2bjax.conversions import Method, accelerated, anytime, classic, linear_decay, non_convex, schedule_free
+from o2bjax.engine import CheckpointError, PlayResult, Result, SweepResult, drive, minimize, play, shard_rows, sweep
+from o2bjax.optax_adapter import as_optax, averaged_params, from_optax, schedule_free_adamw, schedule_free_prodigy
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "Method",
+    "PlayResult",
+    "Result",
+    "SweepResult",
+    "accelerated",
+    "anytime",
+    "as_optax",
+    "averaged_params",
+    "certificates",
+    "classic",
+    "domains",
+    "drive",
+    "from_optax",
+    "learners",
+    "linear_decay",
+    "losses",
+    "minimize",
+    "non_convex",
+    "play",
+    "schedule_free",
+    "schedule_free_adamw",
+    "schedule_free_prodigy",
+    "shard_rows",
+    "sweep",
+    "weights",
+]

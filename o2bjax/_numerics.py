@@ -53,8 +53,8 @@ def sum_all(tree: PyTree) -> Array:
 
 
 def max_all(tree: PyTree) -> Array:
-    largest = (jnp.max(leaf, initial=-jnp.inf) for leaf in jax.tree.leaves(widen(tree)))
-    return functools.reduce(jnp.maximum, largest)
+    largest = [jnp.max(leaf, initial=-jnp.inf) for leaf in jax.tree.leaves(widen(tree))]
+    return functools.reduce(jnp.maximum, largest) if largest else jnp.asarray(-jnp.inf)
 
 
 def dot(tree: PyTree, other: PyTree) -> Array:

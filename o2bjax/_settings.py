@@ -47,7 +47,7 @@ class Settings:
         """Checks what the user passed. Unflattening skips it."""
 
     def __repr__(self) -> str:
-        fields = (field.name for field in dataclasses.fields(self))  # type: ignore[arg-type]
+        fields = (field.name for field in dataclasses.fields(self) if field.repr)  # type: ignore[arg-type]
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in fields)})"
 
     def replace(self, **changes: Any) -> Self:

@@ -1,6 +1,7 @@
 """Closed convex sets of pytrees. Norms and sums run over all the leaves of a point together."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -96,10 +97,13 @@ class Box(Domain):
 
     lower: PyTree = -1.0
     upper: PyTree = 1.0
+    # Noted while the ends are still numbers, because under `jit` they cannot be inspected.
+    _finite: bool = dataclasses.field(default=True, init=False, repr=False, metadata={"static": True})
 
     def __post_init__(self) -> None:
         self._require("lower", lambda value: value < np.inf, "a number below infinity")
         self._require("upper", lambda value: value > -np.inf, "a number above minus infinity")
+        self._set("_finite", all(is_traced(end) or np.isfinite(end).all() for end in jax.tree.leaves(self)))
         if not is_traced(self):
             finer = max(self.lower, self.upper, key=_count_nodes)
             lower, upper = (jax.tree.leaves(_match(end, finer)) for end in (self.lower, self.upper))
@@ -108,7 +112,7 @@ class Box(Domain):
 
     @property
     def bounded(self) -> bool:
-        return all(is_traced(end) or np.isfinite(end).all() for end in jax.tree.leaves(self))
+        return self._finite
 
     @property
     def separable(self) -> bool:
@@ -267,6 +271,6 @@ def _project_on_simplex(x: Array, total: Scalar) -> Array:
         _, kept = masks
         return kept, kept & (x > threshold(kept))
 
-    start = jnp.zeros(x.shape, bool), x > -total
+    start = jnp.zeros_like(x, bool), x > -total
     _, kept = jax.lax.while_loop(lambda masks: jnp.any(masks[0] != masks[1]), drop, start)
     return jnp.maximum(x - threshold(kept), 0).astype(x.dtype)

@@ -6,12 +6,16 @@ from collections.abc import Callable, Sequence
 
 import tyro
 
+from o2bjax.cli._fit import fit
+from o2bjax.cli._predict import predict
 from o2bjax.cli._run import run
 
 __all__ = ["main"]
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run,
+    "fit": fit,
+    "predict": predict,
 }
 
 

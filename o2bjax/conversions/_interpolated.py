@@ -47,7 +47,7 @@ class Interpolated(Method):
             self._require("interpolation", lambda beta: (beta >= 0) & (beta <= 1), "from 0 to 1")
 
     def init(self, x0: PyTree) -> InterpolatedState:
-        learner_state = self.learner.init(x0)
+        learner_state = self.learner.init(nx.widen(x0))
         average = Average.empty(self.learner.iterate(learner_state))
         return InterpolatedState(nx.zero_count(), learner_state, average, float_dtypes(x0))
 

@@ -101,7 +101,7 @@ def fit_file(
     elif data.schema.text_labels or balanced:
         raise ValueError("--balanced needs classes" if balanced else f"{path}: regression needs numbers as labels")
     else:
-        classes, labels = None, data.y
+        classes, labels = None, np.asarray(data.y)
         estimator = O2BRegressor(loss or "squared_error", **settings, **regression_settings)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConvergenceWarning)

@@ -34,7 +34,9 @@ class Blocks(NamedTuple):
 
     def full(self, block: PyTree, value: ArrayLike) -> Array:
         """A copy of `value` in the shape and dtype of the block's norm."""
-        return jnp.array(jnp.broadcast_to(value, jnp.shape(block) if self.per_coordinate else ()), nx.wide_dtype(block))
+        # Adding to zeros like the block keeps its sharding, which broadcasting would drop.
+        zeros = nx.zeros_like(block) if self.per_coordinate else jnp.zeros((), nx.wide_dtype(block))
+        return zeros + jnp.asarray(value, zeros.dtype)
 
     def running_sum(self, block: PyTree, first: float = 0.0) -> nx.Sum:
         return nx.Sum(self.full(block, first), self.full(block, 0))

@@ -90,7 +90,7 @@ def make_batches(problem: Problem, preconditioner: Preconditioner) -> Batches:
 def _aligned_zeros(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
     """An array of 32-bit numbers on a 64-byte boundary, which JAX takes over without a copy."""
     size = int(np.prod(shape))
-    buffer = np.zeros(size + 16, dtype)
+    buffer: np.ndarray = np.zeros(size + 16, dtype)
     return buffer[-buffer.ctypes.data % 64 // 4 :][:size].reshape(shape)
 
 

@@ -1,8 +1,8 @@
 """Improves the certificate's dual point. Nothing found here ever reaches the model.
 
 On unscaled data the dual objective magnifies any error in the slopes, so the optimiser's own prove little. This takes
-proximal steps on the dual from them (Rockafellar 1976): it smooths the loss and the L1 penalty around the present slopes,
-and solves that problem by Newton's method from the fitted model.
+proximal steps on the dual from them (Rockafellar 1976): it smooths the loss and the L1 penalty around the present
+slopes, and solves that problem by Newton's method from the fitted model.
 """
 
 import dataclasses
@@ -146,7 +146,7 @@ class _Smoothed:
     def _approximate_inverse(
         self, curvatures: np.ndarray, bend: np.ndarray
     ) -> tuple[Callable[[np.ndarray], np.ndarray], bool]:
-        """Inverts the Hessian's block for each output, or only its diagonal if it is wide. Says if that is all of it."""
+        """Inverts the Hessian's block for each output, or its diagonal if it is wide. Says if that is all of it."""
         problem = self.problem
         size = len(bend) - (not problem.fit_intercept)
         if problem.is_sparse or size > MAX_WHITENED_COLUMNS + 1:

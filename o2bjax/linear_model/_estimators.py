@@ -52,6 +52,7 @@ class _LinearModel(BaseEstimator, abc.ABC):
     random_state: Any
     verbose: int
     method: Method | None
+    _stream: Stream | None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -91,7 +92,7 @@ class _LinearModel(BaseEstimator, abc.ABC):
 
     def _report(self, check: Check) -> None:
         if self.verbose:
-            print(f"epoch {check.epoch}: objective {check.objective:.6g}, gap {check.gap:.2e}")
+            print(f"epoch {check.epoch}: objective {check.objective:.6g}, gap {check.gap:.2e}", flush=True)
 
     def _fit(self, X: Matrix, y: np.ndarray, weights: np.ndarray) -> Self:
         seed, width = check_random_state(self.random_state).randint(1 << 31), X.shape[1]
@@ -131,7 +132,7 @@ class _LinearModel(BaseEstimator, abc.ABC):
             start = self._model() if hasattr(self, "coef_") else np.zeros((X.shape[1] + 1, problem.targets.shape[1]))
             stream = Stream.start(start, self.method, getattr(self, "_experience", None))
         model = stream.learn(problem)
-        self._stream: Stream | None = stream
+        self._stream = stream
         self._set_model(model)
         on_chunk = self._problem(X, y, weights, weights.sum())
         self._set_history([Check(1, on_chunk.objective(model, on_chunk.scores(model)), np.inf)])

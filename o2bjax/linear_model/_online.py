@@ -163,7 +163,7 @@ class Stream:
         count, piece = X.shape[0], _power_of_two(max(X.nnz / X.shape[0], 16))
         per_row = problem.targets - center[:, None], problem.weights, unit
         ends = X.indptr.astype(np.int32)
-        rows = _Row(*(_padded(a, count) for a in (ends[:-1], ends[1:], *(a.astype(np.float32) for a in per_row))))
+        rows = _Row._make(_padded(a, count) for a in (ends[:-1], ends[1:], *(a.astype(np.float32) for a in per_row)))
         entries = (_padded(a, X.nnz + piece) for a in (X.indices.astype(np.int32), X.data.astype(np.float32)))
         chunk = _Chunk(*entries, rows, problem.loss, problem.l1, problem.l2, piece)  # type: ignore[call-arg, arg-type]
         table, average, columns = jax.device_get(_learn(chunk, self.method, self._table(problem), count))

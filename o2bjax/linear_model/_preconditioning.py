@@ -96,7 +96,7 @@ def _column_moments(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     if problem.fit_intercept:
         # Measured from a row, so that a constant column has exactly no variance, and exact in the data's dtype.
         center = (X[0] + sum(weights[rows] @ (X[rows] - X[0]) for rows in row_chunks(X))).astype(X.dtype).astype(float)
-    return center, sum(weights[rows] @ (X[rows] - center) ** 2 for rows in row_chunks(X))
+    return center, np.asarray(sum(weights[rows] @ (X[rows] - center) ** 2 for rows in row_chunks(X)))
 
 
 def _whitening(problem: Problem, center: np.ndarray, diagonal: np.ndarray) -> np.ndarray:

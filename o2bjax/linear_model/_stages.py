@@ -64,9 +64,11 @@ class Stages:
             slopes = problem.loss.derivative(problem.scores(start), problem.targets)
             mean_gradient = preconditioner.pull_back(problem.gradient(slopes))
         columns = mean_gradient, batches.rarity, *preconditioner.penalties(problem)
-        self._memory = Memory(batches.lay_out(slopes), Columns(*(leaf.astype(np.float32) for leaf in columns)))
+        self._memory = jax.device_put(
+            Memory._make((batches.lay_out(slopes), Columns._make(c.astype(np.float32) for c in columns)))
+        )
         self._average = preconditioner.from_model(start - self._offset)
-        x0 = self._average.astype(np.float32)
+        x0 = jax.device_put(self._average.astype(np.float32))
         self._state = x0 if method is None else method.init(x0)
 
     @property

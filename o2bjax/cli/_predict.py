@@ -1,0 +1,27 @@
+"""`o2bjax predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from o2bjax.cli._reading import INFERRED, ReadingFlags
+
+
+def predict(
+    model: Annotated[Path, tyro.conf.arg(metavar="MODEL")],
+    file: Annotated[Path, tyro.conf.arg(metavar="FILE")],
+    /,
+    out: Annotated[Path, tyro.conf.arg(metavar="CSV")],
+    reading: ReadingFlags = INFERRED,
+) -> None:
+    """Write a model's prediction for each row of a file.
+
+    Args:
+        model: A file from `o2bjax fit`.
+        file: The rows. Columns are matched by name, and a table's label column may be absent.
+        out: The CSV file to write.
+    """
+    from o2bjax.experiments._supervised import predict_file
+
+    predict_file(model, file, out, reading.options())

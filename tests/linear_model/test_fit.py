@@ -1,0 +1,220 @@
+"""Objectives and certificates, against formulas written out here and other libraries' solvers."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.special
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import linear_model as peers
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_iris
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.preprocessing import scale
+from sklearn.svm import SVC, SVR, LinearSVC
+
+import o2bjax as o2b
+from o2bjax.linear_model import O2BClassifier, O2BRegressor
+from o2bjax.linear_model._duality import dual_value
+from o2bjax.linear_model._multinomial import Multinomial
+from o2bjax.linear_model._problem import Problem
+
+pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
+
+RAW_CANCER, SICK = load_breast_cancer(return_X_y=True)
+CANCER = scale(RAW_CANCER), SICK
+DIABETES = load_diabetes(return_X_y=True, scaled=False)
+SCALED_DIABETES = scale(DIABETES[0]), DIABETES[1]
+IRIS = load_iris(return_X_y=True)
+ALPHA = 0.01
+
+LOSSES = {
+    "hinge": lambda m, y: np.maximum(1 - (2 * y - 1) * m, 0),
+    "squared_hinge": lambda m, y: np.maximum(1 - (2 * y - 1) * m, 0) ** 2,
+    "log_loss": lambda m, y: np.logaddexp(0, -(2 * y - 1) * m),
+    "squared_error": lambda m, y: (m - y) ** 2 / 2,
+    "huber": lambda m, y: scipy.special.huber(0.1, m - y),
+    "epsilon_insensitive": lambda m, y: np.maximum(abs(m - y) - 0.1, 0),
+    "quantile": lambda m, y: np.maximum(0.8 * (y - m), 0.2 * (m - y)),
+}
+
+
+def objective(ours, coef, intercept, X, y, weights=None):
+    coef = np.atleast_2d(coef)
+    scores = X @ coef.T + intercept
+    if len(coef) == 1:
+        losses = LOSSES[ours.loss](scores[:, 0], y)
+    elif ours.loss == "log_loss":
+        losses = -scipy.special.log_softmax(scores, axis=1)[np.arange(len(y)), y]
+    else:
+        losses = LOSSES[ours.loss](scores, np.eye(len(coef))[y]).sum(axis=1)
+    l1 = {"l1": 1, "elasticnet": ours.l1_ratio}.get(ours.penalty, 0)
+    penalty = bool(ours.penalty) * ours.alpha * (l1 * abs(coef).sum() + (1 - l1) * (coef**2).sum() / 2)
+    return np.average(losses, weights=weights) + penalty
+
+
+def assert_certified(ours, peer, X, y, weights=None):
+    """The objective is as reported, the certificate is true, and the peer is accurate enough to show it."""
+    value, best = (objective(ours, model.coef_, model.intercept_, X, y, weights) for model in (ours, peer))
+    assert value == pytest.approx(ours.objective_, rel=1e-9)
+    assert np.all(ours.history_["objective"] - ours.history_["gap"] <= best + 1e-12)
+    assert best <= value * (1 + 1e-4)
+
+
+def logistic(C, **options):
+    return peers.LogisticRegression(C=C, **{"solver": "newton-cholesky", "tol": 1e-10} | options)
+
+
+@pytest.mark.parametrize(
+    ("ours", "data", "peer"),
+    [
+        (O2BClassifier("hinge"), CANCER, lambda C: SVC(C=C, kernel="linear", tol=1e-8)),
+        (O2BClassifier("log_loss"), (RAW_CANCER, SICK), logistic),
+        (O2BClassifier("log_loss"), IRIS, logistic),
+        (
+            O2BClassifier("hinge", fit_intercept=False),
+            IRIS,
+            lambda C: LinearSVC(C=C, loss="hinge", fit_intercept=False, max_iter=10**6),
+        ),
+        (
+            O2BClassifier("squared_hinge", fit_intercept=False),
+            CANCER,
+            lambda C: LinearSVC(C=C, fit_intercept=False, tol=1e-8),
+        ),
+        (
+            O2BClassifier("log_loss", penalty="l1"),
+            CANCER,
+            lambda C: logistic(C, l1_ratio=1, solver="saga", tol=1e-5, max_iter=9999),
+        ),
+        (O2BRegressor(), DIABETES, lambda C: peers.Ridge(1 / C)),
+        (
+            O2BRegressor(penalty="elasticnet"),
+            DIABETES,
+            lambda C: peers.ElasticNet(ALPHA, l1_ratio=0.15, tol=1e-10, max_iter=10**6),
+        ),
+        (O2BRegressor("epsilon_insensitive"), SCALED_DIABETES, lambda C: SVR(C=C, kernel="linear", tol=1e-8)),
+        (
+            O2BRegressor("quantile", quantile=0.8, penalty="l1"),
+            DIABETES,
+            lambda C: peers.QuantileRegressor(quantile=0.8, alpha=ALPHA),
+        ),
+    ],
+    ids=lambda value: f"{value.loss}-{value.penalty}" if hasattr(value, "loss") else "",
+)
+def test_certificate_covers_another_solvers_optimum(ours, data, peer):
+    weights = np.random.default_rng(0).integers(1, 4, len(data[1])).astype(float)
+    ours.set_params(alpha=ALPHA, random_state=0).fit(*data, sample_weight=weights)
+    assert_certified(ours, peer(1 / (ALPHA * weights.sum())).fit(*data, sample_weight=weights), *data, weights)
+
+
+def test_huber_against_quasi_newton():
+    ours = O2BRegressor("huber", random_state=0).fit(*SCALED_DIABETES)
+    best = scipy.optimize.minimize(lambda w: objective(ours, w[:-1], w[-1], *SCALED_DIABETES), np.r_[np.zeros(10), 150])
+    assert -1e-6 <= objective(ours, ours.coef_, ours.intercept_, *SCALED_DIABETES) - best.fun <= ours.gap_
+
+
+@given(
+    st.integers(0, 10**6),
+    st.sampled_from(["Hinge", "SquaredHinge", "Logistic", "Huber", "Quantile", "softmax"]),
+    st.booleans(),
+)
+def test_weak_duality_for_any_slopes(seed, name, lasso):
+    rng = np.random.default_rng(seed)
+    loss = Multinomial() if name == "softmax" else getattr(o2b.losses, name)()
+    targets = np.eye(3)[np.arange(12) % 3] if name == "softmax" else rng.choice([-1.0, 1.0], (12, 1))
+    problem = Problem(
+        rng.normal(size=(12, 2)),
+        targets,
+        rng.dirichlet(np.ones(12))[:, None],
+        loss,
+        0.3 * lasso,
+        0.5 * (not lasso),
+        True,
+    )
+
+    def primal(flat):
+        return problem.objective(model := flat.reshape(3, -1), problem.scores(model))
+
+    best = scipy.optimize.minimize(primal, problem.null_model.ravel(), options={"maxiter": 20})
+    slopes = loss.derivative(problem.scores(best.x.reshape(3, -1)), targets) + 0.2 * rng.normal(size=targets.shape)
+    assert dual_value(problem, slopes) <= best.fun + 1e-12
+
+
+@pytest.mark.parametrize("stretch", [1, 1e6])
+@pytest.mark.parametrize("penalty", ["l2", None])
+def test_unscaled_columns_do_as_well_as_least_squares(stretch, penalty):
+    X, y = DIABETES[0] * np.r_[stretch, np.ones(9)], DIABETES[1]
+    ours = O2BRegressor(penalty=penalty, random_state=0).fit(X, y)
+    assert ours.score(X, y) >= peers.LinearRegression().fit(*DIABETES).score(*DIABETES) - 1.1e-3
+    assert (ours.gap_ == ours.objective_) == (penalty is None)
+
+
+def test_stopping_follows_tol():
+    null = 2 * min(SICK.mean(), 1 - SICK.mean())
+    assert O2BClassifier(tol=1e-4, random_state=0).fit(*CANCER).gap_ <= 1e-4 * null
+    assert O2BClassifier(tol=None, max_iter=37).fit(*CANCER).n_iter_ == 37
+    with pytest.warns(ConvergenceWarning, match="certified gap is"):
+        assert O2BClassifier(max_iter=1, random_state=0).fit(*CANCER).gap_ > 1e-3 * null
+
+
+def test_l1_gives_the_lassos_zeros():
+    ours = O2BRegressor(penalty="l1", alpha=5.0, tol=1e-6, random_state=0).fit(*SCALED_DIABETES)
+    lasso = peers.Lasso(5.0, tol=1e-10).fit(*SCALED_DIABETES)
+    assert (lasso.coef_ == 0).sum() >= 4
+    np.testing.assert_array_equal(ours.coef_ == 0, lasso.coef_ == 0)
+
+
+def test_weights_of_zero_and_class_weights():
+    X, y = CANCER
+    kept = np.arange(len(y)) % 50 > 0
+    absent = O2BClassifier(random_state=0).fit(X[kept], y[kept])
+    zero = O2BClassifier(random_state=0).fit(np.where(kept[:, None], X, 1e9), y, sample_weight=kept)
+    np.testing.assert_array_equal(zero.coef_, absent.coef_)
+    ours = O2BClassifier("log_loss", class_weight="balanced", random_state=0).fit(X, y)
+    peer = logistic(1 / (ours.alpha * len(y)), class_weight="balanced").fit(X, y)
+    assert_certified(ours, peer, X, y, 1 / np.bincount(y)[y])
+    np.testing.assert_allclose(ours.predict_proba(X), peer.predict_proba(X), atol=0.25)
+
+
+def test_warm_start_and_verbose(capsys):
+    model = O2BClassifier("log_loss", warm_start=True, verbose=1, random_state=0).fit(*CANCER)
+    assert model.n_iter_ > 3
+    assert f"epoch {model.n_iter_}:" in capsys.readouterr().out
+    assert model.fit(*CANCER).n_iter_ <= 2
+
+
+def test_constant_targets_and_columns():
+    model = O2BRegressor().fit(np.c_[DIABETES[0][:, :9], np.full(442, 7.0)], np.full(442, 3.0))
+    assert (model.gap_, model.intercept_[0], abs(model.coef_).max()) == (0, 3, 0)
+
+
+def text_like(rows=600, columns=200_000):
+    rng = np.random.default_rng(0)
+    lengths = np.minimum(rng.lognormal(2, 1, rows).astype(int), 300)
+    places = np.repeat(np.arange(rows), lengths), (columns * rng.random(lengths.sum()) ** 8).astype(np.int32)
+    X = scipy.sparse.csr_array((rng.random(lengths.sum()), places), shape=(rows, columns))
+    return X, 150 + X @ rng.normal(size=columns)
+
+
+def test_wide_sparse_data_stays_sparse_and_matches_dense():
+    X, y = text_like()
+    ours = O2BRegressor(alpha=ALPHA, random_state=0).fit(X, y)
+    tracemalloc.start()
+    ours.fit(X, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * np.prod(X.shape) / 50
+    assert_certified(ours, peers.Ridge(ALPHA * len(y), tol=1e-12).fit(X, y), X, y)
+    dense = O2BRegressor(alpha=ALPHA, random_state=0).fit(X[:, np.unique(X.indices)].toarray(), y)
+    assert abs(dense.objective_ - ours.objective_) <= max(dense.gap_, ours.gap_)
+
+
+def test_a_method_of_ones_own():
+    X, y = text_like()
+    method = o2b.schedule_free(o2b.learners.AdaGrad(0.1), o2b.weights.Polynomial(3), average_only=True)
+    for data in (DIABETES[0], scale(DIABETES[1])), (X, y):
+        ours = O2BRegressor(alpha=ALPHA, method=method, random_state=0).fit(*data)
+        assert_certified(ours, peers.Ridge(ALPHA * len(data[1]), tol=1e-12).fit(*data), *data)
+    with pytest.raises(ValueError, match="per-coordinate"):
+        O2BRegressor(method=o2b.classic(o2b.learners.AdaGradNorm())).fit(X, y)

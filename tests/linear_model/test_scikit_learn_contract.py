@@ -1,0 +1,72 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import matplotlib
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from sklearn.datasets import load_breast_cancer
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import o2bjax as o2b
+from o2bjax.linear_model import O2BClassifier, O2BRegressor
+
+X, y = load_breast_cancer(return_X_y=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("estimator", [O2BClassifier(), O2BRegressor()], ids=["classifier", "regressor"])
+def test_check_estimator(estimator):
+    results = check_estimator(estimator, on_fail=None)
+    assert {result["check_name"]: result["exception"] for result in results if result["status"] == "failed"} == {}
+
+
+def test_grid_search_compiles_once(compilations):
+    search = GridSearchCV(make_pipeline(StandardScaler(), O2BClassifier()), {"o2bclassifier__alpha": [1e-3, 0.1, 1]})
+    assert search.set_params(refit=False).fit(X, y).best_score_ > 0.96
+    assert len(compilations) <= 1
+
+
+def test_every_kind_of_input_gives_the_same_model():
+    single = X.astype(np.float32).astype(np.float64)
+    expected = O2BClassifier(random_state=0).fit(single, y)
+    for same in (pd.DataFrame(single), scipy.sparse.coo_matrix(single), jnp.asarray(single)):
+        model = O2BClassifier(random_state=0).fit(same, y)
+        assert abs(model.objective_ - expected.objective_) <= max(model.gap_, expected.gap_)
+
+
+def test_text_labels_pickling_and_plotting():
+    matplotlib.use("agg")
+    names = np.array(["malignant", "benign"])[y]
+    model = pickle.loads(pickle.dumps(O2BClassifier(random_state=0).fit(X, names)))
+    assert (model.predict(X) == names).mean() > 0.95
+    np.testing.assert_allclose(model.decision_function(X), (X @ model.coef_.T + model.intercept_)[:, 0])
+    assert not hasattr(model, "predict_proba")
+    np.testing.assert_array_equal(model.plot_history().lines[1].get_ydata(), model.history_["gap"])
+    assert not jax.config.jax_enable_x64
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: O2BClassifier().fit(X * np.nan, y), "NaN"),
+        (lambda: O2BRegressor().fit(X, y + np.inf), "infinity"),
+        (lambda: O2BClassifier().fit(X, 0 * y), "two classes"),
+        (lambda: O2BClassifier().fit(X, y, sample_weight=y), "two classes"),
+        (lambda: O2BClassifier().fit(X, y, sample_weight=y - 0.5), "Negative"),
+        (lambda: O2BClassifier().fit(X, y).predict(X[:, :5]), "5 features"),
+        (lambda: O2BClassifier(alpha=-1).fit(X, y), "alpha"),
+        (lambda: O2BClassifier(loss="hinj").fit(X, y), "loss"),
+        (lambda: O2BClassifier().partial_fit(X, y), "classes"),
+        (lambda: O2BClassifier().partial_fit(X, y, classes=[1, 2]), "not among"),
+        (lambda: O2BClassifier(method=o2b.classic(o2b.learners.OGD(1, o2b.domains.Ball()))).fit(X, y), "domain"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
