@@ -13,7 +13,7 @@ from tqdm import tqdm
 import o2bjax as o2b
 
 ROWS, FEATURES = 10_000, 54
-TRIAL_STEPS, SECONDS = 200_000, 1.3
+SHORT, LONG = 10_000, 12_000_000
 
 rng = np.random.default_rng(0)
 X = jnp.asarray(rng.normal(size=(ROWS, FEATURES)) / np.sqrt(FEATURES), jnp.float32)
@@ -29,33 +29,28 @@ def objective(w):
     return jnp.maximum(0, 1 - y * (X @ w)).mean()
 
 
-def compare(name, bare, options):
+def compare(name, bare, options, steps, repeats):
     problem = loss, jnp.zeros(FEATURES), (X, y), o2b.classic(o2b.learners.OGD(0.01, o2b.domains.Ball(10.0)))
 
-    def driven(steps):
+    def driven():
         with tempfile.TemporaryDirectory() as folder, tqdm(total=steps, file=io.StringIO()) as bar:
             return o2b.drive(*problem, steps=steps, progress=bar, checkpoint=Path(folder, "run"), **options)
 
-    def seconds(steps, repeats):
-        return race({"bare": lambda: bare(*problem, steps=steps, **options), "driven": lambda: driven(steps)}, repeats)
-
-    short = seconds(TRIAL_STEPS, 5)
-    steps = int(TRIAL_STEPS * SECONDS / short["bare"])
-    long = seconds(steps, 3)
-    fixed, overhead = short["driven"] - short["bare"], long["driven"] / long["bare"] - 1
-    return [name, f"{fixed * 1e3:.0f}", f"{long['bare']:.2f}", f"{long['driven']:.2f}", f"{overhead:+.1%}"]
+    seconds = race({"bare": lambda: bare(*problem, steps=steps, **options), "driven": driven}, repeats)
+    added = seconds["driven"] - seconds["bare"]
+    times = [f"{value * 1e3:,.0f}" for value in (seconds["bare"], seconds["driven"], added)]
+    return [name, f"{steps:,}", *times, f"{added / seconds['bare']:+.1%}" if steps == LONG else "–"]
 
 
 if __name__ == "__main__":
-    key = jax.random.key(0)
-    watched = {"key": key, "sampling": "shuffle", "record": objective, "certificate": o2b.certificates.LowerModel()}
+    one = {"key": jax.random.key(0)}
+    watched = one | {"sampling": "shuffle", "record": objective, "certificate": o2b.certificates.LowerModel()}
+    # Short runs show the cost of starting and ending, which a long run's own variation would hide.
     rows = [
-        compare("one run", o2b.minimize, {"key": key}),
-        compare("with 16 records and a certificate", o2b.minimize, watched),
-        compare("a sweep of 8 seeds", o2b.sweep, {"seeds": 8}),
+        compare("one run", o2b.minimize, one, LONG, 5),
+        compare("one run", o2b.minimize, one, SHORT, 15),
+        compare("16 records and a certificate", o2b.minimize, watched, SHORT, 15),
+        compare("a sweep of 8 seeds", o2b.sweep, {"seeds": 8}, SHORT, 15),
     ]
-    publish(
-        "driver",
-        ["with a bar and a checkpoint", "added to a short run (ms)", "long run, bare (s)", "`drive` (s)", "overhead"],
-        rows,
-    )
+    header = ["with a bar and a checkpoint", "steps", "bare (ms)", "`drive` (ms)", "added (ms)", "overhead"]
+    publish("driver", header, rows)

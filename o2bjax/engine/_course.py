@@ -1,6 +1,6 @@
 """A run cut into chunks. Every chunk is a call of the unbroken run's own program, so no bit can differ."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
