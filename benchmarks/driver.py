@@ -13,7 +13,7 @@ from tqdm import tqdm
 import o2bjax as o2b
 
 ROWS, FEATURES = 10_000, 54
-SHORT, LONG = 10_000, 12_000_000
+SHORT, LONG = 10_000, 25_000_000
 
 rng = np.random.default_rng(0)
 X = jnp.asarray(rng.normal(size=(ROWS, FEATURES)) / np.sqrt(FEATURES), jnp.float32)
