@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 import jax.extend.core
+import jax.numpy as jnp
+from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from o2bjax._settings import PyTree
@@ -21,8 +23,8 @@ _KERNEL_PRIMITIVES = frozenset(
     scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice split sqrt square squeeze
     platform_index stack stop_gradient sub tanh transpose unstack while xor""".split()  # noqa: SIM905
 )
-# Past this many elements in one operation, threads and matrix libraries beat a single kernel.
-_LARGEST_KERNEL_OPERATION = 1 << 14
+# Past this many elements in one operation, XLA may call a library.
+_LARGEST_KERNEL_OPERATION = 4095
 
 
 def hoist_closure(function: Callable[..., PyTree], *examples: PyTree) -> tuple[Callable[..., PyTree], list[Any]]:
@@ -37,23 +39,30 @@ def hoist_closure(function: Callable[..., PyTree], *examples: PyTree) -> tuple[C
 
 
 def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """`loop` with the same results, but without a dispatch for every operation of every step.
+    """`loop(carry, low, high, captured)` with the same results, but without a dispatch for every operation.
 
-    `loop` must capture no traced value. From jax 0.12 on, XLA does this by itself.
+    `loop` must capture no traced value, and `low` is never negative. From jax 0.12 on, XLA does this by itself.
     """
     if jax.__version_info__ >= (0, 12):
         return loop
 
+    @jax.jit
+    def kernel(carry: PyTree, low: Array, high: Array, captured: PyTree) -> PyTree:
+        # XLA aborts on a kernel with an argument that it has optimised away, so each gets an opaque use.
+        leaves = [leaf for leaf in jax.tree.leaves((carry, captured)) if leaf.size]
+        leaves = [jax.random.key_data(a) if jnp.issubdtype(a.dtype, jax.dtypes.prng_key) else a for a in leaves]
+        never = sum((leaf[(0,) * leaf.ndim] == 0).astype(high.dtype) for leaf in leaves)
+        return loop(carry, low, jnp.where(low < 0, never, high), captured)
+
+    def hinted(*arguments: PyTree) -> PyTree:
+        return set_xla_metadata(kernel(*arguments), xla_cpu_small_call="true", inlineable="false")
+
     @jax.custom_batching.custom_vmap
     def tuned(*arguments: PyTree) -> PyTree:
-        compiled = jax.jit(loop)
-        if not all(map(_fits_in_kernel, _equations(compiled.trace(*arguments).jaxpr.jaxpr))):
-            return compiled(*arguments)
-
-        def hinted(*arguments: PyTree) -> PyTree:
-            return set_xla_metadata(compiled(*arguments), xla_cpu_small_call="true", inlineable="false")
-
-        return jax.lax.platform_dependent(*arguments, cpu=hinted, default=compiled)
+        plain = jax.jit(loop)
+        if not all(map(_fits_in_kernel, _equations(plain.trace(*arguments).jaxpr.jaxpr))):
+            return plain(*arguments)
+        return jax.lax.platform_dependent(*arguments, cpu=hinted, default=plain)
 
     @tuned.def_vmap
     def batched(size: int, is_batched: list[PyTree], *arguments: PyTree) -> tuple[PyTree, PyTree]:
@@ -78,8 +87,14 @@ def _fits_in_kernel(equation: Any) -> bool:
         return False
     if name in ("dynamic_update_slice", "while", "jit", "cond", "scan", "closed_call"):
         return True
+    operands = [variable.aval for variable in equation.invars]
     work = max((output.aval.size for output in equation.outvars), default=0)
     if name == "dot_general":
-        (contracted, _), _ = equation.params["dimension_numbers"]
-        work *= math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
+        contracted, batched = equation.params["dimension_numbers"]
+        depth, count = (math.prod(operands[0].shape[axis] for axis in axes[0]) for axes in (contracted, batched))
+        if depth > 1 and all(operand.size > depth * count for operand in operands):
+            return False  # a product of two matrices, however small, becomes a library call
+        work *= depth
+    elif name.startswith(("reduce_", "arg")):
+        work = operands[0].size
     return work <= _LARGEST_KERNEL_OPERATION

@@ -12,6 +12,13 @@ def _words(key: Array, counters: Array) -> Array:
     return jax.random.key_data(jnp.vectorize(lambda counter: jax.random.fold_in(key, counter))(counters))[..., :2]
 
 
+def _top_word(a: Array, b: Array) -> Array:
+    """`lax.mulhi` of 32-bit words, which jax 0.10.2 cannot compile for several devices."""
+    (a1, a0), (b1, b0) = (a >> 16, a & 0xFFFF), (b >> 16, b & 0xFFFF)
+    middle = a1 * b0 + (a0 * b0 >> 16)
+    return a1 * b1 + (middle >> 16) + ((a0 * b1 + (middle & 0xFFFF)) >> 16)
+
+
 def independent_rows(key: Array, steps: Array, batch_size: int, rows: int) -> Array:
     """Uniform row numbers of shape `(len(steps), batch_size)`."""
     if batch_size == 1:
@@ -21,7 +28,7 @@ def independent_rows(key: Array, steps: Array, batch_size: int, rows: int) -> Ar
     # The top word of a 64-bit fraction times `rows`. A 32-bit remainder would favour some rows of a large table.
     high, low, count = words[..., 0], words[..., 1], jnp.uint32(rows)
     middle = high * count
-    return (jax.lax.mulhi(high, count) + (middle + jax.lax.mulhi(low, count) < middle)).astype(jnp.int32)
+    return (_top_word(high, count) + (middle + _top_word(low, count) < middle)).astype(jnp.int32)
 
 
 def first_position(steps: Array, batch_size: int, rows: int) -> tuple[Array, Array]:

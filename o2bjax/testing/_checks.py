@@ -87,7 +87,7 @@ def _rebuilt(node: Any) -> Any:
     """`node` with all the settings inside it passed through their constructors again."""
     if not isinstance(node, Settings):
         return node
-    fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}  # type: ignore[arg-type]
+    fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node) if field.init}  # type: ignore[arg-type]
     return node.replace(**jax.tree.map(_rebuilt, fields, is_leaf=lambda inner: isinstance(inner, Settings)))
 
 
