@@ -1,0 +1,111 @@
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.linear_model import LogisticRegression
+
+from o2bjax import models
+from o2bjax.cli import main
+from o2bjax.datasets import read
+
+FROZEN = Path(__file__).with_name("model-v1.safetensors")
+rng = np.random.default_rng(0)
+SIZES, COLOURS = rng.normal(500, 100, 60).round(1), rng.choice(["red", "blue"], 60)
+SCORES = (SIZES - 500) / 50 + 2 * (COLOURS == "red") - 1 + rng.normal(size=60)
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write_table(labels):
+    rows = (f"{label},{size},{colour}\n" for label, size, colour in zip(labels, SIZES, COLOURS, strict=True))
+    Path("train.csv").write_text("outcome,size,colour\n" + "".join(rows))
+
+
+def predictions(model="m", file="train.csv"):
+    assert main(["predict", str(model), file, "--out", "p.csv"]) == 0
+    with open("p.csv", newline="") as table:
+        return list(csv.DictReader(table))
+
+
+def fit(*flags):
+    return main(["fit", "train.csv", "--label", "outcome", "--out", "m", *flags])
+
+
+def test_classes_and_probabilities_with_columns_matched_by_name(capsys):
+    write_table(np.where(SCORES > 0, "=sold", "kept"))
+    assert fit("--test", "train.csv", "--tol", "1e-7") == 0
+    printed = capsys.readouterr().out
+    assert all(words in printed for words in ("Task: classification", "epoch 1", "certified gap", "Test accuracy"))
+    Path("new.csv").write_text("COLOUR;Size\nred;700,5\nblue;300,5\n")
+    rows = predictions(file="new.csv")
+    assert [row["prediction"] for row in rows] == ["'=sold", "kept"]
+    data = read("train.csv", label="outcome")
+    peer = LogisticRegression(C=1e4 / 60, solver="newton-cholesky", tol=1e-10).fit(data.X, data.y)
+    ours = [float(row["probability_kept"]) for row in predictions()]
+    np.testing.assert_allclose(ours, peer.predict_proba(data.X)[:, 1], atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("labels", "flags", "task", "seen"),
+    [
+        (np.where(SCORES > 0, "0.5", "1.50"), [], "classification", {"0.5", "1.50"}),
+        (np.digitize(SCORES, [-1, 1]), [], "classification", {"0", "1", "2"}),
+        (np.digitize(SCORES, [-1, 1]), ["--task", "regression"], "regression", None),
+        (SCORES, [], "regression", None),
+    ],
+)
+def test_the_task_follows_the_labels_unless_a_flag_says_otherwise(labels, flags, task, seen, capsys):
+    write_table(labels)
+    assert fit(*flags) == 0
+    assert f"Task: {task}" in capsys.readouterr().out
+    predicted = [row["prediction"] for row in predictions()]
+    assert set(predicted) == seen if seen else np.corrcoef(np.array(predicted, float), SCORES)[0, 1] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--task", "regression"], "needs numbers"),
+        (["--task", "regression", "--loss", "hinge"], "is for classification"),
+        (["--out", "train.csv"], "overwrite"),
+        (["--out", "nowhere/m"], "folder"),
+        (["--alpha", "-1"], "alpha"),
+        (["--test", "absent.csv"], "absent.csv"),
+    ],
+)
+def test_mistakes_are_named_and_write_nothing(flags, named, capsys):
+    write_table(np.where(SCORES > 0, "yes", "no"))
+    assert fit(*flags) == 1
+    assert named in capsys.readouterr().err
+    assert [path.name for path in Path().iterdir()] == ["train.csv"]
+
+
+def test_the_frozen_model_opens_whole():
+    model = models.load(FROZEN)
+    assert model.schema.feature_names == ["size", "colour=blue", "colour=red"]
+    assert (model.estimator.alpha, model.estimator.classes_.tolist()) == (0.1, ["no", "yes"])
+    Path("new.csv").write_text("size,colour\n1,blue\n9,red\n")
+    rows = predictions(FROZEN, "new.csv")
+    assert [row["prediction"] for row in rows] == ["no", "yes"]
+    assert float(rows[1]["probability_yes"]) == pytest.approx(0.9955201, abs=1e-6)
+    model.save("again")
+    np.testing.assert_array_equal(models.load("again").estimator.coef_, model.estimator.coef_)
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        (lambda content: content[:-9], "truncated"),
+        (lambda content: b"size,colour\n", "not an o2bjax model"),
+        (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
+        (lambda content: content.replace(b'"version":"1"', b'"version":"7"'), "version 7"),
+    ],
+)
+def test_a_damaged_model_is_named(damage, named):
+    Path("m").write_bytes(damage(FROZEN.read_bytes()))
+    with pytest.raises(models.ModelError, match=named):
+        models.load("m")

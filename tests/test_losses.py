@@ -1,0 +1,40 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+
+from o2bjax import losses
+
+CASES = [
+    (losses.Hinge(), lambda m, y: np.maximum(1 - y * m, 0)),
+    (losses.SquaredHinge(), lambda m, y: np.maximum(1 - y * m, 0) ** 2),
+    (losses.Logistic(), lambda m, y: np.log1p(np.exp(-y * m))),
+    (losses.Squared(), lambda m, y: (m - y) ** 2 / 2),
+    (losses.Huber(0.7), lambda m, y: scipy.special.huber(0.7, m - y)),
+    (losses.EpsilonInsensitive(0.3), lambda m, y: np.maximum(abs(m - y) - 0.3, 0)),
+    (losses.Quantile(0.8), lambda m, y: np.maximum(0.8 * (y - m), 0.2 * (m - y))),
+]
+rng = np.random.default_rng(0)
+SCORES, LABELS = 2 * rng.normal(size=200), rng.choice([-1.0, 1.0], 200)
+
+
+@pytest.mark.parametrize(("loss", "formula"), CASES, ids=[type(loss).__name__ for loss, _ in CASES])
+def test_value_derivative_and_conjugate(loss, formula):
+    values, slopes = formula(SCORES, LABELS), loss.derivative(SCORES, LABELS)
+    np.testing.assert_allclose(loss.value(SCORES, LABELS), values, atol=1e-12)
+    np.testing.assert_allclose(slopes, (formula(SCORES + 1e-7, LABELS) - values) / 1e-7, atol=1e-5)
+    np.testing.assert_allclose(values + loss.conjugate(slopes, LABELS), slopes * SCORES, atol=1e-12)
+    np.testing.assert_allclose(loss.damped_derivative(SCORES, LABELS, slopes, 3.0), slopes, atol=1e-9)
+    traced = jax.jit(jax.vmap(jax.grad(lambda m, y: loss({"w": m}, ({"w": 1.0}, y)))))(SCORES, LABELS)
+    np.testing.assert_allclose(traced, slopes, atol=1e-5)
+
+
+def test_conjugate_is_infinite_outside_the_slopes():
+    assert losses.Hinge().conjugate(np.array(0.5), np.array(1.0)) == np.inf
+
+
+@pytest.mark.parametrize("loss", [losses.Hinge(), losses.Logistic()], ids=repr)
+def test_label_zero_is_the_negative_class(loss):
+    assert jax.grad(loss)(0.0, (1.0, 0)) == jax.grad(loss)(0.0, (1.0, -1.0)) > 0
+    assert jnp.isnan(loss(0.0, (1.0, jnp.nan)))
