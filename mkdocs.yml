@@ -1,0 +1,39 @@
+site_name: o2bjax
+site_description: Stochastic optimisation in JAX by online-to-batch conversion
+
+theme:
+  name: readthedocs
+
+nav:
+  - Home: index.md
+  - Concepts and guarantees: guarantees.md
+  - Choosing a method: choosing-a-method.md
+  - Running a method: running.md
+  - Training networks with Optax: optax.md
+  - Linear models: linear-models.md
+  - Command line: command-line.md
+  - Data files: data-files.md
+  - Long runs and streams: long-runs.md
+  - Several devices and hosts: distributed.md
+  - Stored formats: stored-formats.md
+  - Benchmarks: benchmarks.md
+  - Architecture: architecture.md
+  - API reference: api.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            filters: public
+            members_order: [__all__, source]
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
