@@ -25,7 +25,7 @@ from o2bjax.linear_model._sparse_updates import Coordinates, Table, require_spar
 from o2bjax.losses import Loss
 from o2bjax.weights import Polynomial
 
-_STEP_SIZE = 0.5
+_STEP_SIZE = 1.5
 _SETTLED_SIGN = 0.7  # under an L1 penalty, a coefficient that keeps its sign less than this is reported as 0
 
 
@@ -122,9 +122,9 @@ class Stream:
 
     method: Method
     leaves: list[np.ndarray]
-    target_sums: np.ndarray
-    """The weights, the weighted targets and their weighted deviations, each added up."""
-    fixed_unit: float | None
+    sums: np.ndarray
+    """Weighted sums over the rows of 1, the length, the target and the target's deviation."""
+    score_scale: float | None
 
     @classmethod
     def start(cls, model: np.ndarray, method: Method | None, experience: Experience | None) -> "Stream":
@@ -139,27 +139,30 @@ class Stream:
             root = zeros + experience.slope_scale * experience.rows**0.5
             state = state._replace(learner=state.learner._replace(root=root))
         leaves = jax.device_get(jax.tree.leaves(Table.pack(state, columns)))
-        return cls(own, leaves, np.zeros(3), None if experience is None else experience.score_scale)
+        return cls(own, leaves, np.zeros(4), None if experience is None else experience.score_scale)
 
-    def _standardise(self, problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's center and unit for the targets, from the rows up to it, and the sums after the last."""
-        targets, weights = problem.targets[:, 0], problem.weights[:, 0]
-        if problem.classifies or self.fixed_unit:
-            return np.zeros(len(targets)), np.full(len(targets), self.fixed_unit or 1.0), self.target_sums
+    def _standardise(self, problem: Problem, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each row's center and unit for the scores, from the rows up to it, and the sums after the last."""
+        targets, weights = problem.targets[:, 0], problem.weights.max(axis=1) + 1e-300
 
-        def running(k: int, terms: np.ndarray) -> np.ndarray:
-            return np.cumsum(np.append(self.target_sums[k], terms))[1:]
+        def running(k: int, terms: np.ndarray | float) -> np.ndarray:
+            sums[k] = (partial := np.cumsum(np.append(sums[k], weights * terms)))[-1]
+            return partial[1:]
 
-        total, weighted = running(0, weights), running(1, weights * targets)
-        center = weighted / total * problem.fit_intercept
-        deviations = running(2, weights * np.abs(targets - center))
-        return center, deviations / total, np.array([total[-1], weighted[-1], deviations[-1]])
+        sums = self.sums.copy()
+        total = running(0, 1.0)
+        # Every entry of a row takes a step, so long rows need short steps.
+        unit = np.maximum(running(1, lengths) / total, 1) ** -0.5
+        if problem.classifies or self.score_scale:
+            return np.zeros(len(targets)), unit * (self.score_scale or 1), sums
+        center = running(2, targets) / total * problem.fit_intercept
+        return center, unit * running(3, np.abs(targets - center)) / total, sums
 
     def learn(self, problem: Problem) -> np.ndarray:
         """Takes a step on each row, and returns the model. The rows' weights are used as they are."""
         X = with_intercept_column(as_csr(problem.X).copy(), problem.fit_intercept)
         X.eliminate_zeros()
-        center, unit, target_sums = self._standardise(problem)
+        center, unit, sums = self._standardise(problem, np.diff(X.indptr))
         count, piece = X.shape[0], _power_of_two(max(X.nnz / X.shape[0], 16))
         per_row = problem.targets - center[:, None], problem.weights, unit
         ends = X.indptr.astype(np.int32)
@@ -169,7 +172,7 @@ class Stream:
         table, average, columns = jax.device_get(_learn(chunk, self.method, self._table(problem), count))
         if not np.isfinite(average).all():
             raise FloatingPointError("partial_fit met a value too large for float32; the model is unchanged")
-        self.leaves, self.target_sums = jax.tree.leaves(table), target_sums
+        self.leaves, self.sums = jax.tree.leaves(table), sums
         model = columns.base + unit[-1] * average.astype(np.float64) / np.where(columns.largest, columns.largest, 1)
         if problem.l1:
             model[:-1] *= np.abs(columns.sign[:-1]) >= _SETTLED_SIGN
