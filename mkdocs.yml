@@ -20,6 +20,8 @@ nav:
   - Architecture: architecture.md
   - API reference: api.md
 
+exclude_docs: signatures.py
+
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -31,6 +33,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/signatures.py]
             heading_level: 3
             filters: public
             members_order: [__all__, source]

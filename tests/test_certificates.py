@@ -1,5 +1,6 @@
 """Certificates cover the true gap as often as they claim. Optima come from SciPy or in closed form."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -87,3 +88,23 @@ def test_exact_gradients_make_every_certificate_certain():
 def test_what_the_theory_does_not_cover_is_refused(certificate, options, named):
     with pytest.raises(ValueError, match=named):
         sweep(certificate, **options)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"sampling": "iid"},
+        {"batch_size": 2},
+        {"certificate": LowerModel(0.5)},
+        {"certificate": None},
+        {"key": jax.random.key(1)},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_resuming_cannot_change_what_a_certificate_relies_on(change):
+    options = {"steps": 30, "key": jax.random.key(0), "sampling": "shuffle", "certificate": LowerModel(0.1)}
+    problem = lambda x, row: (x - row) ** 2, 0.0, Y, METHOD
+    first = o2b.minimize(*problem, **options)
+    assert o2b.minimize(*problem, **options, resume=first).certificate.holds == "always"
+    with pytest.raises(ValueError, match="certificate"):
+        o2b.minimize(*problem, **options | change, resume=first)

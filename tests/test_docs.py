@@ -16,7 +16,7 @@ import o2bjax
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-MODULES = ["certificates", "datasets", "domains", "learners", "linear_model", "losses", "testing", "weights"]
+MODULES = ["certificates", "datasets", "domains", "learners", "linear_model", "losses", "models", "testing", "weights"]
 FENCE = re.compile(r"^```(?P<language>\w*)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
 
 

@@ -176,7 +176,9 @@ class HighProbability(Monitor):
         if isinstance(weights, Uniform | Suffix):
             return 1.0
         if self.horizon is None:
-            raise ValueError(f"HighProbability must know the largest weight of {weights} beforehand: pass horizon=")
+            raise ValueError(
+                f"HighProbability must know the largest {type(weights).__name__} weight beforehand: pass horizon="
+            )
         return jnp.maximum(weights(1), weights(self.horizon))
 
     def _terms(self, method: Method, x0: PyTree, round_: Round) -> PyTree:

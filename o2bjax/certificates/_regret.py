@@ -15,14 +15,14 @@ class Regret(NamedTuple):
     """The regret of a run against one comparator u.
 
     Attributes:
-        value: The linearised regret `Σ α_t ⟨g_t, x_t − u⟩` at the learner's iterates x_t.
-        total_weight: `Σ α_t`. In expectation, `value / total_weight` bounds `F(average) − F(u)`.
+        linearised: The linearised regret `Σ α_t ⟨g_t, x_t − u⟩` at the learner's iterates x_t.
+        total_weight: `Σ α_t`. In expectation, `linearised / total_weight` bounds `F(average) − F(u)`.
         comparator: u.
         bound: The learner's bound on `bounded`, or None if it has none for this run.
-        bounded: What that bound controls. It is `value` unless the learner's documentation says otherwise.
+        bounded: What that bound controls. It is `linearised` unless the learner's documentation says otherwise.
     """
 
-    value: Array
+    linearised: Array
     total_weight: Array
     comparator: PyTree
     bound: Array | None

@@ -87,8 +87,10 @@ class Interpolated(Method):
 
     def _advance(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
         grad = computed_first(grad)
-        # Adding 0 × grad marks the average with a non-finite gradient that a projection would hide.
-        played = nx.add_scaled(nx.widen(self.learner.iterate(state.learner)), 0.0, grad)
+        played = nx.widen(self.learner.iterate(state.learner))
+        if self.learner._hides_non_finite:
+            # Adding 0 × grad marks the average with a non-finite gradient, which a projection would erase.
+            played = nx.add_scaled(played, 0.0, grad)
         average = state.average.add(played, self._average_weight(state))
         learner_state, grad, weight = self._feedback(state, grad)
         average, learner_state = computed_first((average, learner_state))

@@ -130,7 +130,7 @@ def drive(
         warnings.warn(remark, RuntimeWarning, stacklevel=2)
     if seeds is not None:
         warn_of_failed_runs(result, seed_numbers(seeds))
-    return result
+    return run.stamp(result)
 
 
 def _refuse_for_iterator(

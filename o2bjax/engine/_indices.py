@@ -7,9 +7,19 @@ import jax.numpy as jnp
 from jax import Array
 
 
-def _words(key: Array, counters: Array) -> Array:
-    """Two random 32-bit words for each counter."""
-    return jax.random.key_data(jnp.vectorize(lambda counter: jax.random.fold_in(key, counter))(counters))[..., :2]
+def _scramble(word: Array) -> Array:
+    """The finaliser of MurmurHash3 (Appleby 2011)."""
+    word = (word ^ (word >> 16)) * jnp.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * jnp.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
+
+
+def _random_words(salt: Array, steps: Array, slots: Array) -> Array:
+    """A random word for each step and slot. A JAX key for each would cost a fifth of a small step."""
+    steps = steps.astype(jnp.uint32)
+    # One chain alone would be a permutation of the steps, and so would never repeat a word.
+    first, second = (_scramble(_scramble(steps ^ salt[i]) + salt[i + 1]) for i in (0, 2))
+    return _scramble(_scramble(first + slots) ^ second)
 
 
 def _top_word(a: Array, b: Array) -> Array:
@@ -21,12 +31,10 @@ def _top_word(a: Array, b: Array) -> Array:
 
 def independent_rows(key: Array, steps: Array, batch_size: int, rows: int) -> Array:
     """Uniform row numbers of shape `(len(steps), batch_size)`."""
-    if batch_size == 1:
-        words = _words(key, steps[:, None])
-    else:
-        words = jax.vmap(lambda step: _words(jax.random.fold_in(key, step), jnp.arange(batch_size)))(steps)
+    salt, slots = jax.random.bits(key, (4,), jnp.uint32), 2 * jnp.arange(batch_size, dtype=jnp.uint32)
+    high, low = (_random_words(salt, steps[:, None], slots + half) for half in (0, 1))
     # The top word of a 64-bit fraction times `rows`. A 32-bit remainder would favour some rows of a large table.
-    high, low, count = words[..., 0], words[..., 1], jnp.uint32(rows)
+    count = jnp.uint32(rows)
     middle = high * count
     return (_top_word(high, count) + (middle + _top_word(low, count) < middle)).astype(jnp.int32)
 
@@ -52,13 +60,6 @@ def positions(steps: Array, batch_size: int, rows: int) -> tuple[Array, Array]:
     epoch, place = first_position(steps, batch_size, rows)
     places = place[..., None] + jnp.arange(batch_size, dtype=jnp.uint32)
     return epoch[..., None] + places // rows, places % rows
-
-
-def _scramble(word: Array) -> Array:
-    """The finaliser of MurmurHash3 (Appleby 2011)."""
-    word = (word ^ (word >> 16)) * jnp.uint32(0x85EBCA6B)
-    word = (word ^ (word >> 13)) * jnp.uint32(0xC2B2AE35)
-    return word ^ (word >> 16)
 
 
 def shuffled_rows(key: Array, epoch: Array, place: Array, rows: int) -> Array:

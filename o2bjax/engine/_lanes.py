@@ -12,13 +12,13 @@ from jax import Array
 
 _LANES = 16
 _MOST_SLICES = 64
-# Shorter vectors gain nothing, and longer ones are bound by memory.
-_LENGTHS = range(2 * _LANES + 1, 1 << 14)
+_LENGTHS = range(4, 1 << 14)  # longer vectors are bound by memory
 
 
 def _fold(combine: Callable[[Array, Array], Array], neutral: float, vector: Array) -> Array:
     """Combines equal slices of `vector` pairwise, which leaves a short vector with the same reduction."""
-    lanes = _LANES * -(-len(vector) // (_LANES * _MOST_SLICES))
+    # XLA does not vectorise a short loop, but a tree of additions still waits less than a chain.
+    lanes = 1 if len(vector) <= 2 * _LANES else _LANES * -(-len(vector) // (_LANES * _MOST_SLICES))
     whole, rest = divmod(len(vector), lanes)
     parts = [jax.lax.slice_in_dim(vector, i * lanes, (i + 1) * lanes) for i in range(whole)]
     if rest:

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from o2bjax._settings import PyTree
+from o2bjax._settings import PyTree, is_traced
 from o2bjax.conversions import Method
 from o2bjax.engine._job import Job
 from o2bjax.engine._objective import LossFunction
@@ -90,6 +91,8 @@ def one_run(
         progress = job.begin(method, x0, key_data)
     elif resume.step.ndim:
         raise ValueError("resume holds several runs; pass it to sweep")
+    elif key is not None and resume._premises and _reshuffles(source, key_data, resume.progress.key_data):
+        raise ValueError("a new key would reshuffle an unfinished pass and void the certificate; leave key= out")
     else:
         progress = resume.progress if key is None else resume.progress._replace(key_data=key_data)
 
@@ -97,6 +100,11 @@ def one_run(
         return job.advance(method, source.beside(progress), *span)
 
     return Run(advance, job, progress, start, offsets)
+
+
+def _reshuffles(source: Source, key_data: Array, earlier: Array) -> bool:
+    shuffled = source.regime == "epochs" and source.needs_key
+    return shuffled and not is_traced((key_data, earlier)) and not np.array_equal(key_data, earlier)
 
 
 def _unwrap(key: Array | None) -> tuple[Array, Any]:

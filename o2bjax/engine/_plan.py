@@ -12,7 +12,7 @@ from o2bjax.certificates._regret import RegretMonitor
 from o2bjax.conversions import Method
 from o2bjax.engine._job import Job, is_monitor
 from o2bjax.engine._objective import LossFunction, SampledObjective
-from o2bjax.engine._result import Progress, Result
+from o2bjax.engine._result import Premises, Progress, Result
 from o2bjax.engine._scan import under_transformation
 from o2bjax.engine._sources import Source
 
@@ -38,7 +38,22 @@ class Run(NamedTuple):
     offsets: np.ndarray
 
     def finish(self) -> Any:
-        return self.advance(self.job, self.progress, self.start, self.offsets, np.ones(len(self.offsets), bool))
+        wanted = np.ones(len(self.offsets), bool)
+        return self.stamp(self.advance(self.job, self.progress, self.start, self.offsets, wanted))
+
+    def stamp(self, result: Result) -> Any:
+        """Notes on `result` what a run that resumes from it must keep."""
+        return result.replace(_premises=_premises(self.job.source, self.job.monitors[1]))
+
+
+def _premises(source: Source, certificate: PyTree) -> Premises | None:
+    if certificate is None:
+        return None
+    kinds = tuple(type(monitor).__name__ for monitor in jax.tree.leaves(certificate, is_monitor))
+    # Independent batches may change their size. Passes are counted in steps, so theirs may not.
+    passes = [getattr(source, name, None) for name in ("sampling", "count", "batch_size") if source.regime == "epochs"]
+    numbers = None if is_traced(certificate) else tuple(np.asarray(n).tobytes() for n in jax.tree.leaves(certificate))
+    return Premises((kinds, source.regime, *passes), numbers)
 
 
 def log_spaced(steps: int, count: int) -> np.ndarray:
@@ -89,6 +104,9 @@ def plan(
 
     count_type = jax.dtypes.canonicalize_dtype(int)
     start = np.zeros((), count_type) if resume is None else _resumed_step(resume, monitors)
+    earlier, premises = None if resume is None else resume._premises, _premises(source, certificate)
+    if earlier and premises and not earlier.agree_with(premises):
+        raise ValueError("a certificate covers every step, so resume with the same one, sampling and batch_size")
     room = np.iinfo(count_type).max - (0 if is_traced(start) else int(start))
     steps = room if steps is UNTIL_THE_DATA_ENDS else require_count("steps", steps, 0)
     if steps > room:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from o2bjax._settings import PyTree, Settings
+from o2bjax._settings import PyTree, Settings, static
 from o2bjax.certificates import Regret
 
 
@@ -35,6 +35,18 @@ class Progress(NamedTuple):
     key_data: Array
 
 
+class Premises(NamedTuple):
+    """What a certificate assumes of every step, and so of a resumed run too."""
+
+    structure: tuple[Any, ...]
+    numbers: tuple[Any, ...] | None
+    """The certificates' settings, unless they were traced."""
+
+    def agree_with(self, other: "Premises") -> bool:
+        comparable = self.numbers is not None and other.numbers is not None
+        return self.structure == other.structure and (not comparable or self.numbers == other.numbers)
+
+
 class Result(Settings):
     """The outcome of `minimize`. Pass it as `resume=` to go on.
 
@@ -50,6 +62,7 @@ class Result(Settings):
     regret: Regret | None
     certificate: Any
     progress: Progress
+    _premises: Premises | None = static(default=None)
 
     @property
     def ok(self) -> Array:

@@ -159,7 +159,7 @@ def _measured(point: Point, runs: SweepResult, trial: Trial, problem: Problem) -
         if _uses_curvature(trial.method, problem) and regret.bounded is not None:
             regret = regret._replace(value=regret.bounded)
         with np.errstate(all="ignore"):
-            measures["regret"] = mean(regret.value / regret.total_weight)
+            measures["regret"] = mean(regret.linearised / regret.total_weight)
             measures["bound"] = mean(_regret_bound(trial, problem, regret, reference.norm) / regret.total_weight)
     if runs.certificate is not None:
         measures["certificate"] = mean(runs.certificate.gap)
@@ -181,7 +181,7 @@ def _regret_bound(trial: Trial, problem: Problem, regret: Regret, distance: floa
     method, learner = trial.method, trial.method.learner
     if regret.bound is None or regret.bounded is None or trial.config.sampling not in ("iid", "exact"):
         return np.nan
-    if not np.allclose(regret.bounded, regret.value, rtol=1e-4, atol=0):
+    if not np.allclose(regret.bounded, regret.linearised, rtol=1e-4, atol=0):
         return np.nan  # the learner bounds something other than the theorem's regret
     is_textbook = type(learner) is OGD and learner.domain is None and isinstance(vars(method)["weights"], Uniform)
     if is_textbook and np.isfinite(problem.gradient_bound):
@@ -189,4 +189,4 @@ def _regret_bound(trial: Trial, problem: Problem, regret: Regret, distance: floa
         step_size = vars(learner)["step_size"]
         return distance**2 / (2 * step_size) + step_size * problem.gradient_bound**2 * trial.horizon / 2
     # A learner that was told too small a gradient bound can exceed its own.
-    return regret.bound if np.all(regret.value <= regret.bound * (1 + 1e-3)) else np.nan
+    return regret.bound if np.all(regret.linearised <= regret.bound * (1 + 1e-3)) else np.nan

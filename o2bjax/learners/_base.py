@@ -94,6 +94,11 @@ class Learner(Settings, abc.ABC):
         return grad
 
     @property
+    def _hides_non_finite(self) -> bool:
+        """Whether the state might stay finite after a NaN or infinite gradient."""
+        return True
+
+    @property
     def _accepts_growing_bound(self) -> bool:
         """False for a learner that is built around one fixed bound on its gradients."""
         return True

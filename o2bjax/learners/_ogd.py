@@ -49,6 +49,10 @@ class OGD(Learner):
         return self.domain is None
 
     @property
+    def _hides_non_finite(self) -> bool:
+        return self.domain is not None
+
+    @property
     def has_regret_bound(self) -> bool:
         return not callable(self.step_size) or self.feasible_set.bounded
 

@@ -17,6 +17,7 @@ from o2bjax.linear_model._stages import MOST_EPOCHS, Stages
 
 DEFAULT_TOL = 1e-3
 _NEWTON_STEPS = 40
+_CHEAP_SEARCH = 1e7  # operations in a Newton step
 _SEARCH_RADIUS = 10.0  # without a penalty, in lengths of the preconditioned model
 
 
@@ -100,6 +101,7 @@ def fit(
     preconditioner = Preconditioner.for_problem(problem)
     stages, certifier = Stages(problem, preconditioner, best[0], method, seed), _Certifier(problem, preconditioner)
     history: list[Check] = []
+    is_small = problem.X.shape[0] * best[0].size ** 2 <= _CHEAP_SEARCH
     objectives, epoch, next_search, converged = [objective], 0, 0, False
     while epoch < max_epochs and not (converged and tol is not None):
         length = min(max(epoch if converged else epoch // 4, 1), MOST_EPOCHS, max_epochs - epoch)
@@ -114,7 +116,9 @@ def fit(
         if objectives[-1] < objective:
             best, objective = (model, scores), objectives[-1]
         # The search is dear, and cannot succeed while the objective has far to fall.
-        promising = tol is not None and epoch >= next_search and _guess_gap(objectives) < target
+        # A small problem can afford it anyway, to have a bound worth showing from the start.
+        worthwhile = (tol is not None and _guess_gap(objectives) < target) or (is_small and not certifier.believed)
+        promising = epoch >= next_search and worthwhile
         next_search = 4 * epoch // 3 if promising else next_search
         search = promising or epoch == max_epochs
         # On unscaled data the stored slopes prove nothing for a long time, and trying them costs a pass.

@@ -47,7 +47,7 @@ class _Subject:
         for t, lane, *rest in np.argwhere(~holds[:, :-1])[:1]:
             game = self.games.lanes[lane]
             uneven = " with weights and hints" if game.uneven else ""
-            raise AssertionError(f"after {t + 1} {game.sequence} gradients{uneven}, {describe(t, lane, *rest)}")
+            raise AssertionError(f"in round {t + 1} of {game.sequence} gradients{uneven}, {describe(t, lane, *rest)}")
 
 
 def _require(condition: Any, problem: str) -> None:

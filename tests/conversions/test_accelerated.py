@@ -51,7 +51,7 @@ def test_the_gap_is_under_the_proved_bound(sigma, steps):
     runs = o2b.sweep(loss, np.zeros(8), noises, method, steps=steps, seeds=8, regret=MINIMISER)
     bound = (8 * radius**2 + first_grad**2 / 8) / (steps * (steps + 1)) + 2.31 * radius * sigma / steps**0.5
     assert gap(runs.x).mean() <= bound
-    assert np.all(runs.regret.value <= runs.regret.bound * (1 + 1e-4))
+    assert np.all(runs.regret.linearised <= runs.regret.bound * (1 + 1e-4))
 
 
 def test_a_learner_that_ignores_hints_is_refused():

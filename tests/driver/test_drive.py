@@ -39,7 +39,7 @@ def test_any_chunks_give_the_same_bits(cuts):
     position = course.begin()
     for cut in sorted(cuts):
         position = course.move(position, cut, read=False)
-    assert_same_bits(course.move(position, 3000, read=True).result, expected)
+    assert_same_bits(course.move(position, 3000, read=True).result, expected.replace(_premises=None))
 
 
 def test_it_goes_on_from_an_earlier_result():

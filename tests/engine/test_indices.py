@@ -37,6 +37,12 @@ def test_independent_rows_are_uniform(rows, batch_size):
     assert scipy.stats.chisquare(np.bincount(drawn.ravel() * 7 // rows, minlength=7)).pvalue > 1e-3
 
 
+def test_independent_rows_are_unrelated_across_steps_slots_and_keys():
+    a, b = (np.asarray(_indices.independent_rows(jax.random.key(s), jnp.arange(200_000), 2, 16)) for s in (0, 1))
+    for left, right in (a[1:, 0], a[:-1, 0]), (a[1024:, 0], a[:-1024, 0]), (a[:, 0], a[:, 1]), (a[:, 0], b[:, 0]):
+        assert scipy.stats.chisquare(np.bincount(16 * left + right)).pvalue > 1e-3
+
+
 def test_positions_survive_32_bit_overflow():
     step, batch_size, rows = 2**31 - 5, 1000, 987_654_321
     assert tuple(map(int, _indices.first_position(jnp.array(step), batch_size, rows))) == divmod(

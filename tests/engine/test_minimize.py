@@ -44,7 +44,9 @@ def test_float64_recursion_with_records_and_regret(batch_size):
     assert (steps[0], steps[-1], len(set(steps))) == (1, 2500, 16)
     np.testing.assert_allclose(result.x, iterates.mean(axis=0), atol=1e-5)
     np.testing.assert_allclose(result.history.values, [objective(iterates[:t].mean(axis=0)) for t in steps], atol=1e-5)
-    assert result.regret.value == pytest.approx((iterates * grads).sum() + 2 * np.linalg.norm(grads.sum(0)), rel=1e-4)
+    assert result.regret.linearised == pytest.approx(
+        (iterates * grads).sum() + 2 * np.linalg.norm(grads.sum(0)), rel=1e-4
+    )
     assert result.regret.bound == pytest.approx(2**2 / 0.2 + 0.05 * (grads**2).sum(), rel=1e-5)
     assert result.ok
 
