@@ -13,6 +13,7 @@ import numpy as np
 import scipy.sparse
 import tyro
 from common import FIGURES, publish, race
+from matplotlib.ticker import LogLocator
 from sklearn.datasets import dump_svmlight_file, load_breast_cancer
 from sklearn.linear_model import LogisticRegression, SGDClassifier
 
@@ -66,7 +67,7 @@ def curves(X, y):
         return lambda count: LogisticRegression(max_iter=count, **options)
 
     solvers = {
-        "o2bjax": lambda count: O2BClassifier(max_iter=count, **OPTIONS | {"tol": 1e-5}),
+        "o2bjax": lambda count: O2BClassifier(tol=0.1 / count**3, **OPTIONS),
         "SGD": lambda count: SGDClassifier(max_iter=count, tol=None, **OPTIONS),
         "SAG": batch("sag"),
         "L-BFGS": batch("lbfgs"),
@@ -95,9 +96,13 @@ def against_solvers(problems):
     for ax, (title, data) in zip(axes, problems.items(), strict=True):
         found, certified = curves(*data)
         for name, (seconds, gaps) in found.items():
-            ax.loglog(seconds, gaps, "o-", markersize=3, linewidth=2.5 if name == "o2bjax" else 1.2, label=name)
+            ax.loglog(
+                seconds, np.minimum(gaps, 8), "o-", markersize=3, linewidth=2.5 if name == "o2bjax" else 1.2, label=name
+            )
         ax.axhline(1e-3, color="grey", linestyle=":")
         ax.set(title=title, xlabel="seconds", ylim=(1e-7, 10))
+        ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        ax.xaxis.set_major_formatter("{x:g}")
         ax.xaxis.set_minor_formatter("")
         rows.append([title, f"{certified:.2g}", *(time_to_target(found.get(name)) for name in peers)])
     axes[0].set_ylabel("gap ÷ objective at zero")

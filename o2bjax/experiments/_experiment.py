@@ -1,6 +1,8 @@
 """An experiment from its config to its files."""
 
+import importlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -9,7 +11,6 @@ from tqdm import tqdm
 from o2bjax.engine._fingerprint import digest
 from o2bjax.experiments._config import Config
 from o2bjax.experiments._folder import Folder, checksum, json_bytes
-from o2bjax.experiments._plots import convergence_png, wealth_png
 from o2bjax.experiments._problems import PortfolioProblem, Problem, load_problem
 from o2bjax.experiments._report import Curve, Report, versions
 from o2bjax.experiments._trials import Trial, plan_trials, run_trial
@@ -36,7 +37,11 @@ def run_experiment(config: Config, name: str, out: Path | None) -> None:
     problem.references = folder.references  # shared, so that a resumed run measures against the same bits
     trials = plan_trials(config, problem)
     wealth = log_wealth(config, problem) if isinstance(problem, PortfolioProblem) else {}
-    _finish_trials(trials, problem, folder)
+    with ThreadPoolExecutor(1) as pool:
+        # Matplotlib takes a second to load, which can be spent while XLA compiles.
+        loading = pool.submit(importlib.import_module, "o2bjax.experiments._plots")
+        _finish_trials(trials, problem, folder)
+    plots = loading.result()
 
     domains = {trial.config.name: problem.reference(trial.domain).domain for trial in trials}
     curves = [
@@ -44,9 +49,9 @@ def run_experiment(config: Config, name: str, out: Path | None) -> None:
         for method, domain in domains.items()
     ]
     report = Report(config, problem, curves, wealth)
-    files = {"curve.csv": report.curve_csv(), "convergence.png": convergence_png(report)}
+    files = {"curve.csv": report.curve_csv(), "convergence.png": plots.convergence_png(report)}
     if wealth:
-        files |= {"wealth.csv": report.wealth_csv(), "wealth.png": wealth_png(report)}
+        files |= {"wealth.csv": report.wealth_csv(), "wealth.png": plots.wealth_png(report)}
     files["summary.json"] = json_bytes(report.summary())
     for file, content in files.items():
         folder.write(file, content)

@@ -17,6 +17,7 @@ from o2bjax.linear_model._stages import MOST_EPOCHS, Stages
 
 DEFAULT_TOL = 1e-3
 _NEWTON_STEPS = 40
+_TOKEN_STEPS = 2  # for a fit that is cut short far from the optimum
 _CHEAP_SEARCH = 1e7  # operations in a Newton step
 _SEARCH_RADIUS = 10.0  # without a penalty, in lengths of the preconditioned model
 
@@ -61,8 +62,8 @@ class _Certifier:
         )
         return float(np.vdot(gradient, model) - radius * np.linalg.norm(self._preconditioner.pull_back(gradient)))
 
-    def improve(self, model: np.ndarray, scores: np.ndarray, slopes: np.ndarray, wanted: float, search: bool) -> None:
-        """Tries the optimiser's slopes and, if `search`, better ones until the gap is at most `wanted`."""
+    def improve(self, model: np.ndarray, scores: np.ndarray, slopes: np.ndarray, wanted: float, search: int) -> None:
+        """Tries the optimiser's slopes and then up to `search` better ones, until the gap is at most `wanted`."""
         for k, (outputs, part) in enumerate(self._parts):
             own_model, own_scores, own_slopes = model[:, outputs], scores[:, outputs], slopes[:, outputs]
             floor = None if part.is_penalised else functools.partial(self._nearby_floor, own_model)
@@ -73,7 +74,7 @@ class _Certifier:
             previous = -np.inf
             # If the search breaks down, the bound merely stays as it is.
             with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
-                for candidate in itertools.chain([own_slopes], itertools.islice(better, search * _NEWTON_STEPS)):
+                for candidate in itertools.chain([own_slopes], itertools.islice(better, search)):
                     value = dual_value(part, candidate, floor)
                     self._bounds[k] = np.fmax(self._bounds[k], value)
                     stalled = abs(value - previous) < 0.01 * (enough - value) < 0.001 * value
@@ -120,7 +121,9 @@ def fit(
         worthwhile = (tol is not None and _guess_gap(objectives) < target) or (is_small and not certifier.believed)
         promising = epoch >= next_search and worthwhile
         next_search = 4 * epoch // 3 if promising else next_search
-        search = promising or epoch == max_epochs
+        search = _NEWTON_STEPS if promising else 0
+        if epoch == max_epochs:
+            search = _NEWTON_STEPS if is_small or _guess_gap(objectives) < target else _TOKEN_STEPS
         # On unscaled data the stored slopes prove nothing for a long time, and trying them costs a pass.
         if search or certifier.believed > 0 or len(history).bit_count() == 1:
             certifier.improve(*best, stages.slopes, target, search)

@@ -105,7 +105,7 @@ def test_nothing_is_called_a_bound_under_shuffling(run):
 
 
 def test_the_three_rates_have_their_slopes(run):
-    run(CONFIGS / "rates.toml", "--steps", 1000, "--seeds", 40)
+    run(CONFIGS / "rates.toml", "--steps", 2000, "--seeds", 30, "--out", "out")
     assert [method["slope"] for method in summary()["methods"]] == pytest.approx([-0.5, -1, -2], abs=0.1)
     assert all(float(row["gap"]) < float(row["bound"]) for row in curve())
 
