@@ -14,6 +14,7 @@ import safetensors.numpy
 from o2bjax._files import write_atomically
 from o2bjax.datasets import Schema
 from o2bjax.linear_model import O2BClassifier, O2BRegressor
+from o2bjax.linear_model._online import Experience
 
 __all__ = ["Model", "ModelError", "load"]
 
@@ -56,6 +57,8 @@ class Model:
         }
         tensors = {"coef": estimator.coef_, "intercept": estimator.intercept_}
         tensors |= {f"history.{name}": values for name, values in estimator.history_.items()}
+        if experience := getattr(estimator, "_experience", None):
+            tensors |= {f"experience.{name}": np.atleast_1d(value) for name, value in experience._asdict().items()}
         tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
         text = json.dumps(description, default=lambda value: value.tolist())
         metadata = {"format": _FORMAT, "version": str(_VERSION), "model": text, "checksum": _checksum(text, tensors)}
@@ -99,4 +102,7 @@ def _estimator(description: dict[str, Any], tensors: dict[str, np.ndarray]) -> O
     estimator.n_features_in_ = estimator.coef_.shape[-1]
     estimator.history_ = {name: tensors[f"history.{name}"] for name in ("epoch", "objective", "gap")}
     estimator.n_iter_, estimator.objective_, estimator.gap_ = (a[-1].item() for a in estimator.history_.values())
+    if "experience.rows" in tensors:
+        rows, column_scales, *scales = (tensors[f"experience.{name}"] for name in Experience._fields)
+        estimator._experience = Experience(rows.item(), column_scales, *(scale.item() for scale in scales))
     return estimator

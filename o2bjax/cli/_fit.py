@@ -48,6 +48,12 @@ def fit(
         tol: Stop at a certified gap of this share of the objective with zero coefficients.
         seed: Seeds the order of the rows.
     """
+    if quantile != 0.5 and loss != "quantile":
+        raise ValueError("--quantile needs --loss quantile")
+    if epsilon != 0.1 and loss not in ("huber", "epsilon_insensitive"):
+        raise ValueError("--epsilon needs --loss huber or epsilon_insensitive")
+    if l1_ratio != 0.15 and penalty != "elasticnet":
+        raise ValueError("--l1-ratio needs --penalty elasticnet")
     from o2bjax.experiments._supervised import fit_file
 
     settings = {

@@ -54,8 +54,10 @@ def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:
         never = sum((leaf[(0,) * leaf.ndim] == 0).astype(high.dtype) for leaf in leaves)
         return loop(carry, low, jnp.where(low < 0, never, high), captured)
 
-    def hinted(*arguments: PyTree) -> PyTree:
-        return set_xla_metadata(kernel(*arguments), xla_cpu_small_call="true", inlineable="false")
+    def hinted(carry: PyTree, low: Array, high: Array, captured: PyTree) -> PyTree:
+        # A large constant would be folded into the kernel, and its opaque use with it.
+        captured = jax.tree.map(lambda a: a if a.size < 256 else jax.lax.optimization_barrier(a), captured)
+        return set_xla_metadata(kernel(carry, low, high, captured), xla_cpu_small_call="true", inlineable="false")
 
     @jax.custom_batching.custom_vmap
     def tuned(*arguments: PyTree) -> PyTree:

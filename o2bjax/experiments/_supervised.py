@@ -73,6 +73,8 @@ def _score(model: Model, data: Dataset) -> str:
     if isinstance(model.estimator, O2BClassifier):
         return f"accuracy {np.mean(model.estimator.predict(data.X) == data.y):.4f}"
     error = np.sqrt(np.mean((model.estimator.predict(data.X) - data.y) ** 2))
+    if data.X.shape[0] == 1:
+        return f"error {error:.6g}"
     return f"R² {model.estimator.score(data.X, data.y):.4f}, root mean squared error {error:.6g}"
 
 

@@ -157,7 +157,7 @@ def _measured(point: Point, runs: SweepResult, trial: Trial, problem: Problem) -
     if runs.regret is not None:
         regret = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), runs.regret)
         if _uses_curvature(trial.method, problem) and regret.bounded is not None:
-            regret = regret._replace(value=regret.bounded)
+            regret = regret._replace(linearised=regret.bounded)
         with np.errstate(all="ignore"):
             measures["regret"] = mean(regret.linearised / regret.total_weight)
             measures["bound"] = mean(_regret_bound(trial, problem, regret, reference.norm) / regret.total_weight)

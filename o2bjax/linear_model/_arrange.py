@@ -7,6 +7,7 @@ from o2bjax.linear_model._preconditioning import MAX_WHITENED_COLUMNS
 from o2bjax.linear_model._problem import Matrix
 
 _DENSE_OVERHEAD = 32  # most dense entries for each stored one
+_OFFSET_SAMPLE = 1000  # rows
 
 
 def as_csr(X: Matrix) -> scipy.sparse.csr_array:
@@ -47,3 +48,20 @@ def used_columns(X: Matrix) -> tuple[Matrix, np.ndarray | slice]:
     if columns <= MAX_WHITENED_COLUMNS and rows * columns <= _DENSE_OVERHEAD * (X.nnz + rows):
         X = X.toarray()
     return X, np.flatnonzero(used)
+
+
+def without_offsets(X: Matrix) -> tuple[Matrix, np.ndarray]:
+    """Subtracts a constant, for the intercept to make up, from each column that lies far from 0. It may overwrite `X`.
+
+    Such a column is mostly stored already, so a sparse matrix stays sparse.
+    """
+    if X.dtype != np.float64:  # the subtraction would round, and the certificate would be that of other data
+        return X, np.zeros(X.shape[1])
+    sample = X[:_OFFSET_SAMPLE]
+    means = sample.mean(axis=0)
+    offsets = np.where(2 * means**2 > (sample**2).mean(axis=0), means, 0.0)
+    if offsets.any() and scipy.sparse.issparse(X):
+        X = X - scipy.sparse.csr_array(np.ones((X.shape[0], 1))) @ scipy.sparse.csr_array(offsets[None])
+    elif offsets.any():
+        X -= offsets
+    return X, offsets

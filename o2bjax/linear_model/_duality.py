@@ -41,6 +41,8 @@ def _feasible(problem: Problem, slopes: np.ndarray) -> np.ndarray:
     slopes = np.clip(np.nan_to_num(slopes), *problem.loss.slope_range(problem.targets))
     if problem.is_coupled:
         probabilities = slopes + problem.targets + 1e-300
+        if problem.fit_intercept:
+            probabilities *= _present(problem)
         slopes = probabilities / probabilities.sum(axis=1, keepdims=True) - problem.targets
         return _balance_classes(problem, slopes) if problem.fit_intercept else slopes
     if not problem.fit_intercept:
@@ -51,10 +53,14 @@ def _feasible(problem: Problem, slopes: np.ndarray) -> np.ndarray:
     return slopes * np.where(slopes > 0, lighter / (up or 1), lighter / (down or 1))
 
 
+def _present(problem: Problem) -> np.ndarray:
+    return (problem.weights * problem.targets).any(axis=0)
+
+
 def _balance_classes(problem: Problem, slopes: np.ndarray) -> np.ndarray:
     """Shrinks each class's rows so that as much probability flows into every class as out of it."""
     flows = (problem.weights * slopes).T @ problem.targets
-    present = problem.targets.any(axis=0)
+    present = _present(problem)
     factors = np.zeros(len(flows))
     factors[present] = np.abs(np.linalg.svd(flows[:, present])[2][-1])
     factors /= factors.max()

@@ -18,7 +18,7 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 from o2bjax import losses
 from o2bjax.conversions import Method
-from o2bjax.linear_model._arrange import as_csr, distinct_rows, used_columns
+from o2bjax.linear_model._arrange import as_csr, distinct_rows, used_columns, without_offsets
 from o2bjax.linear_model._fit import Check, fit
 from o2bjax.linear_model._multinomial import Multinomial
 from o2bjax.linear_model._online import Experience, Stream
@@ -98,6 +98,7 @@ class _LinearModel(BaseEstimator, abc.ABC):
         seed, width = check_random_state(self.random_state).randint(1 << 31), X.shape[1]
         X, y, weights = distinct_rows(X, y, weights, seed)
         X, columns = used_columns(X)
+        X, offsets = without_offsets(X) if self.fit_intercept else (X, np.zeros(X.shape[1]))
         problem = self._problem(X, y, weights, weights.sum())
         model, kept = np.zeros((width + 1, problem.targets.shape[1])), np.append(np.arange(width)[columns], width)
         start = None
@@ -105,14 +106,15 @@ class _LinearModel(BaseEstimator, abc.ABC):
             if self._model().shape != model.shape:
                 raise ValueError("warm_start needs the same columns and classes as the previous fit")
             start = self._model()[kept]
-            start[-1] *= self.fit_intercept
+            start[-1] = self.fit_intercept * (start[-1] + offsets @ start[:-1])
         options: dict[str, Any] = {"max_epochs": self.max_iter, "tol": self.tol, "method": self.method, "seed": seed}
         result = fit(problem, start, report=self._report, **options)
         model[kept] = result.model
+        model[-1] -= offsets @ result.model[:-1]
         self._set_model(model)
         self._set_history(result.history)
         scales = np.zeros(width + 1)
-        scales[kept] = np.append(np.hypot(result.preconditioner.spread, result.preconditioner.center), 1)
+        scales[kept] = np.append(np.hypot(result.preconditioner.spread, result.preconditioner.center + offsets), 1)
         self._experience, self._stream = Experience(len(y), scales, problem.score_scale, problem.slope_scale), None
         if self.tol is not None and not result.converged:
             warnings.warn(
@@ -128,6 +130,8 @@ class _LinearModel(BaseEstimator, abc.ABC):
             X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
         problem = self._problem(X, y, weights, 1.0)
         stream = getattr(self, "_stream", None)
+        if stream is None and hasattr(self, "coef_") and not hasattr(self, "_experience"):
+            raise ValueError("this model came from partial_fit and was saved without that state; pickle keeps it")
         if stream is None:
             start = self._model() if hasattr(self, "coef_") else np.zeros((X.shape[1] + 1, problem.targets.shape[1]))
             stream = Stream.start(start, self.method, getattr(self, "_experience", None))

@@ -96,7 +96,9 @@ def fit(
     """Returns the best of the stages' averages, stopping once its gap is at most `tol` × the null objective."""
     best = problem.null_model, problem.null_scores
     objective = problem.objective(*best)
-    target = (DEFAULT_TOL if tol is None else tol) * objective
+    share = DEFAULT_TOL if tol is None else tol
+    # One wild target can make up nearly all of the objective, and then any model would meet the tolerance.
+    asked, target = share * objective, share * problem.robust_total(problem.loss.value(best[1], problem.targets))
     if start is not None and problem.objective(start, scores := problem.scores(start)) < objective:
         best, objective = (start, scores), problem.objective(start, scores)
     preconditioner = Preconditioner.for_problem(problem)
@@ -130,7 +132,7 @@ def fit(
         converged = objective - certifier.believed <= target
         history.append(Check(epoch, objective, max(objective - certifier.proved, 0.0)))
         report(history[-1])
-    return Fit(best[0], history, converged, target, preconditioner)
+    return Fit(best[0], history, objective - certifier.believed <= asked, asked, preconditioner)
 
 
 def _guess_gap(objectives: list[float]) -> float:

@@ -35,13 +35,14 @@ class _Columns(NamedTuple):
     sign: Array
     """The running mean of the iterate's sign."""
     base: Array
-    """The model that the stream started from."""
+    """The model that the stream started from, for the penalty."""
 
 
 class _Row(NamedTuple):
     first: Array
     last: Array
     target: Array
+    base_score: Array
     weight: Array
     unit: Array
     """The size of a score of 1 in the learner's terms."""
@@ -70,21 +71,21 @@ class _Chunk(Settings):
     def step(self, method: Method, table: Table, row: _Row) -> Table:
         pieces = jnp.maximum(-((row.first - row.last) // self.piece), 1)
 
-        def coefficients(part: Coordinates) -> Array:
-            return part.extras.base + row.unit * nx.divide(method.query(part.state), part.extras.largest)
+        def learned(part: Coordinates) -> Array:
+            return row.unit * nx.divide(method.query(part.state), part.extras.largest)
 
         def add_score(number: Array, score: Array) -> Array:
             _, values, part = self._read(method, table, row, number)
-            return score + (values * coefficients(part)).sum(axis=0)
+            return score + (values * learned(part)).sum(axis=0)
 
-        score = jax.lax.fori_loop(0, pieces, add_score, jnp.zeros_like(row.target))
+        score = jax.lax.fori_loop(0, pieces, add_score, row.base_score)
         slope = row.weight * self.loss.derivative(score, row.target)
 
         def update(number: Array, latest: Table) -> Table:
             # Every piece starts from the same step count and total weight.
             before = Table(latest.cells, table.shared, table.structure)
             indices, values, part = self._read(method, before, row, number)
-            (state, columns, _), coef = part, coefficients(part)
+            (state, columns, _), coef = part, part.extras.base + learned(part)
             rarity = (state.step + 1) / columns.visits * (indices < len(table.cells) - 2)[:, None]
             gradient = values * slope + rarity * row.weight * (self.l1 * jnp.sign(coef) + self.l2 * coef)
             columns = columns._replace(sign=columns.sign + 2 / (columns.visits + 1) * (jnp.sign(coef) - columns.sign))
@@ -121,6 +122,7 @@ class Stream:
     """The state between calls. It holds plain arrays, so that it pickles."""
 
     method: Method
+    base: np.ndarray
     leaves: list[np.ndarray]
     sums: np.ndarray
     """Weighted sums over the rows of 1, the length, the target and the target's deviation."""
@@ -139,7 +141,7 @@ class Stream:
             root = zeros + experience.slope_scale * experience.rows**0.5
             state = state._replace(learner=state.learner._replace(root=root))
         leaves = jax.device_get(jax.tree.leaves(Table.pack(state, columns)))
-        return cls(own, leaves, np.zeros(4), None if experience is None else experience.score_scale)
+        return cls(own, model, leaves, np.zeros(4), None if experience is None else experience.score_scale)
 
     def _standardise(self, problem: Problem, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each row's center and unit for the scores, from the rows up to it, and the sums after the last."""
@@ -164,7 +166,10 @@ class Stream:
         X.eliminate_zeros()
         center, unit, sums = self._standardise(problem, np.diff(X.indptr))
         count, piece = X.shape[0], _power_of_two(max(X.nnz / X.shape[0], 16))
-        per_row = problem.targets - center[:, None], problem.weights, unit
+        # The starting model is scored here, in float64. A regression takes it out of the targets altogether.
+        base_scores = problem.scores(self.base)
+        shift = 0 * base_scores if problem.classifies else base_scores
+        per_row = problem.targets - center[:, None] - shift, base_scores - shift, problem.weights, unit
         ends = X.indptr.astype(np.int32)
         rows = _Row._make(_padded(a, count) for a in (ends[:-1], ends[1:], *(a.astype(np.float32) for a in per_row)))
         entries = (_padded(a, X.nnz + piece) for a in (X.indices.astype(np.int32), X.data.astype(np.float32)))
@@ -173,7 +178,7 @@ class Stream:
         if not np.isfinite(average).all():
             raise FloatingPointError("partial_fit met a value too large for float32; the model is unchanged")
         self.leaves, self.sums = jax.tree.leaves(table), sums
-        model = columns.base + unit[-1] * average.astype(np.float64) / np.where(columns.largest, columns.largest, 1)
+        model = self.base + unit[-1] * average.astype(np.float64) / np.where(columns.largest, columns.largest, 1)
         if problem.l1:
             model[:-1] *= np.abs(columns.sign[:-1]) >= _SETTLED_SIGN
         model[-1] += center[-1]

@@ -14,6 +14,7 @@ from o2bjax.losses import Hinge, Logistic, Loss
 Matrix: TypeAlias = Any  # a NumPy array or a SciPy CSR array
 
 _CHUNK_ENTRIES = 1 << 16  # converted at once, so that they stay in cache
+_OUTLIER = 10  # times the ninth decile
 
 
 def row_chunks(X: np.ndarray, entries: int = _CHUNK_ENTRIES) -> Iterator[slice]:
@@ -112,13 +113,18 @@ class Problem:
     def null_scores(self) -> np.ndarray:
         return np.broadcast_to(self.null_model[-1], self.targets.shape)
 
+    def robust_total(self, values: np.ndarray) -> float:
+        """The weighted total of non-negative values, with outliers cut down unless the loss itself follows them."""
+        if not self.classifies and np.isfinite(self.loss.slope_range(self.targets)).all():
+            values = np.minimum(values, _OUTLIER * np.quantile(values, 0.9) or np.inf)
+        return float((self.weights * values).sum())
+
     @functools.cached_property
     def score_scale(self) -> float:
         """How far a fit can be expected to move the scores."""
         if self.classifies:
             return 1.0
-        # The mean, unlike the root mean square, is not taken over by a few outliers.
-        return float((self.weights * np.abs(self.targets - self.null_scores)).sum()) or 1.0
+        return self.robust_total(np.abs(self.targets - self.null_scores)) or 1.0
 
     @functools.cached_property
     def slope_scale(self) -> float:

@@ -11,6 +11,7 @@ OGD, LOGISTIC, KEY = o2b.learners.OGD, o2b.losses.Logistic(), jax.random.key(0)
 rng = np.random.default_rng(0)
 X = (rng.normal(size=(50, 45)) / 7).astype(np.float32)
 Y = np.sign(X[:, 0] + 0.1 * rng.normal(size=50)).astype(np.float32)
+TABLE = np.tile(X, (4, 1))
 X0 = np.zeros(45, np.float32)
 
 
@@ -128,9 +129,10 @@ def test_failures_are_reported():
         (lambda x, example: x @ example[0] + 0 * example[1].astype(int), 45, 1),
         (lambda x, example: jnp.square(example[0] @ x - 1).sum(), (45, 3), 8),
         (lambda x, example: x @ example[0], 45, 128),
+        (lambda x, example: x @ (example[0] - jnp.asarray(TABLE).mean(axis=0)), 45, 1),
         (lambda x, example: jnp.sort(x * example[0])[-1], 45, 1),
     ],
-    ids=["unused example", "unused leaf", "matrix product", "large batch", "sort"],
+    ids=["unused example", "unused leaf", "matrix product", "large batch", "captured table", "sort"],
 )
 def test_steps_that_strain_the_single_kernel(loss, shape, batch_size):
     x0, batch = jnp.ones(shape), np.arange(batch_size) % 50

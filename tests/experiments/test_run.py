@@ -132,3 +132,9 @@ def test_the_best_portfolio_is_found_and_certified(run):
         weights, expected = weights * np.exp(0.05 * relatives / growth), expected + np.log(growth)
     assert summary()["log_wealth"]["EG"] == pytest.approx(expected, abs=1e-4)
     assert summary()["log_wealth"]["Best constant portfolio"] == pytest.approx(20 * np.log(9 / 8))
+
+
+def test_regret_net_of_curvature_stays_under_its_bound(run):
+    assert run(CONFIGS / "weights.toml", "--steps", 300, "--seeds", 4, "--out", "out")[0] == 0
+    bounded = [row for row in curve() if row["bound"]]
+    assert bounded and all(float(row["regret"]) <= float(row["bound"]) * 1.001 for row in bounded)

@@ -73,6 +73,7 @@ def test_the_task_follows_the_labels_unless_a_flag_says_otherwise(labels, flags,
         (["--task", "regression", "--loss", "hinge"], "is for classification"),
         (["--out", "train.csv"], "overwrite"),
         (["--out", "nowhere/m"], "folder"),
+        (["--quantile", "0.9"], "--loss quantile"),
         (["--alpha", "-1"], "alpha"),
         (["--test", "absent.csv"], "absent.csv"),
     ],
@@ -84,6 +85,14 @@ def test_mistakes_are_named_and_write_nothing(flags, named, capsys):
     assert [path.name for path in Path().iterdir()] == ["train.csv"]
 
 
+def test_a_loaded_model_goes_on_learning_as_the_saved_one_would():
+    write_table(150 + SCORES)
+    assert fit() == 0
+    data, estimator = read("train.csv", label="outcome"), models.load("m").estimator
+    before = estimator.score(data.X, data.y)
+    assert estimator.partial_fit(data.X[:1], data.y[:1]).score(data.X, data.y) > before - 0.05
+
+
 def test_the_frozen_model_opens_whole():
     model = models.load(FROZEN)
     assert model.schema.feature_names == ["size", "colour=blue", "colour=red"]
@@ -91,7 +100,7 @@ def test_the_frozen_model_opens_whole():
     Path("new.csv").write_text("size,colour\n1,blue\n9,red\n")
     rows = predictions(FROZEN, "new.csv")
     assert [row["prediction"] for row in rows] == ["no", "yes"]
-    assert float(rows[1]["probability_yes"]) == pytest.approx(0.9955201, abs=1e-6)
+    assert float(rows[1]["probability_yes"]) == pytest.approx(0.9948144, abs=1e-6)
     model.save("again")
     np.testing.assert_array_equal(models.load("again").estimator.coef_, model.estimator.coef_)
 

@@ -218,3 +218,25 @@ def test_a_method_of_ones_own():
         assert_certified(ours, peers.Ridge(ALPHA * len(data[1]), tol=1e-12).fit(*data), *data)
     with pytest.raises(ValueError, match="per-coordinate"):
         O2BRegressor(method=o2b.classic(o2b.learners.AdaGradNorm())).fit(X, y)
+
+
+def test_a_timestamp_beside_sparse_columns():
+    X, y = text_like()
+    times = np.random.default_rng(1).normal(size=len(y))
+    centred, stamped = (scipy.sparse.hstack([X, 1e3 * times[:, None] + start], format="csr") for start in (0, 1.7e9))
+    ours, plain = (O2BRegressor(alpha=ALPHA, random_state=0).fit(data, y + 5 * times) for data in (stamped, centred))
+    assert (
+        abs(objective(ours, ours.coef_, ours.intercept_, stamped, y + 5 * times) - plain.objective_)
+        <= ours.gap_ + plain.gap_
+    )
+
+
+@pytest.mark.parametrize("loss", ["huber", "quantile"])
+def test_one_wild_target_does_not_end_a_robust_fit(loss):
+    X, y = SCALED_DIABETES
+    assert O2BRegressor(loss, random_state=0).fit(X, np.r_[1e10, y[1:]]).score(X, y) > 0.4
+
+
+def test_a_class_of_weight_zero_is_never_predicted():
+    model = O2BClassifier("log_loss", alpha=ALPHA, class_weight={0: 0}, random_state=0).fit(*IRIS)
+    assert set(model.predict(IRIS[0])) == {1, 2}

@@ -52,10 +52,11 @@ def test_options_have_their_effect():
     np.testing.assert_array_equal(weighted.coef_, O2BRegressor().partial_fit(Z[kept], Y[:1000][kept]).coef_)
 
 
-def test_a_stream_goes_on_from_a_fit():
-    model = O2BRegressor().fit(X[:2000], Y[:2000])
-    before = model.score(X, Y)
-    assert model.partial_fit(X[2000:2020], Y[2000:2020]).score(X, Y) > before - 0.01
+@pytest.mark.parametrize("Z", [X, X + 1e9], ids=["centred", "offset"])
+def test_a_stream_goes_on_from_a_fit(Z):
+    model = O2BRegressor().fit(Z[:2000], Y[:2000])
+    before = model.score(Z, Y)
+    assert model.partial_fit(Z[2000:2020], Y[2000:2020]).score(Z, Y) > before - 0.01
 
 
 def test_sparse_updates_equal_dense_ones():
