@@ -84,7 +84,7 @@ def curves(X, y):
             model = build(int(count)).fit(X, y)
             seconds = time.perf_counter() - start
             points.append((seconds, (objective(model) - reference.objective_ + reference.gap_) / np.log(2)))
-            if seconds > LONGEST_FIT or points[-1][1] < 1e-5:
+            if (seconds > LONGEST_FIT and count > 1) or points[-1][1] < 1e-5:
                 break
         result[name] = np.transpose(points)
     return result, race({"default": lambda: O2BClassifier(**OPTIONS).fit(X, y)}, 3)["default"]

@@ -6,6 +6,7 @@ slopes, and solves that problem by Newton's method from the fitted model.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -19,6 +20,7 @@ from o2bjax.losses import Logistic, Squared
 
 _SMOOTHING = 0.3  # the width of a smoothed kink, in typical scores
 _HESSIAN_OPERATIONS = 4e9  # above this, only the rows nearest the loss's bend may change their slopes
+_HELD_STEPS = 3
 _CONJUGATE_GRADIENT_STEPS = 100
 
 
@@ -33,7 +35,9 @@ def better_slopes(problem: Problem, model: np.ndarray, scores: np.ndarray, slope
         X = problem.X[free].astype(np.float64)
         part = dataclasses.replace(problem, X=X, targets=problem.targets[free], weights=problem.weights[free])
         smoothed = _Smoothed(part, model, smoothed.anchor[free], problem.gradient(held), smoothed.stiffness)
-    for candidate in smoothed.newton_steps(model, scores[free]):
+    # On a smooth loss, if a few steps do not succeed then the slopes that are held fixed are to blame.
+    most = _HELD_STEPS if smoothed.is_smooth and not isinstance(free, slice) else None
+    for candidate in itertools.islice(smoothed.newton_steps(model, scores[free]), most):
         slopes[free] = candidate
         yield slopes
 
