@@ -47,7 +47,7 @@ if __name__ == "__main__":
     watched = one | {"sampling": "shuffle", "record": objective, "certificate": o2b.certificates.LowerModel()}
     # Short runs show the cost of starting and ending, which a long run's own variation would hide.
     rows = [
-        compare("one run", o2b.minimize, one, LONG, 5),
+        compare("one run", o2b.minimize, one, LONG, 21),
         compare("one run", o2b.minimize, one, SHORT, 15),
         compare("16 records and a certificate", o2b.minimize, watched, SHORT, 15),
         compare("a sweep of 8 seeds", o2b.sweep, {"seeds": 8}, SHORT, 15),
