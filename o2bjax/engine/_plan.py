@@ -104,8 +104,8 @@ def plan(
 
     count_type = jax.dtypes.canonicalize_dtype(int)
     start = np.zeros((), count_type) if resume is None else _resumed_step(resume, monitors)
-    earlier, premises = None if resume is None else resume._premises, _premises(source, certificate)
-    if earlier and premises and not earlier.agree_with(premises):
+    earlier = None if resume is None else resume._premises
+    if earlier and (premises := _premises(source, certificate)) and not earlier.agree_with(premises):
         raise ValueError("a certificate covers every step, so resume with the same one, sampling and batch_size")
     room = np.iinfo(count_type).max - (0 if is_traced(start) else int(start))
     steps = room if steps is UNTIL_THE_DATA_ENDS else require_count("steps", steps, 0)

@@ -1,7 +1,6 @@
 """Alternates stages of the optimiser with checks of the duality gap."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from o2bjax.conversions import Method
 from o2bjax.linear_model._dual_search import better_slopes
-from o2bjax.linear_model._duality import dual_value
+from o2bjax.linear_model._duality import PenaltyFloor, dual_value
 from o2bjax.linear_model._preconditioning import Preconditioner
 from o2bjax.linear_model._problem import Problem
 from o2bjax.linear_model._stages import MOST_EPOCHS, Stages
@@ -56,17 +55,20 @@ class _Certifier:
         """`proved`, or without a penalty a bound on the models in a wide ball around the last one."""
         return float(self._bounds.sum())
 
-    def _nearby_floor(self, model: np.ndarray, gradient: np.ndarray) -> float:
-        radius = _SEARCH_RADIUS * (
-            np.linalg.norm(self._preconditioner.from_model(model)[:-1]) + self._problem.score_scale
-        )
-        return float(np.vdot(gradient, model) - radius * np.linalg.norm(self._preconditioner.pull_back(gradient)))
+    def _nearby_floor(self, model: np.ndarray) -> PenaltyFloor:
+        length = np.linalg.norm(self._preconditioner.from_model(model)[:-1])
+        radius = _SEARCH_RADIUS * (length + self._problem.score_scale)
+
+        def floor(gradient: np.ndarray) -> float:
+            return float(np.vdot(gradient, model) - radius * np.linalg.norm(self._preconditioner.pull_back(gradient)))
+
+        return floor
 
     def improve(self, model: np.ndarray, scores: np.ndarray, slopes: np.ndarray, wanted: float, search: int) -> None:
         """Tries the optimiser's slopes and then up to `search` better ones, until the gap is at most `wanted`."""
         for k, (outputs, part) in enumerate(self._parts):
             own_model, own_scores, own_slopes = model[:, outputs], scores[:, outputs], slopes[:, outputs]
-            floor = None if part.is_penalised else functools.partial(self._nearby_floor, own_model)
+            floor = None if part.is_penalised else self._nearby_floor(own_model)
             enough = part.objective(own_model, own_scores) - wanted / len(self._parts)
             if self._bounds[k] >= enough and not search:
                 continue
@@ -99,8 +101,10 @@ def fit(
     share = DEFAULT_TOL if tol is None else tol
     # One wild target can make up nearly all of the objective, and then any model would meet the tolerance.
     asked, target = share * objective, share * problem.robust_total(problem.loss.value(best[1], problem.targets))
-    if start is not None and problem.objective(start, scores := problem.scores(start)) < objective:
-        best, objective = (start, scores), problem.objective(start, scores)
+    if start is not None:
+        scores = problem.scores(start)
+        if (warm := problem.objective(start, scores)) < objective:
+            best, objective = (start, scores), warm
     preconditioner = Preconditioner.for_problem(problem)
     stages, certifier = Stages(problem, preconditioner, best[0], method, seed), _Certifier(problem, preconditioner)
     history: list[Check] = []
