@@ -2,10 +2,11 @@
 
 from o2bjax import certificates, domains, learners, losses, weights
 from o2bjax.conversions import Method, accelerated, anytime, classic, linear_decay, non_convex, schedule_free
-from o2bjax.engine import CheckpointError, PlayResult, Result, SweepResult, drive, minimize, play, shard_rows, sweep
+from o2bjax.driver import CheckpointError, drive
+from o2bjax.engine import PlayResult, Result, SweepResult, minimize, play, shard_rows, sweep
 from o2bjax.optax_adapter import as_optax, averaged_params, from_optax, schedule_free_adamw, schedule_free_prodigy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",

@@ -1,8 +1,37 @@
-"""Writing a file so that a kill, a crash or a full disk leaves either the old one or the new one."""
+"""Opening the library's safetensors files, and writing any file so that a kill or a full disk loses nothing."""
 
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
+
+import numpy as np
+
+
+def read_tensors(
+    path: str | os.PathLike[str], kind: str, newest: int, refusal: Callable[[str], Exception]
+) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    """The metadata and the tensors of a safetensors file that o2bjax wrote.
+
+    Args:
+        path: The file.
+        kind: What it should hold, such as "model". Its `format` is "o2bjax" and this word.
+        newest: The newest format version that the caller can read. Versions count from 1.
+        refusal: Makes the exception to raise from a cause, which goes on from the file's name.
+    """
+    from safetensors import SafetensorError, safe_open
+
+    Path(path).open("rb").close()  # The system's own message is the clearest for a file that cannot be read.
+    try:
+        with safe_open(os.fspath(path), "numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != f"o2bjax {kind}":
+                raise refusal(f"is some other kind of safetensors file, not an o2bjax {kind}")
+            if (version := metadata.get("version")) not in [str(number) for number in range(1, newest + 1)]:
+                raise refusal(f"has format version {version}, and this release reads up to {newest}. Upgrade o2bjax")
+            return metadata, file.get_tensors()
+    except SafetensorError as error:
+        raise refusal(f"is truncated, damaged or not an o2bjax {kind} ({error})") from None
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:

@@ -1,15 +1,22 @@
 """Arithmetic on pytrees that survives float32: safe norms, guarded division and compensated sums."""
 
 import functools
+import math
 import operator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from o2bjax._settings import PyTree
+
+PERIOD = 1024
+"""The number of steps after which an average is recentred. The scan's blocks of steps divide it."""
+
+_ALIGNMENT = 64  # The CPU back end uses a host array without copying it if its address is a multiple of this.
 
 
 def wide_dtype(tree: PyTree) -> Any:
@@ -28,6 +35,38 @@ def zeros_like(tree: PyTree) -> PyTree:
 
 def cast_like(tree: PyTree, template: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), tree, template)
+
+
+def float_dtypes(tree: PyTree) -> PyTree:
+    """One zero for each leaf, in the leaf's dtype, or in the default float if the leaf holds integers."""
+    return jax.tree.map(lambda leaf: jnp.zeros((), jnp.result_type(jnp.asarray(leaf).dtype, 1.0)), tree)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+    """A host array that `jax.device_put` can hand to the CPU back end without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    space = np.zeros(size + _ALIGNMENT, np.uint8)
+    return space[-space.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def row_of(arrays: PyTree, index: Array) -> PyTree:
+    """Row `index` of every leaf, without the cost of handling negative indices."""
+    return jax.tree.map(
+        lambda leaf: jax.lax.dynamic_index_in_dim(leaf, index, keepdims=False, allow_negative_indices=False),
+        arrays,
+    )
+
+
+def match_prefix(prefix: PyTree, tree: PyTree) -> PyTree:
+    """Repeats each leaf of `prefix` over the subtree of `tree` that it stands for."""
+    return jax.tree.map(lambda value, subtree: jax.tree.map(lambda _: value, subtree), prefix, tree)
+
+
+def broadcast_like(setting: PyTree, x: PyTree) -> PyTree:
+    """Broadcasts a number, or a pytree of numbers and arrays, to the shapes and dtypes of `x`."""
+    if isinstance(setting, list | tuple) and isinstance(x, jax.Array):
+        setting = jnp.asarray(setting)
+    return jax.tree.map(lambda v, leaf: jnp.broadcast_to(v, leaf.shape).astype(leaf.dtype), match_prefix(setting, x), x)
 
 
 def zero_count() -> Array:
@@ -96,7 +135,7 @@ def all_finite(tree: PyTree) -> Array:
     return functools.reduce(operator.and_, (jnp.isfinite(leaf).all() for leaf in leaves), jnp.array(True))
 
 
-class Sum(NamedTuple):
+class CompensatedSum(NamedTuple):
     """A compensated running sum (Kahan 1965), whose error does not grow with the number of terms."""
 
     value: Array
@@ -104,14 +143,17 @@ class Sum(NamedTuple):
     """What rounding has added to `value`."""
 
     @classmethod
-    def zero(cls, shape: tuple[int, ...] = (), dtype: Any = float) -> "Sum":
+    def zero(cls, shape: tuple[int, ...] = (), dtype: Any = float) -> "CompensatedSum":
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
-    def add(self, term: ArrayLike) -> "Sum":
+    def add(self, term: ArrayLike) -> "CompensatedSum":
         corrected = jnp.asarray(term, self.value.dtype) - self.excess
         value = self.value + corrected
-        return Sum(value, (value - self.value) - corrected)
+        return CompensatedSum(value, (value - self.value) - corrected)
 
-    def add_in_quadrature(self, term: ArrayLike) -> "Sum":
+    def add_in_quadrature(self, term: ArrayLike) -> "CompensatedSum":
         """Grows the value to `√(value² + term²)`, which keeps a root of a sum of squares in range."""
         return self.add(term * divide(term, hypot(self.value, term) + self.value))
+
+
+Sum = CompensatedSum  # Pickles made by 0.1.0 look the class up under this name.

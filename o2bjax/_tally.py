@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from o2bjax._numerics import Sum, wide_dtype
+from o2bjax._numerics import CompensatedSum, wide_dtype
 from o2bjax._settings import PyTree
 
 
@@ -17,22 +17,22 @@ class Largest(NamedTuple):
 
 
 def _is_total(node: Any) -> bool:
-    return isinstance(node, Sum | Largest)
+    return isinstance(node, CompensatedSum | Largest)
 
 
 def empty(terms: PyTree) -> PyTree:
     """The tally of no rounds. Only the shapes and dtypes of `terms` are read."""
 
-    def zero(term: Any) -> Sum | Largest:
+    def zero(term: Any) -> CompensatedSum | Largest:
         if isinstance(term, Largest):
             return Largest(zero(term.value).value)
-        return Sum.zero(term.shape, wide_dtype(jnp.zeros((), term.dtype)))
+        return CompensatedSum.zero(term.shape, wide_dtype(jnp.zeros((), term.dtype)))
 
     return jax.tree.map(zero, terms, is_leaf=_is_total)
 
 
 def add(tally: PyTree, terms: PyTree) -> PyTree:
-    def grown(total: Sum | Largest, term: Any) -> Sum | Largest:
+    def grown(total: CompensatedSum | Largest, term: Any) -> CompensatedSum | Largest:
         if isinstance(total, Largest):
             return Largest(jnp.maximum(total.value, term.value).astype(total.value.dtype))
         return total.add(term)

@@ -68,7 +68,7 @@ class Ball(Domain):
             self._require("center", np.isfinite, "finite")
 
     def _shift(self, x: PyTree, sign: int) -> PyTree:
-        return x if self.center is None else nx.add_scaled(x, sign, _spread(self.center, x))
+        return x if self.center is None else nx.add_scaled(x, sign, nx.broadcast_like(self.center, x))
 
     def project(self, x: PyTree) -> PyTree:
         x = nx.widen(x)
@@ -106,7 +106,7 @@ class Box(Domain):
         self._set("_finite", all(is_traced(end) or np.isfinite(end).all() for end in jax.tree.leaves(self)))
         if not is_traced(self):
             finer = max(self.lower, self.upper, key=_count_nodes)
-            lower, upper = (jax.tree.leaves(_match(end, finer)) for end in (self.lower, self.upper))
+            lower, upper = (jax.tree.leaves(nx.match_prefix(end, finer)) for end in (self.lower, self.upper))
             if any(np.any(np.asarray(a) > np.asarray(b)) for a, b in zip(lower, upper, strict=True)):
                 raise ValueError(f"Box is empty: lower ({self.lower}) exceeds upper ({self.upper})")
 
@@ -120,7 +120,7 @@ class Box(Domain):
 
     def _map(self, function: Callable[[Array, Array, Array], Array], x: PyTree) -> PyTree:
         x = nx.widen(x)
-        return jax.tree.map(function, x, _spread(self.lower, x), _spread(self.upper, x))
+        return jax.tree.map(function, x, nx.broadcast_like(self.lower, x), nx.broadcast_like(self.upper, x))
 
     def project(self, x: PyTree) -> PyTree:
         return self._map(jnp.clip, x)
@@ -247,17 +247,6 @@ def _is_domain(node: Any) -> bool:
 def _count_nodes(tree: PyTree) -> int:
     structure: Any = jax.tree.structure(tree)
     return structure.num_nodes
-
-
-def _match(prefix: PyTree, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda value, subtree: jax.tree.map(lambda _: value, subtree), prefix, tree)
-
-
-def _spread(setting: PyTree, x: PyTree) -> PyTree:
-    """Broadcasts a number, or a pytree of numbers and arrays, to the shapes and dtypes of `x`."""
-    if isinstance(setting, list | tuple) and isinstance(x, jax.Array):
-        setting = jnp.asarray(setting)
-    return jax.tree.map(lambda v, leaf: jnp.broadcast_to(v, leaf.shape).astype(leaf.dtype), _match(setting, x), x)
 
 
 def _project_on_simplex(x: Array, total: Scalar) -> Array:

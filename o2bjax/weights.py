@@ -23,12 +23,12 @@ class Weights(Settings, abc.ABC):
     def __call__(self, step: ArrayLike) -> Array:
         """The weight of round `step`, which counts from 1."""
 
-    def _in_units(self, step: ArrayLike, pivot: ArrayLike) -> Array:
-        """The weight in a unit that suits steps near `pivot`, so that fast growth does not overflow."""
+    def in_units(self, step: ArrayLike, pivot: ArrayLike) -> Array:
+        """The weight, divided by a number that keeps those of steps near `pivot` far from overflow."""
         return self(step)
 
-    def _unit_ratio(self, old_pivot: ArrayLike, new_pivot: ArrayLike) -> Scalar:
-        """The factor that converts from the unit of `old_pivot` to that of `new_pivot`."""
+    def unit_ratio(self, old_pivot: ArrayLike, new_pivot: ArrayLike) -> Scalar:
+        """What to multiply a weight from `in_units` by when its pivot changes."""
         return 1.0
 
 
@@ -54,11 +54,11 @@ class Polynomial(Weights):
     def __call__(self, step: ArrayLike) -> Array:
         return jnp.asarray(step, float) ** self.power
 
-    def _in_units(self, step: ArrayLike, pivot: ArrayLike) -> Array:
+    def in_units(self, step: ArrayLike, pivot: ArrayLike) -> Array:
         return self(jnp.divide(step, pivot))
 
-    def _unit_ratio(self, old_pivot: ArrayLike, new_pivot: ArrayLike) -> Array:
-        return self._in_units(old_pivot, new_pivot)
+    def unit_ratio(self, old_pivot: ArrayLike, new_pivot: ArrayLike) -> Array:
+        return self.in_units(old_pivot, new_pivot)
 
 
 class PolynomialDecay(Weights):
@@ -76,14 +76,14 @@ class PolynomialDecay(Weights):
         self._require("order", lambda k: np.isin(k, range(_MAX_POWER + 1)), f"one of 0, 1, …, {_MAX_POWER}")
 
     def __call__(self, step: ArrayLike) -> Array:
-        return self._in_units(step, 1)
+        return self.in_units(step, 1)
 
-    def _in_units(self, step: ArrayLike, pivot: ArrayLike) -> Array:
+    def in_units(self, step: ArrayLike, pivot: ArrayLike) -> Array:
         offsets = jnp.arange(_MAX_POWER)
         factors = (jnp.asarray(step, float)[..., None] + offsets) / pivot
         return jnp.where(offsets < self.order, factors, 1).prod(axis=-1)
 
-    def _unit_ratio(self, old_pivot: ArrayLike, new_pivot: ArrayLike) -> Array:
+    def unit_ratio(self, old_pivot: ArrayLike, new_pivot: ArrayLike) -> Array:
         return jnp.divide(old_pivot, new_pivot) ** self.order
 
 

@@ -1,9 +1,30 @@
+import gc
+import os
+
 import jax
 import pytest
 from hypothesis import settings
 
 settings.register_profile("quick", max_examples=20, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+# The quick tests spend their time compiling programs that run for milliseconds, so LLVM is told not to optimise.
+QUICK_COMPILATION = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
+]
+
+
+def pytest_configure(config):
+    """Keeps compiled programs between tests and between runs. The slow tests compile as a user's programs do."""
+    if config.option.markexpr == "not slow":
+        os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILATION))
+    gc.set_threshold(100_000, 50, 50)  # Tracing makes many small objects, and the default collects far too often.
+    if hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 @pytest.fixture

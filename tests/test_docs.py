@@ -1,6 +1,8 @@
 """The manual's examples run, its links lead somewhere, and its API reference is complete."""
 
+import doctest
 import importlib
+import inspect
 import json
 import re
 import sys
@@ -15,6 +17,7 @@ import o2bjax
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+QUICK_PAGES = "README", "extending"  # The other pages make runs of a realistic length.
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 MODULES = ["certificates", "datasets", "domains", "learners", "linear_model", "losses", "models", "testing", "weights"]
 FENCE = re.compile(r"^```(?P<language>\w*)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -39,13 +42,32 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
+def can_import(name):
+    try:
+        importlib.import_module(name)
+    except ImportError:
+        return False
+    return True
+
+
+def entry_points():
+    """Every public function, and the estimators."""
+    for module in map(importlib.import_module, ["o2bjax", *(f"o2bjax.{name}" for name in MODULES)]):
+        members = (getattr(module, name) for name in module.__all__)
+        yield from (each for each in members if inspect.isfunction(each) or hasattr(each, "fit"))
+
+
 def resolves(page, link):
     path, _, anchor = link.partition("#")
     target = page.parent / path if path else page
     return target.exists() and (not anchor or anchor.startswith("o2bjax.") or anchor in anchors(target))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.slow] * (page.stem not in QUICK_PAGES)) for page in PAGES if examples(page)],
+    ids=lambda page: page.name,
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
@@ -53,9 +75,19 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, script.__name__, script)  # dataclasses and pickle look classes up there
     try:
         for code in examples(page):
+            if "import nnx" in code and not can_import("flax.nnx"):
+                continue  # It imports private names of JAX, so it can be unusable for a while after a JAX release.
             exec(compile(code, page, "exec"), vars(script))
     finally:
         plt.close("all")
+
+
+@pytest.mark.parametrize("entry_point", [*entry_points(), o2bjax.Method], ids=lambda each: each.__name__)
+def test_an_entry_point_has_an_example_that_runs(entry_point, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = doctest.DocTestParser().get_doctest(entry_point.__doc__, {}, entry_point.__name__, None, None)
+    outcome = doctest.DocTestRunner(verbose=False).run(example)
+    assert outcome.attempted and not outcome.failed
 
 
 @pytest.mark.parametrize("page", PAGES + NOTEBOOKS, ids=lambda page: page.name)

@@ -1,6 +1,6 @@
 """Certificates: computable bounds on how far a run's answer is above the optimum of a convex objective."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Scalar, Settings, static
 from o2bjax._tally import Largest
-from o2bjax.certificates._monitor import Monitor, Objective, Round, Tangent
+from o2bjax.certificates._monitor import Monitor, Objective, Round, Snapshot, Tangent
 from o2bjax.certificates._regret import theorem_terms
 from o2bjax.conversions import Method
 from o2bjax.domains import Domain
@@ -68,16 +68,16 @@ class FromRegret(Monitor):
 
     domain: Domain | None = None
 
-    def _check(self, method: Method, objective: Objective) -> None:
+    def check(self, method: Method, objective: Objective) -> None:
         _refuse_epochs(self, objective)
-        _refuse_unbounded(self, self.domain or method.learner.feasible_set, "Give it or the learner a domain.")
+        _refuse_unbounded(self, self.domain or method.feasible_set, "Give it or the learner a domain.")
 
-    def _terms(self, method: Method, x0: PyTree, round_: Round) -> PyTree:
-        return theorem_terms(method, x0, round_)
+    def terms(self, run: Snapshot, round_: Round) -> PyTree:
+        return theorem_terms(run, round_)
 
-    def _report(self, method: Method, x0: PyTree, state: Any, totals: PyTree, objective: Objective) -> Certificate:
-        best = totals.best_point(self.domain or method.learner.feasible_set)
-        holds: Holds = "always" if objective.regime == "exact" else "in expectation"
+    def report(self, run: Snapshot, totals: PyTree) -> Certificate:
+        x0, best = run.origin, totals.best_point(self.domain or run.method.feasible_set)
+        holds: Holds = "always" if run.objective.regime == "exact" else "in expectation"
         return _certificate(
             totals.regret(x0, best) / totals.weight, _size(totals.grad, x0, best) / totals.weight, holds
         )
@@ -97,18 +97,18 @@ class LowerModel(Monitor):
 
     strong_convexity: Scalar | None = None
     domain: Domain | None = None
-    _needs_epochs = True
+    needs_epochs = True
 
     def __post_init__(self) -> None:
         if self.strong_convexity is not None:
             self._require_positive("strong_convexity")
 
-    def _check(self, method: Method, objective: Objective) -> None:
+    def check(self, method: Method, objective: Objective) -> None:
         if not objective.finite:
             raise ValueError("LowerModel evaluates the objective by a full pass, so data must be arrays in memory")
         if self.strong_convexity is None:
             remedy = "Give it or the learner a domain, or state the loss's strong_convexity."
-            _refuse_unbounded(self, self.domain or method.learner.feasible_set, remedy)
+            _refuse_unbounded(self, self.domain or method.feasible_set, remedy)
 
     def _minorant(self, tangent: Tangent, point: PyTree, x0: PyTree) -> Tangent:
         """Moves a tangent at `point`, with its curvature, to `x0`, where tangents can be added."""
@@ -122,16 +122,18 @@ class LowerModel(Monitor):
             )
         return Tangent(tangent.weight, value, grad)
 
-    def _terms(self, method: Method, x0: PyTree, round_: Round) -> Tangent:
-        losses = theorem_terms(method, x0, round_)
-        tangent = round_.by_epoch or Tangent(losses.weight, losses.weight * round_.value, losses.grad)
-        return self._minorant(tangent, method.query(round_.state), x0)
+    def terms(self, run: Snapshot, round_: Round) -> Tangent:
+        weight = run.method.theorem_weight(run.state)
+        weight = nx.widen(1.0 if weight is None else weight)  # Any weights will do that the samples do not affect.
+        tangent = round_.by_epoch or Tangent(weight, weight * round_.value, nx.scale(weight, round_.grad))
+        return self._minorant(tangent, round_.query, run.origin)
 
-    def _report(self, method: Method, x0: PyTree, state: Any, totals: PyTree, objective: Objective) -> Certificate:
-        answer, domain = method.average(state), self.domain or method.learner.feasible_set
+    def report(self, run: Snapshot, totals: PyTree) -> Certificate:
+        method, objective, x0, state, step = run
+        answer, domain = method.average(state), self.domain or method.feasible_set
         if objective.regime == "epochs":
             # The model lies below the objective for certain once every row has had the same total weight.
-            totals = nx.add_scaled(totals, 1, self._minorant(objective.rest_of_epoch(answer, state.step), answer, x0))
+            totals = nx.add_scaled(totals, 1, self._minorant(objective.rest_of_epoch(answer, step), answer, x0))
         _, height, slope = nx.scale(1 / totals.weight, totals)
         if self.strong_convexity is None:
             lowest, bend = domain.extreme_point(nx.scale(-1, slope)), jnp.zeros(())
@@ -167,9 +169,9 @@ class HighProbability(Monitor):
         if self.horizon is not None:
             self._require_positive("horizon")
 
-    def _check(self, method: Method, objective: Objective) -> None:
+    def check(self, method: Method, objective: Objective) -> None:
         _refuse_epochs(self, objective)
-        _refuse_unbounded(self, method.learner.feasible_set, "Give the learner a domain.")
+        _refuse_unbounded(self, method.feasible_set, "Give the learner a domain.")
 
     def _largest_weight(self, method: Method) -> Scalar:
         weights = getattr(method, "weights", Uniform())
@@ -181,19 +183,21 @@ class HighProbability(Monitor):
             )
         return jnp.maximum(weights(1), weights(self.horizon))
 
-    def _terms(self, method: Method, x0: PyTree, round_: Round) -> PyTree:
-        losses, domain = theorem_terms(method, x0, round_), method.learner.feasible_set
+    def terms(self, run: Snapshot, round_: Round) -> PyTree:
+        method, x0 = run.method, run.origin
+        losses, domain = theorem_terms(run, round_), method.feasible_set
         ends = losses.best_point(domain), domain.extreme_point(losses.grad)
         swing = jnp.maximum(losses.regret(x0, ends[0]), -losses.regret(x0, ends[1]))
         largest_weight = self._largest_weight(method)
         strain = jnp.maximum(nx.norm(round_.grad) / self.gradient_bound, losses.weight / largest_weight)
         return {"losses": losses, "variation": (swing / largest_weight) ** 2, "strain": Largest(strain)}
 
-    def _report(self, method: Method, x0: PyTree, state: Any, totals: PyTree, objective: Objective) -> Certificate:
-        from_regret = FromRegret()._report(method, x0, state, totals["losses"], objective)
+    def report(self, run: Snapshot, totals: PyTree) -> Certificate:
+        method, objective, x0, *_ = run
+        from_regret = FromRegret().report(run, totals["losses"])
         if objective.regime == "exact":
             return from_regret
-        span = self.gradient_bound * method.learner.feasible_set.diameter(x0)
+        span = self.gradient_bound * method.feasible_set.diameter(x0)
         bets = 0.5 ** jnp.arange(1, 17)
         price = jnp.log(bets.size / self.failure_probability) * span
         deviation = jnp.min((price + (-jnp.log1p(-bets) - bets) * nx.divide(totals["variation"], span)) / bets)

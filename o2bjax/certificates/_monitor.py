@@ -35,28 +35,64 @@ class Tangent(NamedTuple):
     grad: PyTree
 
 
-class Round(NamedTuple):
-    """One step of a run, before the update."""
+class Snapshot(NamedTuple):
+    """A run as it stands after some steps.
 
+    Attributes:
+        method: The method that is running.
+        objective: The function that it minimises.
+        origin: The learner's first iterate, in float32 or wider. Sums that are centred on it keep more digits.
+        state: The method's state.
+        step: The number of steps made.
+    """
+
+    method: Method
+    objective: Objective
+    origin: PyTree
     state: Any
+    step: Array
+
+
+class Round(NamedTuple):
+    """What one step saw of the loss.
+
+    Attributes:
+        query: The point at which the gradient was taken.
+        value: The batch's mean loss there.
+        grad: Its gradient.
+        by_epoch: Under shuffled or sequential passes, and for a monitor that sets `needs_epochs`, the batch's
+            tangent with each row weighted by the number of its epoch.
+    """
+
+    query: PyTree
     value: Array
     grad: PyTree
     by_epoch: Tangent | None = None
-    """The batch's tangent with each row weighted by the number of its epoch, if the monitor asked for it."""
 
 
 class Monitor(Settings, abc.ABC):
-    """Something read from sums over the rounds. The loop keeps those sums only for the monitors it is given."""
+    """Something that is read from sums over the rounds. The loop keeps those sums only for the monitors it is given.
 
-    _needs_epochs = False
+    To write a certificate, subclass it, declare the settings as annotated fields, and write `terms` and `report`.
+    """
 
-    def _check(self, method: Method, objective: Objective) -> None:
-        """Refuses a run that the theory behind this monitor does not cover."""
+    needs_epochs = False
+    """Whether `terms` reads `Round.by_epoch` and `report` makes a pass over the data."""
+
+    def check(self, method: Method, objective: Objective) -> None:
+        """Raises `ValueError` for a run that the theory behind this monitor does not cover."""
 
     @abc.abstractmethod
-    def _terms(self, method: Method, x0: PyTree, round_: Round) -> PyTree:
-        """This round's terms, for a tally. `x0` is the learner's first iterate."""
+    def terms(self, run: Snapshot, round_: Round) -> PyTree:
+        """This round's terms, given the run before its update.
+
+        They are arrays, which the loop adds up with compensation. Of one wrapped in `Largest` it keeps the maximum.
+        """
 
     @abc.abstractmethod
-    def _report(self, method: Method, x0: PyTree, state: Any, totals: PyTree, objective: Objective) -> Any:
-        """What to return to the user."""
+    def report(self, run: Snapshot, totals: PyTree) -> Any:
+        """The `Certificate` for `run.method.average(run.state)`, given the totals of `terms` so far."""
+
+
+def is_monitor(node: Any) -> bool:
+    return isinstance(node, Monitor)

@@ -6,9 +6,10 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Scalar
-from o2bjax.certificates._monitor import Monitor, Objective, Round
+from o2bjax.certificates._monitor import Monitor, Objective, Round, Snapshot
 from o2bjax.conversions import Method
 from o2bjax.domains import Domain
+from o2bjax.learners import Learner
 
 
 class Regret(NamedTuple):
@@ -47,12 +48,35 @@ class LinearLosses(NamedTuple):
         return domain.extreme_point(nx.scale(-1, self.grad))
 
 
-def theorem_terms(method: Method, x0: PyTree, round_: Round) -> LinearLosses:
+class RegretTerms(NamedTuple):
+    """What a learner's regret and its bound are read from: one round's terms, or their totals."""
+
+    losses: LinearLosses
+    bound: PyTree
+
+    @classmethod
+    def of_round(cls, learner: Learner, x0: PyTree, state: Any, grad: PyTree, weight: Scalar) -> "RegretTerms":
+        bound = learner.bound_terms(state, grad, weight, x0) if learner.has_regret_bound else None
+        return cls(LinearLosses.of_round(x0, learner.iterate(state), grad, weight), bound)
+
+    def read(self, learner: Learner, x0: PyTree, state: Any, comparator: PyTree) -> Regret:
+        """The regret against `comparator`, given the totals and the learner's last state."""
+        regret = Regret(self.losses.regret(x0, comparator), self.losses.weight, comparator, None, None)
+        if not learner.has_regret_bound:
+            return regret
+        bounded = learner.bounded_regret(regret.linearised, state, self.bound, x0, comparator)
+        return regret._replace(bound=learner.regret_bound(state, self.bound, x0, comparator), bounded=bounded)
+
+
+def theorem_terms(run: Snapshot, round_: Round) -> LinearLosses:
     """The round's terms in the regret that the conversion theorem speaks of."""
-    weight = method._theorem_weight(round_.state)
+    weight = run.method.theorem_weight(run.state)
     if weight is None:
-        raise ValueError(f"the conversion theorem does not cover {type(method).__name__}, so it has no certificate")
-    return LinearLosses.of_round(x0, method.learner.iterate(round_.state.learner), round_.grad, weight)
+        raise ValueError(
+            f"the conversion theorem does not cover {type(run.method).__name__}, so its regret gives no certificate. "
+            "A method of your own that it does cover says so by writing theorem_weight."
+        )
+    return LinearLosses.of_round(run.origin, run.method.learner.iterate(run.state.learner), round_.grad, weight)
 
 
 class RegretMonitor(Monitor):
@@ -60,27 +84,30 @@ class RegretMonitor(Monitor):
 
     comparator: PyTree = None
 
-    def _check(self, method: Method, objective: Objective) -> None:
+    def check(self, method: Method, objective: Objective) -> None:
         if self.comparator is None and not method.learner.feasible_set.bounded:
             raise ValueError(
                 "regret=True compares with the best point of the domain, and this learner's is unbounded. "
                 "Give the learner a domain, or pass a point as regret=."
             )
 
-    def _terms(self, method: Method, x0: PyTree, round_: Round) -> PyTree:
-        learner, fed = method.learner, method._feedback(round_.state, round_.grad)
-        learned = LinearLosses.of_round(x0, learner.iterate(fed.state), fed.grad, fed.weight)
-        covered = method._theorem_weight(round_.state) is not None
-        terms = {"regret": theorem_terms(method, x0, round_) if covered else learned}
-        if learner.has_regret_bound and method._weights_reach_learner:
-            terms |= {"learned": learned, "bound": learner.bound_terms(*fed, x0)}
+    def terms(self, run: Snapshot, round_: Round) -> PyTree:
+        method, fed = run.method, run.method.feedback(run.state, round_.grad)
+        if fed is None:
+            raise ValueError(f"regret= needs the weight of each round: write {type(method).__name__}.theorem_weight")
+        learned = RegretTerms.of_round(method.learner, run.origin, *fed)
+        is_covered = method.theorem_weight(run.state) is not None
+        # The keys are part of the checkpoint format.
+        terms = {"regret": theorem_terms(run, round_) if is_covered else learned.losses}
+        if method.learner.has_regret_bound and method.weights_reach_learner:
+            terms |= {"learned": learned.losses, "bound": learned.bound}
         return terms
 
-    def _report(self, method: Method, x0: PyTree, state: Any, totals: PyTree, objective: Objective) -> Regret:
-        learner, losses = method.learner, totals["regret"]
+    def report(self, run: Snapshot, totals: PyTree) -> Regret:
+        learner, losses = run.method.learner, totals["regret"]
         u = losses.best_point(learner.feasible_set) if self.comparator is None else nx.widen(self.comparator)
-        bound = bounded = None
-        if "learned" in totals:
-            bound = learner.regret_bound(state.learner, totals["bound"], x0, u)
-            bounded = learner.bounded_regret(totals["learned"].regret(x0, u), state.learner, totals["bound"], x0, u)
-        return Regret(losses.regret(x0, u), losses.weight, u, bound, bounded)
+        regret = Regret(losses.regret(run.origin, u), losses.weight, u, None, None)
+        if "learned" not in totals:
+            return regret
+        learned = RegretTerms(totals["learned"], totals["bound"]).read(learner, run.origin, run.state.learner, u)
+        return regret._replace(bound=learned.bound, bounded=learned.bounded)

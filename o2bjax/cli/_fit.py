@@ -54,7 +54,7 @@ def fit(
         raise ValueError("--epsilon needs --loss huber or epsilon_insensitive")
     if l1_ratio != 0.15 and penalty != "elasticnet":
         raise ValueError("--l1-ratio needs --penalty elasticnet")
-    from o2bjax.experiments._supervised import fit_file
+    from o2bjax.models import fit_file
 
     settings = {
         "penalty": None if penalty == "none" else penalty,

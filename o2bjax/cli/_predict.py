@@ -22,6 +22,6 @@ def predict(
         file: The rows. Columns are matched by name, and a table's label column may be absent.
         out: The CSV file to write.
     """
-    from o2bjax.experiments._supervised import predict_file
+    from o2bjax.models import predict_file
 
     predict_file(model, file, out, reading.options())

@@ -26,8 +26,7 @@ def run(
         seeds: The number of runs at each horizon, in place of the config's.
         out: The folder for results; by default a new one under results/. An unfinished run there carries on.
     """
-    from o2bjax.experiments._config import load_config
-    from o2bjax.experiments._experiment import run_experiment
+    from o2bjax.experiments import load_config, run_experiment
 
     settings = load_config(config, steps=steps, seeds=seeds, data=data, reading=reading.options())
     run_experiment(settings, "hinge" if config is None else config.stem, out)

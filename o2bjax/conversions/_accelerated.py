@@ -21,9 +21,9 @@ class Accelerated(Interpolated):
                 "Use OptimisticOGD or OptimisticFTRL, or put this learner in anytime."
             )
 
-    def _advance(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
-        state = super()._advance(state, grad)
-        return state._replace(learner=self.learner.hint(state.learner, nx.scale(self._theorem_weight(state), grad)))
+    def advance(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
+        state = super().advance(state, grad)
+        return state._replace(learner=self.learner.hint(state.learner, nx.scale(self.theorem_weight(state), grad)))
 
 
 def _takes_hints(learner: Learner) -> bool:
@@ -42,5 +42,11 @@ def accelerated(learner: Learner) -> Method:
 
     Args:
         learner: One that uses hints, such as `OptimisticOGD` or `OptimisticFTRL`.
+
+    Examples:
+        >>> import o2bjax as o2b
+        >>> method = o2b.accelerated(o2b.learners.OptimisticOGD(1 / 16))
+        >>> round(float(o2b.minimize(lambda x, _: (x - 2) ** 2, 0.0, None, method, steps=100).x), 1)
+        2.0
     """
     return Accelerated(learner, Polynomial(1), 1.0)

@@ -9,10 +9,7 @@ from jax.typing import ArrayLike
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree
 
-PERIOD = 1024
-"""Steps between two calls of `Average.recentre`."""
-
-_SMALL = 1 << 14
+_CHEAP_TO_COPY = 1 << 14  # Up to this many elements, a copy costs less than breaking up the loop's kernel.
 
 
 class Average(NamedTuple):
@@ -24,11 +21,11 @@ class Average(NamedTuple):
 
     anchor: PyTree
     deviation: PyTree
-    total: nx.Sum
+    total: nx.CompensatedSum
 
     @classmethod
     def empty(cls, x: PyTree) -> "Average":
-        return cls(nx.widen(x), nx.zeros_like(x), nx.Sum.zero(dtype=nx.wide_dtype(x)))
+        return cls(nx.widen(x), nx.zeros_like(x), nx.CompensatedSum.zero(dtype=nx.wide_dtype(x)))
 
     def add(self, x: PyTree, weight: ArrayLike) -> "Average":
         deviation = nx.add_scaled(self.deviation, weight, nx.subtract(x, self.anchor))
@@ -53,6 +50,6 @@ def computed_first(tree: PyTree) -> PyTree:
     XLA's CPU back end copies an array that is both read and overwritten in a step, unless it is told the order.
     Small arrays are left alone: copying them is cheap, and their loop has to stay one kernel.
     """
-    if all(jnp.size(leaf) <= _SMALL for leaf in jax.tree.leaves(tree)):
+    if all(jnp.size(leaf) <= _CHEAP_TO_COPY for leaf in jax.tree.leaves(tree)):
         return tree
     return jax.lax.platform_dependent(tree, cpu=jax.lax.optimization_barrier, default=lambda tree: tree)

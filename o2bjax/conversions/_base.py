@@ -4,10 +4,10 @@ import abc
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array
 
+from o2bjax._numerics import PERIOD
 from o2bjax._settings import PyTree, Scalar, Settings
-from o2bjax.conversions._average import PERIOD
+from o2bjax.domains import Domain
 from o2bjax.learners import Learner
 
 
@@ -22,8 +22,21 @@ class Feedback(NamedTuple):
 class Method(Settings, abc.ABC):
     """A learner inside a conversion: a stochastic optimiser.
 
-    Build one with `classic`, `anytime`, `schedule_free` or another conversion. Its state is a NamedTuple
-    that counts updates in `step` and holds the learner's state in `learner`.
+    Build one with `classic`, `anytime`, `schedule_free` or another conversion. To write your own, subclass it,
+    declare any further settings as annotated fields, and write `init`, `query`, `update` and `average`. The state
+    may be any pytree of arrays. To have regret and the certificates that rest on it, write `theorem_weight` too.
+
+    Attributes:
+        learner: The online learner that the method converts.
+
+    Examples:
+        >>> import jax.numpy as jnp, o2bjax as o2b
+        >>> method = o2b.classic(o2b.learners.OGD(0.5))
+        >>> state = method.init(jnp.zeros(()))
+        >>> for _ in range(2):
+        ...     state = method.update(state, method.query(state) - 1)
+        >>> float(method.average(state))
+        0.25
     """
 
     learner: Learner
@@ -40,38 +53,65 @@ class Method(Settings, abc.ABC):
         """Where to take the next gradient, in the dtypes of `x0`."""
 
     @abc.abstractmethod
+    def update(self, state: Any, grad: PyTree) -> Any:
+        """The state after a gradient taken at `query(state)`."""
+
+    @abc.abstractmethod
     def average(self, state: Any) -> PyTree:
         """The method's answer so far, in the dtypes of `x0`."""
 
+    @property
+    def feasible_set(self) -> Domain:
+        """The set over which the method minimises."""
+        return self.learner.feasible_set
+
+    def theorem_weight(self, state: Any) -> Scalar | None:
+        """The coming round's α_t in the conversion theorem, or None if that theorem does not cover the method.
+
+        A method that returns a weight keeps the learner's state in `state.learner`, and promises that
+        `Σα_t (F(average) − F(u)) ≤ Σα_t ⟨∇F(query_t), iterate_t − u⟩` for every convex F.
+        """
+        return None
+
+    def feedback(self, state: Any, grad: PyTree) -> Feedback | None:
+        """What `update` passes to the learner, or None if that is unknown. By default, `grad` with its α_t."""
+        weight = self.theorem_weight(state)
+        return None if weight is None else Feedback(state.learner, grad, weight)
+
+    @property
+    def weights_reach_learner(self) -> bool:
+        """Whether the learner gets the theorem's weights, so that its bound speaks of the theorem's regret."""
+        return True
+
+    def advance(self, state: Any, grad: PyTree) -> Any:
+        """The part of `update` that the loop runs at every step: by default, all of it."""
+        return self.update(state, grad)
+
+    def settle(self, state: Any) -> Any:
+        """The rest of `update`, which the loop runs only between its blocks of steps."""
+        return state
+
+
+class Conversion(Method):
+    """The base of the built-in methods, which recentre an `Average` every `PERIOD` steps.
+
+    Their states are NamedTuples with the fields `step`, `learner`, `average` and `dtypes`.
+    """
+
     def update(self, state: Any, grad: PyTree) -> Any:
-        """The state after a gradient taken at `query(state)`."""
-        return self._settle(self._advance(state, grad))
+        return self.settle(self.advance(state, grad))
 
     @abc.abstractmethod
-    def _advance(self, state: Any, grad: PyTree) -> Any:
+    def advance(self, state: Any, grad: PyTree) -> Any:
         """The part of `update` that every step needs."""
 
     @abc.abstractmethod
-    def _recentre(self, state: Any) -> Any:
+    def recentre(self, state: Any) -> Any:
         """The part of `update` that only every `PERIOD`-th step needs."""
 
-    def _settle(self, state: Any) -> Any:
-        """Recentres if it is due. The loop calls this between blocks, which keeps the branch out of its step."""
+    def settle(self, state: Any) -> Any:
         return jax.lax.cond(state.step % PERIOD == 0, *_settling_branches, self, state)
 
-    @abc.abstractmethod
-    def _feedback(self, state: Any, grad: PyTree) -> Feedback:
-        """What `update` passes to the learner."""
 
-    def _theorem_weight(self, state: Any) -> Array | None:
-        """The coming round's α_t in the conversion theorem, or None if that does not cover this method."""
-        return None
-
-    @property
-    def _weights_reach_learner(self) -> bool:
-        """Whether the learner's own regret bound speaks of the theorem's weighted regret."""
-        return True
-
-
-# Defined once, so that an update outside `jit` does not compile them anew on every call.
-_settling_branches = (lambda method, state: method._recentre(state), lambda method, state: state)
+# The branches are defined once, so that an update outside `jit` does not compile them anew on every call.
+_settling_branches = (lambda method, state: method.recentre(state), lambda method, state: state)

@@ -9,9 +9,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from o2bjax import _numerics as nx
+from o2bjax._numerics import PERIOD
 from o2bjax._settings import PyTree, Scalar, static
-from o2bjax.conversions._average import PERIOD, Average, computed_first
-from o2bjax.conversions._base import Feedback, Method
+from o2bjax.conversions._average import Average, computed_first
+from o2bjax.conversions._base import Conversion, Feedback, Method
 from o2bjax.learners import Learner
 from o2bjax.weights import FromFunction, Uniform, Weights
 
@@ -26,7 +27,7 @@ class InterpolatedState(NamedTuple):
     """One zero for each leaf of `x0`, in its dtype."""
 
 
-class Interpolated(Method):
+class Interpolated(Conversion):
     """Takes gradients at `β x̄_t + (1 − β) x_t`, where x̄_t averages the learner's iterates x_1…x_t.
 
     Attributes:
@@ -49,7 +50,7 @@ class Interpolated(Method):
     def init(self, x0: PyTree) -> InterpolatedState:
         learner_state = self.learner.init(nx.widen(x0))
         average = Average.empty(self.learner.iterate(learner_state))
-        return InterpolatedState(nx.zero_count(), learner_state, average, float_dtypes(x0))
+        return InterpolatedState(nx.zero_count(), learner_state, average, nx.float_dtypes(x0))
 
     def query(self, state: InterpolatedState) -> PyTree:
         return nx.cast_like(self._wide_query(state), state.dtypes)
@@ -63,8 +64,8 @@ class Interpolated(Method):
         return self.interpolation
 
     def _average_weight(self, state: InterpolatedState) -> Array:
-        """The coming round's weight, in the average's present unit."""
-        return self.weights._in_units(state.step + 1, _pivot(state.step))
+        """The coming round's weight, scaled like those that the average already holds."""
+        return self.weights.in_units(state.step + 1, _pivot(state.step))
 
     def _wide_query(self, state: InterpolatedState) -> PyTree:
         x, beta = self.learner.iterate(state.learner), self._interpolation(state)
@@ -73,32 +74,32 @@ class Interpolated(Method):
         mean = state.average.add(x, self._average_weight(state)).mean(x)
         return jax.tree.map(lambda a, b: beta * a + (1 - beta) * b, mean, nx.widen(x))
 
-    def _theorem_weight(self, state: InterpolatedState) -> Array:
+    def theorem_weight(self, state: InterpolatedState) -> Array:
         return self.weights(state.step + 1)
 
     @property
-    def _weights_reach_learner(self) -> bool:
+    def weights_reach_learner(self) -> bool:
         return not self.average_only
 
-    def _feedback(self, state: InterpolatedState, grad: PyTree) -> Feedback:
+    def feedback(self, state: InterpolatedState, grad: PyTree) -> Feedback:
         if self._interpolation(state) is not None:
-            grad = self.learner._moved_gradient(grad, self.learner.iterate(state.learner), self._wide_query(state))
-        return Feedback(state.learner, grad, 1.0 if self.average_only else self._theorem_weight(state))
+            grad = self.learner.moved_gradient(grad, self.learner.iterate(state.learner), self._wide_query(state))
+        return Feedback(state.learner, grad, 1.0 if self.average_only else self.theorem_weight(state))
 
-    def _advance(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
+    def advance(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
         grad = computed_first(grad)
         played = nx.widen(self.learner.iterate(state.learner))
-        if self.learner._hides_non_finite:
+        if self.learner.hides_non_finite:
             # Adding 0 × grad marks the average with a non-finite gradient, which a projection would erase.
             played = nx.add_scaled(played, 0.0, grad)
         average = state.average.add(played, self._average_weight(state))
-        learner_state, grad, weight = self._feedback(state, grad)
+        learner_state, grad, weight = self.feedback(state, grad)
         average, learner_state = computed_first((average, learner_state))
         learner_state = self.learner.update(learner_state, grad, weight)
         return state._replace(step=state.step + 1, learner=learner_state, average=average)
 
-    def _recentre(self, state: InterpolatedState) -> InterpolatedState:
-        unit_ratio = self.weights._unit_ratio(_pivot(state.step - 1), _pivot(state.step))
+    def recentre(self, state: InterpolatedState) -> InterpolatedState:
+        unit_ratio = self.weights.unit_ratio(_pivot(state.step - 1), _pivot(state.step))
         return state._replace(average=state.average.recentre(unit_ratio))
 
 
@@ -116,10 +117,6 @@ def as_weights(weights: WeightsLike) -> Weights:
     return weights if isinstance(weights, Weights) else FromFunction(weights)
 
 
-def float_dtypes(x0: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.zeros((), jnp.result_type(jnp.asarray(leaf).dtype, 1.0)), x0)
-
-
 def classic(learner: Learner, weights: WeightsLike = None, *, average_only: bool = False) -> Method:
     """Online-to-batch conversion: take gradients at the learner's iterates and return their weighted average.
 
@@ -131,6 +128,12 @@ def classic(learner: Learner, weights: WeightsLike = None, *, average_only: bool
         weights: The α_t, from `o2bjax.weights` or as a function of t = 1, 2, … By default they are all 1.
         average_only: Weight the average but not the learner's losses, as suffix averaging needs. The
             learner's regret bound then no longer bounds the gap.
+
+    Examples:
+        >>> import o2bjax as o2b
+        >>> method = o2b.classic(o2b.learners.OGD(0.1), o2b.weights.Suffix(1000), average_only=True)
+        >>> round(float(o2b.minimize(lambda x, _: (x - 2) ** 2, 0.0, None, method, steps=1000).x), 1)
+        2.0
     """
     return Interpolated(learner, as_weights(weights), None, average_only)
 
@@ -139,6 +142,12 @@ def anytime(learner: Learner, weights: WeightsLike = None, *, average_only: bool
     """Anytime conversion (Cutkosky 2019): take gradients at the average itself.
 
     The guarantee and the arguments are those of `classic`.
+
+    Examples:
+        >>> import o2bjax as o2b
+        >>> method = o2b.anytime(o2b.learners.OGD(0.1))
+        >>> round(float(o2b.minimize(lambda x, _: (x - 2) ** 2, 0.0, None, method, steps=1000).x), 1)
+        2.0
     """
     return Interpolated(learner, as_weights(weights), 1.0, average_only)
 
@@ -155,5 +164,11 @@ def schedule_free(
         weights: The α_t.
         interpolation: The average's share in the query point: 0 is `classic` and 1 is `anytime`.
         average_only: Weight the average but not the learner's losses.
+
+    Examples:
+        >>> import o2bjax as o2b
+        >>> method = o2b.schedule_free(o2b.learners.OGD(0.1), interpolation=0.5)
+        >>> round(float(o2b.minimize(lambda x, _: (x - 2) ** 2, 0.0, None, method, steps=1000).x), 1)
+        2.0
     """
     return Interpolated(learner, as_weights(weights), interpolation, average_only)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from o2bjax import _numerics as nx
+from o2bjax._numerics import PERIOD
 from o2bjax._settings import PyTree, is_traced, require_count
-from o2bjax.conversions._average import PERIOD, Average
+from o2bjax.conversions._average import Average
 from o2bjax.conversions._base import Method
 from o2bjax.conversions._interpolated import Interpolated, WeightsLike, _pivot, as_weights
 from o2bjax.learners import Learner
@@ -21,7 +22,7 @@ class LinearDecayState(NamedTuple):
     average: Average
     dtypes: PyTree
     final_weight: Array
-    """A_T, in the unit that suits the horizon."""
+    """A_T, the total of all the weights, divided as `Weights.in_units` divides them near the horizon."""
 
 
 class LinearDecay(Interpolated):
@@ -44,15 +45,15 @@ class LinearDecay(Interpolated):
     def _final_weight(self, dtype: Any) -> Array:
         steps = jnp.asarray(self.steps).astype(int)
 
-        def add_block(block: Array, total: nx.Sum) -> nx.Sum:
+        def add_block(block: Array, total: nx.CompensatedSum) -> nx.CompensatedSum:
             rounds = block * PERIOD + jnp.arange(1, PERIOD + 1)
-            return total.add(jnp.sum(self.weights._in_units(rounds, steps), where=rounds <= steps))
+            return total.add(jnp.sum(self.weights.in_units(rounds, steps), where=rounds <= steps))
 
-        return jax.lax.fori_loop(0, (steps - 1) // PERIOD + 1, add_block, nx.Sum.zero(dtype=dtype)).value
+        return jax.lax.fori_loop(0, (steps - 1) // PERIOD + 1, add_block, nx.CompensatedSum.zero(dtype=dtype)).value
 
     def _interpolation(self, state: Any) -> Array:
         so_far = state.average.total.add(self._average_weight(state)).value
-        share = nx.divide(so_far * self.weights._unit_ratio(_pivot(state.step), self.steps), state.final_weight)
+        share = nx.divide(so_far * self.weights.unit_ratio(_pivot(state.step), self.steps), state.final_weight)
         return jnp.where(state.step + 1 >= self.steps, 1, share)
 
 
@@ -70,5 +71,11 @@ def linear_decay(learner: Learner, steps: int | Array, weights: WeightsLike = No
         steps: The length of the run. Another value compiles nothing new.
         weights: The α_t, all 1 by default. `init` adds them up in a loop, so `grad` cannot be taken in their
             settings.
+
+    Examples:
+        >>> import o2bjax as o2b
+        >>> method = o2b.linear_decay(o2b.learners.OGD(0.1), steps=1000)
+        >>> round(float(o2b.minimize(lambda x, _: (x - 2) ** 2, 0.0, None, method, steps=1000).x), 1)
+        2.0
     """
     return LinearDecay(learner, as_weights(weights), steps=steps)

@@ -8,12 +8,12 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax import _tally
+from o2bjax._numerics import PERIOD
 from o2bjax._settings import PyTree, Scalar, is_traced, require_count, static
-from o2bjax.conversions._average import PERIOD, Average
-from o2bjax.conversions._base import Feedback, Method
-from o2bjax.conversions._interpolated import float_dtypes
-from o2bjax.learners import OGD, Learner
-from o2bjax.learners._base import step_size_at
+from o2bjax.conversions._average import Average
+from o2bjax.conversions._base import Conversion, Feedback, Method
+from o2bjax.domains import Domain, Unconstrained
+from o2bjax.learners import OGD, Learner, step_size_at
 
 Output: TypeAlias = Literal["latest", "random"]
 
@@ -32,7 +32,7 @@ class NonConvexState(NamedTuple):
     dtypes: PyTree
 
 
-class NonConvex(Method):
+class NonConvex(Conversion):
     """What the block form and the exponentiated form share. The second has blocks of one step, and no restarts.
 
     Attributes:
@@ -62,7 +62,7 @@ class NonConvex(Method):
             nx.widen(x) if self.output == "random" else None,
             key_data,
             _draws(key_data, step),
-            float_dtypes(x0),
+            nx.float_dtypes(x0),
         )
 
     def query(self, state: NonConvexState) -> PyTree:
@@ -73,6 +73,11 @@ class NonConvex(Method):
         if self.output == "random":
             answer = _select(state.step >= self.block, state.chosen, answer)
         return nx.cast_like(answer, state.dtypes)
+
+    @property
+    def feasible_set(self) -> Domain:
+        """All of space, since the learner's domain limits the steps and not the points."""
+        return Unconstrained()
 
     def _reach(self, state: NonConvexState) -> Array:
         """How far along the learner's step the gradient is taken."""
@@ -87,17 +92,17 @@ class NonConvex(Method):
         return self.learner.iterate(state.learner), _select(state.step % self.block == 0, fresh, state.average)
 
     def _learn(self, state: NonConvexState, grad: PyTree) -> Any:
-        learned = self.learner.update(*self._feedback(state, grad))
+        learned = self.learner.update(*self.feedback(state, grad))
         return _select((state.step + 1) % self.block == 0, self.learner.init(nx.zeros_like(grad)), learned)
 
-    def _feedback(self, state: NonConvexState, grad: PyTree) -> Feedback:
+    def feedback(self, state: NonConvexState, grad: PyTree) -> Feedback:
         return Feedback(state.learner, grad, 1.0)
 
     @property
-    def _weights_reach_learner(self) -> bool:
+    def weights_reach_learner(self) -> bool:
         return False
 
-    def _advance(self, state: NonConvexState, grad: PyTree) -> NonConvexState:
+    def advance(self, state: NonConvexState, grad: PyTree) -> NonConvexState:
         move, average = self._prepare(state)
         # Adding 0 × grad marks the state with a non-finite gradient that a restart would hide.
         position = _tally.add(state.position, nx.add_scaled(nx.widen(move), 0.0, grad))
@@ -109,7 +114,7 @@ class NonConvex(Method):
         learner = self._learn(state, grad)
         return state._replace(step=step, learner=learner, position=position, average=average, chosen=chosen)
 
-    def _recentre(self, state: NonConvexState) -> NonConvexState:
+    def recentre(self, state: NonConvexState) -> NonConvexState:
         return state._replace(average=state.average.recentre(), draws=_draws(state.key_data, state.step))
 
 
@@ -134,7 +139,7 @@ class Exponentiated(NonConvex):
         return move, state.average.recentre(self.discount)
 
     def _learn(self, state: NonConvexState, grad: PyTree) -> Any:
-        return self.learner.update(*self._feedback(state, grad))
+        return self.learner.update(*self.feedback(state, grad))
 
 
 class DiscountedOGD(OGD):
@@ -209,6 +214,12 @@ def non_convex(
             of a uniformly chosen finished block (or step), which is what the guarantees speak of.
         key: A JAX key or a seed, for the method's own random numbers. It is a setting, so the seeds of a `sweep`
             share those numbers and differ in their examples. For independent ones, sweep a grid of keys.
+
+    Examples:
+        >>> import o2bjax as o2b
+        >>> method = o2b.non_convex(o2b.learners.OGD(0.01), discount=0.9)
+        >>> round(float(o2b.minimize(lambda x, _: (x - 2) ** 2, 0.0, None, method, steps=1000).x), 1)
+        2.0
     """
     if (block is None) == (discount is None):
         raise ValueError("non_convex needs either block= (the block form) or discount= (the exponentiated form)")

@@ -50,6 +50,14 @@ def read(
 
     Raises:
         DataError: If the file is unreadable, damaged or ambiguous, or does not fit the schema.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from o2bjax.datasets import read
+        >>> _ = Path("houses.csv").write_text("rooms,area,price\\n2,50,1.5\\n4,120,3.5\\n")
+        >>> data = read("houses.csv", label="price")
+        >>> data.X.shape, data.y.tolist()
+        ((2, 2), [1.5, 3.5])
     """
     try:
         if decimal not in (None, ".", ","):

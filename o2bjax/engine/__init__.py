@@ -1,11 +1,43 @@
-"""Sampling, the one scan, and the functions that run it."""
+"""The pure, traceable calls: `minimize`, `sweep` and `play`, and the plan that they share with the driver."""
 
-from o2bjax.engine._checkpoint import CheckpointError
-from o2bjax.engine._drive import drive
-from o2bjax.engine._minimize import minimize
+import importlib
+from typing import Any
+
+from o2bjax.engine._minimize import minimize, plan_run
+from o2bjax.engine._objective import LossFunction
+from o2bjax.engine._options import UNTIL_THE_DATA_ENDS, Options, RecordAt
+from o2bjax.engine._plan import Plan
 from o2bjax.engine._play import PlayResult, play
-from o2bjax.engine._result import Result
-from o2bjax.engine._sources import shard_rows
-from o2bjax.engine._sweep import SweepResult, sweep
+from o2bjax.engine._program import Program
+from o2bjax.engine._result import History, Progress, Result
+from o2bjax.engine._sweep import Band, SweepResult, plan_sweep, seed_numbers, sweep
+from o2bjax.engine.data import shard_rows
 
-__all__ = ["CheckpointError", "PlayResult", "Result", "SweepResult", "drive", "minimize", "play", "shard_rows", "sweep"]
+__all__ = [
+    "UNTIL_THE_DATA_ENDS",
+    "Band",
+    "History",
+    "LossFunction",
+    "Options",
+    "Plan",
+    "PlayResult",
+    "Program",
+    "Progress",
+    "RecordAt",
+    "Result",
+    "SweepResult",
+    "minimize",
+    "plan_run",
+    "plan_sweep",
+    "play",
+    "seed_numbers",
+    "shard_rows",
+    "sweep",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Keeps the two names that 0.1.0 offered here and that belong to the driver."""
+    if name in ("CheckpointError", "drive"):
+        return getattr(importlib.import_module("o2bjax.driver"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,11 +10,12 @@ from jax import Array
 
 from o2bjax._settings import PyTree, is_traced
 from o2bjax.conversions import Method
-from o2bjax.engine._job import Job
 from o2bjax.engine._objective import LossFunction
-from o2bjax.engine._plan import RecordAt, Run, plan
+from o2bjax.engine._options import Options, RecordAt
+from o2bjax.engine._plan import Plan, prepare
+from o2bjax.engine._program import Program
 from o2bjax.engine._result import Progress, Result
-from o2bjax.engine._sources import Sampling, Source, as_source
+from o2bjax.engine.data import Sampling, Source, as_source
 
 
 def minimize(
@@ -56,39 +57,30 @@ def minimize(
         certificate: One of `o2bjax.certificates`, or a list or dict of them.
         resume: An earlier result to go on from, with the same bits as an unbroken run. `x0` is then unused, and
             `key` defaults to that run's.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, o2bjax as o2b
+        >>> loss, rows = lambda x, row: (x - row) ** 2, jnp.array([1.0, 2.0, 3.0])
+        >>> method = o2b.classic(o2b.learners.OGD(0.05))
+        >>> result = o2b.minimize(loss, 0.0, rows, method, steps=10_000, key=jax.random.key(0))
+        >>> round(float(result.x), 1)
+        2.0
     """
-    return one_run(
-        loss,
-        x0,
-        as_source(data, batch_size, sampling),
-        method,
-        key,
-        steps=steps,
-        record=record,
-        record_at=record_at,
-        regret=regret,
-        certificate=certificate,
-        resume=resume,
-    ).finish()
+    options = Options(steps, record, record_at, regret, certificate, resume)
+    return plan_run(loss, x0, as_source(data, batch_size, sampling), method, key, options).finish()
 
 
-def one_run(
-    loss: LossFunction,
-    x0: PyTree,
-    source: Source,
-    method: Method,
-    key: Array | None,
-    *,
-    resume: Result | None,
-    **options: Any,
-) -> Run:
-    """The run that `minimize` makes. `options` are those of `plan`."""
+def plan_run(
+    loss: LossFunction, x0: PyTree, source: Source, method: Method, key: Array | None, options: Options
+) -> Plan:
+    """The plan of the run that `minimize` makes."""
+    resume = options.resume
     if key is None and resume is None and source.needs_key:
         raise ValueError('random sampling needs a key: pass key=jax.random.key(0), or sampling="sequential"')
-    key_data, key_type = _unwrap(key)
-    job, start, offsets = plan(loss, source, method, key_type=key_type, resume=resume, **options)
+    key_data, key_type = _key_parts(key)
+    program, start, offsets = prepare(loss, source, method, key_type, options)
     if resume is None:
-        progress = job.begin(method, x0, key_data)
+        progress = program.begin(method, x0, key_data)
     elif resume.step.ndim:
         raise ValueError("resume holds several runs; pass it to sweep")
     elif key is not None and resume._premises and _reshuffles(source, key_data, resume.progress.key_data):
@@ -96,10 +88,10 @@ def one_run(
     else:
         progress = resume.progress if key is None else resume.progress._replace(key_data=key_data)
 
-    def advance(job: Job, progress: Progress, *span: PyTree) -> Result:
-        return job.advance(method, source.beside(progress), *span)
+    def advance(program: Program, progress: Progress, *span: PyTree) -> Result:
+        return program.advance(method, source.beside(progress), *span)
 
-    return Run(advance, job, progress, start, offsets)
+    return Plan(advance, program, progress, start, offsets)
 
 
 def _reshuffles(source: Source, key_data: Array, earlier: Array) -> bool:
@@ -107,7 +99,7 @@ def _reshuffles(source: Source, key_data: Array, earlier: Array) -> bool:
     return shuffled and not is_traced((key_data, earlier)) and not np.array_equal(key_data, earlier)
 
 
-def _unwrap(key: Array | None) -> tuple[Array, Any]:
+def _key_parts(key: Array | None) -> tuple[Array, Any]:
     if key is None:
         key = jax.random.key(0)
     if jnp.result_type(key) == jnp.uint32:

@@ -10,13 +10,12 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax import _tally
 from o2bjax._settings import PyTree, Settings
-from o2bjax.certificates._monitor import Tangent
-from o2bjax.engine import _indices
-from o2bjax.engine._sources import NoData, Regime, Rows, Source
+from o2bjax.certificates import Tangent
+from o2bjax.engine.data import NoData, Regime, Rows, Source, first_position, positions
 
 LossFunction: TypeAlias = Callable[[PyTree, PyTree], Array]
 
-_PASS_ROWS = 1024  # rows in memory at once during a full pass
+_PASS_ROWS = 1024  # A full pass takes this many rows at once, which bounds its memory.
 
 
 class SampledObjective(Settings):
@@ -51,7 +50,7 @@ class SampledObjective(Settings):
         """The batch's tangent with each row weighted by the number of its epoch."""
         assert isinstance(self.source, Rows)
         size, count = self.source.batch_size, self.source.count
-        weights = _indices.positions(step, size, count)[0].astype(value.dtype) + 1
+        weights = positions(step, size, count)[0].astype(value.dtype) + 1
         if count % size == 0:
             return Tangent(weights.sum(), weights.sum() * value, nx.scale(weights.sum(), grad))
         return self._tangent(x, batch, weights)
@@ -85,7 +84,7 @@ class SampledObjective(Settings):
     def rest_of_epoch(self, x: PyTree, step: Array) -> Tangent:
         source = self.source
         assert isinstance(source, Rows)
-        epoch, visited = _indices.first_position(step, source.batch_size, source.count)
+        epoch, visited = first_position(step, source.batch_size, source.count)
 
         def part(places: Array, real: Array) -> Tangent:
             owed = real & (visited > 0) & (places >= visited.astype(places.dtype))

@@ -10,11 +10,12 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax import _tally
+from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Settings, require_count
-from o2bjax.certificates._regret import LinearLosses
+from o2bjax.certificates import RegretTerms
 from o2bjax.engine._objective import LossFunction
-from o2bjax.engine._scan import scan
-from o2bjax.engine._sources import as_source, row_of
+from o2bjax.engine.data import as_source
+from o2bjax.engine.loop import scan
 from o2bjax.learners import Learner
 
 
@@ -57,9 +58,8 @@ class _Game(Settings):
         memory, example = self.adversary(memory, x) if callable(self.adversary) else (None, row_of(self.adversary, t))
         value, grad = jax.value_and_grad(self.loss)(x, example)
         terms = {
-            "linear": LinearLosses.of_round(x0, x, grad, 1.0),
+            "regret": RegretTerms.of_round(learner, x0, state, grad, 1.0),
             "true": None if self.comparator is None else value - self.loss(self.comparator, example),
-            "bound": learner.bound_terms(state, grad, 1.0, x0) if learner.has_regret_bound else None,
         }
         state = learner.update(state, grad)
         if self.hint is not None:
@@ -70,12 +70,9 @@ class _Game(Settings):
         learner, u = self.learner, self.comparator
         if u is None and not learner.feasible_set.bounded:
             return None, None, None, None
-        u = totals["linear"].best_point(learner.feasible_set) if u is None else u
-        linearised = totals["linear"].regret(x0, u)
-        if not learner.has_regret_bound:
-            return totals["true"], linearised, None, None
-        bound = learner.regret_bound(state, totals["bound"], x0, u)
-        return totals["true"], linearised, bound, learner.bounded_regret(linearised, state, totals["bound"], x0, u)
+        u = totals["regret"].losses.best_point(learner.feasible_set) if u is None else u
+        regret = totals["regret"].read(learner, x0, state, u)
+        return totals["true"], regret.linearised, regret.bound, regret.bounded
 
 
 @functools.partial(jax.jit, static_argnames="rounds")
@@ -96,7 +93,7 @@ def _play(game: _Game, x0: PyTree, memory: PyTree, rounds: int) -> PlayResult:
     running = state, memory, _tally.empty(jax.eval_shape(game.round, x0, state, memory, zero)[2])
     log = jax.tree.map(lambda s: jnp.zeros((rounds, *s.shape), s.dtype), jax.eval_shape(advance, *running, zero)[1])
     (state, _, tally), log = scan(step, (running, log), zero, zero + rounds, draw=lambda t: t, max_steps=rounds)
-    return PlayResult._make((*log, state, nx.all_finite((log[0], state, tally["linear"]))))
+    return PlayResult._make((*log, state, nx.all_finite((log[0], state, tally["regret"].losses))))
 
 
 def play(
@@ -124,6 +121,13 @@ def play(
         comparator: The point to measure regret against.
         record: A function of the iterate, whose value in every round goes to `values`.
         hint: For an optimistic learner, a function from the last gradient to a guess of the next.
+
+    Examples:
+        >>> import jax.numpy as jnp, o2bjax as o2b
+        >>> coins = jnp.array([1.0, -1.0, -1.0, -1.0])
+        >>> game = o2b.play(lambda x, coin: coin * x, 0.0, coins, o2b.learners.OGD(1.0), comparator=1.0)
+        >>> game.regret.tolist(), game.bound.tolist()
+        ([-1.0, 1.0, 2.0, 2.0], [1.0, 1.5, 2.0, 2.5])
     """
     if not isinstance(learner, Learner):
         raise TypeError(f"learner must be an online learner with no conversion around it, got {learner!r}")

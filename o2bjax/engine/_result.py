@@ -25,14 +25,33 @@ class History(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """Everything that a run needs in order to go on."""
+    """Everything that a run needs in order to go on. The field names are part of the checkpoint format.
+
+    Attributes:
+        state: The method's state.
+        ok: Whether the run has stayed finite.
+        tallies: The running totals of each monitor.
+        origin: The point that the monitors measure from, if there are any monitors.
+        key_data: The raw data of the run's key.
+        steps_made: The number of steps made, or None if `state.step` counts them, as in every built-in method.
+    """
 
     state: Any
     ok: Array
     tallies: PyTree
     origin: PyTree
-    """The learner's first iterate, if a monitor measures from it."""
     key_data: Array
+    steps_made: Array | None = None
+
+    @property
+    def step(self) -> Array:
+        return self.state.step if self.steps_made is None else self.steps_made
+
+    def at_step(self, step: Array) -> "Progress":
+        """The same progress, with `step` as its counter."""
+        if self.steps_made is None:
+            return self._replace(state=self.state._replace(step=step))
+        return self._replace(steps_made=step)
 
 
 class Premises(NamedTuple):
@@ -77,7 +96,7 @@ class Result(Settings):
     @property
     def step(self) -> Array:
         """The number of steps made, those of resumed runs included."""
-        return self.state.step
+        return self.progress.step
 
     def __repr__(self) -> str:
         shown = ("x", "ok", "step", "history", "regret", "certificate")

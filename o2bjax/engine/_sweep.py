@@ -13,13 +13,13 @@ from jax.typing import ArrayLike
 
 from o2bjax._settings import PyTree, is_traced, require_count
 from o2bjax.conversions import Method
-from o2bjax.engine._host import raw, with_keys
-from o2bjax.engine._job import Job
 from o2bjax.engine._objective import LossFunction
-from o2bjax.engine._plan import RecordAt, Run, plan
+from o2bjax.engine._options import Options, RecordAt
+from o2bjax.engine._plan import Plan, prepare
+from o2bjax.engine._program import Program
 from o2bjax.engine._result import Progress, Result
-from o2bjax.engine._sources import Sampling, Source, as_source
-from o2bjax.engine._spread import spread
+from o2bjax.engine.data import Sampling, Source, as_source
+from o2bjax.engine.loop import spread, unwrap_keys, wrap_keys
 
 
 class Band(NamedTuple):
@@ -101,53 +101,51 @@ def sweep(
         regret: The comparator.
         certificate: The certificates.
         resume: An earlier sweep over the same grid and seeds.
+
+    Examples:
+        >>> import jax.numpy as jnp, o2bjax as o2b
+        >>> loss, rows = lambda x, row: (x - row) ** 2, jnp.array([1.0, 2.0, 3.0])
+        >>> grid = [o2b.classic(o2b.learners.OGD(step_size)) for step_size in (0.05, 0.1)]
+        >>> runs = o2b.sweep(loss, 0.0, rows, grid, steps=10_000, seeds=4)
+        >>> runs.x.shape, runs.band(runs.x).mean.round(1).tolist()
+        ((2, 4), [2.0, 2.0])
     """
-    return many_runs(
-        loss,
-        x0,
-        as_source(data, batch_size, sampling),
-        method,
-        seeds,
-        steps=steps,
-        record=record,
-        record_at=record_at,
-        regret=regret,
-        certificate=certificate,
-        resume=resume,
-    ).finish()
+    options = Options(steps, record, record_at, regret, certificate, resume)
+    return plan_sweep(loss, x0, as_source(data, batch_size, sampling), method, seeds, options).finish()
 
 
-def many_runs(
+def plan_sweep(
     loss: LossFunction,
     x0: PyTree,
     source: Source,
     grid: Method | Sequence[Any],
     seeds: int | Sequence[int],
-    *,
-    resume: Result | None,
-    **options: Any,
-) -> Run:
-    """The runs that `sweep` makes. `options` are those of `plan`."""
+    options: Options,
+) -> Plan:
+    """The plan of the runs that `sweep` makes."""
+    resume = options.resume
     methods, grid_shape = _flatten_grid(grid)
     keys = _keys(seed_numbers(seeds))
     shape = (*grid_shape, len(keys))
-    job, start, offsets = plan(loss, source, methods[0], key_type=jax.random.key_impl(keys), resume=resume, **options)
+    program, start, offsets = prepare(loss, source, methods[0], jax.random.key_impl(keys), options)
     # NumPy does the host's bookkeeping without compiling anything.
     xp: Any = jnp if is_traced(methods) else np
     settings = jax.tree.map(lambda *leaves: xp.stack(leaves), *methods)
     setting_of_run = np.repeat(np.arange(len(methods)), len(keys)).reshape(shape)
     if resume is None:
-        progress = _begin(job, settings, x0, jax.random.key_data(keys), grid_shape)
+        progress = _begin(program, settings, x0, jax.random.key_data(keys), grid_shape)
     elif resume.ok.shape != shape:
         raise ValueError(f"resume holds runs of shape {resume.ok.shape}, but this grid and these seeds make {shape}")
     else:
         progress = resume.progress
 
-    def advance(job: Job, progress: Progress, *span: PyTree) -> SweepResult:
-        runs = spread(_advance, (job, settings, span), (setting_of_run, raw(source.beside(progress))), shape)
-        return SweepResult(**vars(with_keys(runs)))
+    def advance(program: Program, progress: Progress, *span: PyTree) -> SweepResult:
+        runs = spread(
+            _advance, (program, settings, span), (setting_of_run, unwrap_keys(source.beside(progress))), shape
+        )
+        return SweepResult(**vars(wrap_keys(runs)))
 
-    return Run(advance, job, progress, start, offsets)
+    return Plan(advance, program, progress, start, offsets)
 
 
 @jax.jit
@@ -160,23 +158,23 @@ def _pick(settings: Method, index: Array) -> Method:
 
 
 @functools.partial(jax.jit, static_argnames="grid_shape")
-def _begin(job: Job, settings: Method, x0: PyTree, key_data: Array, grid_shape: tuple[int, ...]) -> Progress:
+def _begin(program: Program, settings: Method, x0: PyTree, key_data: Array, grid_shape: tuple[int, ...]) -> Progress:
     """Starts each setting once. Its seeds differ only in their keys."""
 
     def for_each_seed(leaf: Array) -> Array:
         spaced = leaf.reshape(*grid_shape, 1, *leaf.shape[1:])
         return jnp.broadcast_to(spaced, (*grid_shape, len(key_data), *leaf.shape[1:]))
 
-    begun = jax.lax.map(lambda i: job.begin(_pick(settings, i), x0, key_data[0]), jnp.arange(math.prod(grid_shape)))
+    begun = jax.lax.map(lambda i: program.begin(_pick(settings, i), x0, key_data[0]), jnp.arange(math.prod(grid_shape)))
     keys = jnp.broadcast_to(key_data, (*grid_shape, *key_data.shape))
     return jax.tree.map(for_each_seed, begun)._replace(key_data=keys)
 
 
 def _advance(shared: PyTree, run: PyTree) -> Result:
-    (job, settings, (start, *rest)), (index, progress) = shared, with_keys(run)
+    (program, settings, (start, *rest)), (index, progress) = shared, wrap_keys(run)
     # With one count for all the runs of a batch, whatever depends on it alone is computed once.
-    progress = progress._replace(state=progress.state._replace(step=start))
-    return raw(job.advance(_pick(settings, index), progress, start, *rest))
+    progress = progress.at_step(start)
+    return unwrap_keys(program.advance(_pick(settings, index), progress, start, *rest))
 
 
 def seed_numbers(seeds: int | Sequence[int]) -> np.ndarray:

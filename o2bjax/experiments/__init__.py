@@ -1,1 +1,6 @@
-"""What `o2bjax run` does: configs, problems, reference solvers, reports and plots. Nothing here is public."""
+"""What `o2bjax run` does. Nothing here is public."""
+
+from o2bjax.experiments._experiment import run_experiment
+from o2bjax.experiments.config import load_config
+
+__all__ = ["load_config", "run_experiment"]

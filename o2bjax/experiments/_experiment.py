@@ -5,16 +5,18 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import jax
 from tqdm import tqdm
 
-from o2bjax.engine._fingerprint import digest
-from o2bjax.experiments._config import Config
-from o2bjax.experiments._folder import Folder, checksum, json_bytes
-from o2bjax.experiments._problems import PortfolioProblem, Problem, load_problem
-from o2bjax.experiments._report import Curve, Report, versions
+from o2bjax.driver import digest
 from o2bjax.experiments._trials import Trial, plan_trials, run_trial
 from o2bjax.experiments._wealth import log_wealth
+from o2bjax.experiments.config import Config
+from o2bjax.experiments.output import Curve, Folder, Report, default_path, identity_of, json_bytes
+from o2bjax.experiments.problems import ExperimentProblem, PortfolioProblem, load_problem
+
+_UPGRADED = (
+    "was begun with other library versions or on another device, so the last digits may differ from a fresh run's"
+)
 
 
 def run_experiment(config: Config, name: str, out: Path | None) -> None:
@@ -33,13 +35,15 @@ def run_experiment(config: Config, name: str, out: Path | None) -> None:
     for note in problem.table.notes:
         print(f"note: {note}", file=sys.stderr)
     identity = _identity(config, problem)
-    folder = Folder(out or Path("results", f"{name}-{checksum(identity)[:8]}"), identity)
-    problem.references = folder.references  # shared, so that a resumed run measures against the same bits
+    folder = Folder(out or default_path(name, identity), identity)
+    if folder.was_upgraded:
+        print(f"note: {folder.path} {_UPGRADED}", file=sys.stderr)
+    problem.references = folder.references  # A resumed run must measure against the same bits.
     trials = plan_trials(config, problem)
     wealth = log_wealth(config, problem) if isinstance(problem, PortfolioProblem) else {}
     with ThreadPoolExecutor(1) as pool:
         # Matplotlib takes a second to load, which can be spent while XLA compiles.
-        loading = pool.submit(importlib.import_module, "o2bjax.experiments._plots")
+        loading = pool.submit(importlib.import_module, "o2bjax.experiments.output.plots")
         _finish_trials(trials, problem, folder)
     plots = loading.result()
 
@@ -59,15 +63,13 @@ def run_experiment(config: Config, name: str, out: Path | None) -> None:
     _report_divergence(report)
 
 
-def _identity(config: Config, problem: Problem) -> dict[str, str]:
+def _identity(config: Config, problem: ExperimentProblem) -> dict[str, str]:
     """What decides the numbers. The data counts by its contents, so its file may move."""
     settings = config.model_dump(exclude={"title": True, "slopes": True, "problem": {"data", *config.problem.reading}})
-    software = [jax.default_backend(), *(version for name, version in versions().items() if name != "python")]
-    parts = settings | {"data": digest(problem.data), "library versions or device": software}
-    return {key: checksum(value) for key, value in parts.items()}
+    return identity_of(settings | {"data": digest(problem.data)})
 
 
-def _finish_trials(trials: list[Trial], problem: Problem, folder: Folder) -> None:
+def _finish_trials(trials: list[Trial], problem: ExperimentProblem, folder: Folder) -> None:
     folder.save()
     done = len(folder.points)
     if done < len(trials) and (done or folder.checkpoint.exists()):

@@ -10,16 +10,13 @@ import jax
 import numpy as np
 
 from o2bjax._settings import PyTree, Settings
-from o2bjax.certificates import Regret
-from o2bjax.certificates._monitor import Monitor
-from o2bjax.conversions import Method
-from o2bjax.conversions._non_convex import NonConvex
-from o2bjax.domains import Domain, Unconstrained
-from o2bjax.engine import SweepResult, drive, minimize
-from o2bjax.experiments._catalogue import build, build_method
-from o2bjax.experiments._config import Config, ConfigError, MethodConfig
-from o2bjax.experiments._formula import ROUND, Variables
-from o2bjax.experiments._problems import Problem
+from o2bjax.certificates import Monitor, Regret
+from o2bjax.conversions import Method, NonConvex
+from o2bjax.domains import Domain
+from o2bjax.driver import UpgradeWarning, drive
+from o2bjax.engine import SweepResult, minimize
+from o2bjax.experiments.config import ROUND, Config, ConfigError, MethodConfig, Variables, build, build_method
+from o2bjax.experiments.problems import ExperimentProblem
 from o2bjax.learners import OGD, StronglyConvexOGD
 from o2bjax.weights import Uniform
 
@@ -68,10 +65,9 @@ class Trial:
 
     @property
     def domain(self) -> Domain:
-        """The set that the answer lies in. A non-convex method's domain limits only its steps."""
-        return Unconstrained() if isinstance(self.method, NonConvex) else self.method.learner.feasible_set
+        return self.method.feasible_set
 
-    def arguments(self, problem: Problem, comparator: np.ndarray) -> dict[str, Any]:
+    def arguments(self, problem: ExperimentProblem, comparator: np.ndarray) -> dict[str, Any]:
         """Those that `minimize` and `drive` share."""
         rows: dict[str, Any]
         if self.config.sampling == "exact":
@@ -87,11 +83,11 @@ class Trial:
         }
 
 
-def formula_variables(problem: Problem, horizon: int) -> Variables:
+def formula_variables(problem: ExperimentProblem, horizon: int) -> Variables:
     return {"T": lambda: horizon, "N": lambda: problem.rows, "d": lambda: problem.width, **problem.variables()}
 
 
-def plan_trials(config: Config, problem: Problem) -> list[Trial]:
+def plan_trials(config: Config, problem: ExperimentProblem) -> list[Trial]:
     """Every trial of the experiment. Whatever is wrong with a method shows here, before anything runs."""
     trials: list[Trial] = []
     for number, method in enumerate(config.methods, 1):
@@ -106,7 +102,7 @@ def plan_trials(config: Config, problem: Problem) -> list[Trial]:
     return trials
 
 
-def _trials_of(method: MethodConfig, place: str, config: Config, problem: Problem) -> Iterator[Trial]:
+def _trials_of(method: MethodConfig, place: str, config: Config, problem: ExperimentProblem) -> Iterator[Trial]:
     name, values = next(iter(config.vary.items()), (None, [1.0]))
     if name in (ROUND, *formula_variables(problem, 1)):
         raise ConfigError(f"vary: formulas already have a variable {name!r}; choose another name")
@@ -127,18 +123,19 @@ def _trials_of(method: MethodConfig, place: str, config: Config, problem: Proble
             return
 
 
-def _rehearse(trial: Trial, problem: Problem) -> None:
+def _rehearse(trial: Trial, problem: ExperimentProblem) -> None:
     problem.check_domain(trial.domain)
     if trial.config.batch_size > problem.rows:
         raise ValueError(f"batch_size is {trial.config.batch_size:,}, but the data has only {problem.rows:,} rows")
     jax.eval_shape(lambda: minimize(**trial.arguments(problem, problem.x0), steps=0, key=jax.random.key(0)))
 
 
-def run_trial(trial: Trial, problem: Problem, checkpoint: Path, bar: Any) -> tuple[Point, list[float] | None]:
+def run_trial(trial: Trial, problem: ExperimentProblem, checkpoint: Path, bar: Any) -> tuple[Point, list[float] | None]:
     """The trial's measures, and its first seed's answer unless a seed diverged."""
     arguments = trial.arguments(problem, np.array(problem.reference(trial.domain).x, np.float32))
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # divergence goes in the report
+        warnings.simplefilter("ignore", RuntimeWarning)  # Divergence goes in the report.
+        warnings.simplefilter("ignore", UpgradeWarning)  # The folder has had a note of its own.
         runs = drive(**arguments, steps=trial.horizon, seeds=trial.seeds, checkpoint=checkpoint, progress=bar)
     point = Point(trial.config.name, trial.varied, trial.horizon, trial.seeds, int(np.sum(~np.asarray(runs.ok))))
     if point.diverged:
@@ -146,7 +143,7 @@ def run_trial(trial: Trial, problem: Problem, checkpoint: Path, bar: Any) -> tup
     return _measured(point, runs, trial, problem), np.asarray(runs.x)[0].tolist()
 
 
-def _measured(point: Point, runs: SweepResult, trial: Trial, problem: Problem) -> Point:
+def _measured(point: Point, runs: SweepResult, trial: Trial, problem: ExperimentProblem) -> Point:
     reference = problem.reference(trial.domain)
 
     def mean(values: Any) -> float:
@@ -170,13 +167,13 @@ def _measured(point: Point, runs: SweepResult, trial: Trial, problem: Problem) -
     return point._replace(**measures)
 
 
-def _uses_curvature(method: Method, problem: Problem) -> bool:
+def _uses_curvature(method: Method, problem: ExperimentProblem) -> bool:
     """Whether the regret less the curvature that the learner assumes still bounds the gap."""
     learner = method.learner
     return isinstance(learner, StronglyConvexOGD) and bool(learner.strong_convexity <= problem.strong_convexity)
 
 
-def _regret_bound(trial: Trial, problem: Problem, regret: Regret, distance: float) -> Any:
+def _regret_bound(trial: Trial, problem: ExperimentProblem, regret: Regret, distance: float) -> Any:
     """What bounds Σα times the expected gap, or NaN where the theory gives nothing."""
     method, learner = trial.method, trial.method.learner
     if regret.bound is None or regret.bounded is None or trial.config.sampling not in ("iid", "exact"):

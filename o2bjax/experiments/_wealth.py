@@ -4,10 +4,9 @@ import numpy as np
 
 from o2bjax.domains import Simplex
 from o2bjax.engine import play
-from o2bjax.experiments._catalogue import build
-from o2bjax.experiments._config import Config, ConfigError
-from o2bjax.experiments._problems import PortfolioProblem
 from o2bjax.experiments._trials import formula_variables
+from o2bjax.experiments.config import Config, ConfigError, build
+from o2bjax.experiments.problems import PortfolioProblem
 from o2bjax.learners import Learner
 
 BENCHMARKS = "Best constant portfolio", "Best single asset", "Equal weights"

@@ -56,7 +56,7 @@ class AdaGradNorm(_AdaGrad):
 
     def init(self, x0: PyTree) -> AdaGradState:
         x = self.feasible_set.project(nx.widen(x0))
-        return AdaGradState(nx.zero_count(), x, nx.Sum.zero(dtype=nx.wide_dtype(x)))
+        return AdaGradState(nx.zero_count(), x, nx.CompensatedSum.zero(dtype=nx.wide_dtype(x)))
 
     def update(self, state: AdaGradState, grad: PyTree, weight: Scalar = 1.0) -> AdaGradState:
         root = state.root.add_in_quadrature(weight * nx.norm(grad))

@@ -89,12 +89,12 @@ class Learner(Settings, abc.ABC):
         """What the bound controls: by default `regret` itself, `Σ weight × ⟨grad, iterate − comparator⟩`."""
         return regret
 
-    def _moved_gradient(self, grad: PyTree, iterate: PyTree, query: PyTree) -> PyTree:
-        """What to learn from when `grad` was taken at `query` and not at `iterate`."""
+    def moved_gradient(self, grad: PyTree, iterate: PyTree, query: PyTree) -> PyTree:
+        """The gradient to learn from when a conversion took `grad` at `query` and not at `iterate`."""
         return grad
 
     @property
-    def _hides_non_finite(self) -> bool:
+    def hides_non_finite(self) -> bool:
         """Whether the state might stay finite after a NaN or infinite gradient."""
         return True
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree
-from o2bjax.domains import Domain, _spread
+from o2bjax.domains import Domain
 
 
 class Blocks(NamedTuple):
@@ -38,12 +38,12 @@ class Blocks(NamedTuple):
         zeros = nx.zeros_like(block) if self.per_coordinate else jnp.zeros((), nx.wide_dtype(block))
         return zeros + jnp.asarray(value, zeros.dtype)
 
-    def running_sum(self, block: PyTree, first: float = 0.0) -> nx.Sum:
-        return nx.Sum(self.full(block, first), self.full(block, 0))
+    def running_sum(self, block: PyTree, first: float = 0.0) -> nx.CompensatedSum:
+        return nx.CompensatedSum(self.full(block, first), self.full(block, 0))
 
     def spread(self, setting: PyTree, point: PyTree) -> PyTree:
         """A setting with one value for each block."""
-        return _spread(setting, point) if self.per_coordinate else setting
+        return nx.broadcast_like(setting, point) if self.per_coordinate else setting
 
     def diameters(self, domain: Domain, point: PyTree) -> PyTree:
         return domain.sides(point) if self.per_coordinate else domain.diameter(point)

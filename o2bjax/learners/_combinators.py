@@ -266,7 +266,7 @@ class Constrained(_Combinator):
 
 class GrowingBall(NamedTuple):
     center: PyTree
-    squared_radius: nx.Sum
+    squared_radius: nx.CompensatedSum
 
 
 class ClippedState(NamedTuple):
@@ -317,7 +317,7 @@ class Clipped(_Combinator):
         largest = jnp.array(self.gradient_bound, nx.wide_dtype(x0))
         inner, ball = self.learner._expect(self.learner.init(x0), largest), None
         if self.growing_ball:
-            ball = GrowingBall(nx.widen(self.learner.iterate(inner)), nx.Sum.zero(dtype=largest.dtype))
+            ball = GrowingBall(nx.widen(self.learner.iterate(inner)), nx.CompensatedSum.zero(dtype=largest.dtype))
         return ClippedState(nx.zero_count(), inner, largest, ball)
 
     def iterate(self, state: ClippedState) -> PyTree:

@@ -22,7 +22,7 @@ class DistanceState(NamedTuple):
     """The iterate, if there is a domain: adding the offset to the start could round to a point outside."""
     distance: Array
     """The largest offset so far."""
-    root: nx.Sum
+    root: nx.CompensatedSum
 
 
 class _DistanceOverGradients(Learner):
@@ -38,14 +38,19 @@ class _DistanceOverGradients(Learner):
 
     @abc.abstractmethod
     def _gradient_weight(self, distance: Array) -> Scalar:
-        """The factor on a gradient inside the root."""
+        """What a gradient is multiplied by before its square joins v: 1 in DoG, and the distance r in DoWG."""
 
     def init(self, x0: PyTree) -> DistanceState:
         start, dtype = self.feasible_set.project(nx.widen(x0)), nx.wide_dtype(x0)
         distance = 1e-6 * (1 + nx.norm(start)) if self.initial_distance is None else self.initial_distance
         projected = None if isinstance(self.feasible_set, Unconstrained) else nx.widen(start)
         return DistanceState(
-            nx.zero_count(), start, nx.zeros_like(x0), projected, jnp.array(distance, dtype), nx.Sum.zero(dtype=dtype)
+            nx.zero_count(),
+            start,
+            nx.zeros_like(x0),
+            projected,
+            jnp.array(distance, dtype),
+            nx.CompensatedSum.zero(dtype=dtype),
         )
 
     def iterate(self, state: DistanceState) -> PyTree:

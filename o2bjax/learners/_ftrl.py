@@ -18,7 +18,7 @@ class FTRLState(NamedTuple):
     step: Array
     start: PyTree
     grad_sum: PyTree
-    root: nx.Sum | None
+    root: nx.CompensatedSum | None
     """`√(G² + Σ|g|²)`, if the step size adapts to it."""
 
 
@@ -48,7 +48,11 @@ class FTRL(Learner):
 
     def init(self, x0: PyTree) -> FTRLState:
         start = self.feasible_set.project(nx.widen(x0))
-        root = nx.Sum.zero(dtype=nx.wide_dtype(start)).add(self.gradient_bound) if self.step_size is None else None
+        root = (
+            nx.CompensatedSum.zero(dtype=nx.wide_dtype(start)).add(self.gradient_bound)
+            if self.step_size is None
+            else None
+        )
         return FTRLState(nx.zero_count(), start, nx.zeros_like(start), root)
 
     def _step_size(self, state: FTRLState) -> Array:
@@ -81,7 +85,7 @@ class FTRL(Learner):
 
 class Moments(NamedTuple):
     grad_sum: PyTree
-    root: nx.Sum
+    root: nx.CompensatedSum
     """The root of the sum of squared gradients."""
 
 
@@ -135,7 +139,7 @@ class _ScaleFree(Learner):
 
     @abc.abstractmethod
     def _aged(self, moments: Moments) -> Moments:
-        """What is left of the past after one round."""
+        """The sums of the earlier rounds, after any discount that one more round puts on them."""
 
     def _bound_on_bounded_set(self, distance: Array, diameter: Array, moments: Moments) -> Array:
         factor = distance**2 / (2 * self.step_size) + nx.hypot(self.step_size, 2 * diameter)

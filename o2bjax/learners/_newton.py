@@ -26,7 +26,7 @@ class NewtonState(NamedTuple):
     x: PyTree
     factor: Array
     """B with `B Bᵀ = ε H⁻¹`. Unlike an updated inverse, that product cannot lose definiteness."""
-    log_determinant: nx.Sum
+    log_determinant: nx.CompensatedSum
     """Of H/ε."""
     projection_error: Array
     """By how much `x` misses the optimality condition of the last projection."""
@@ -90,7 +90,7 @@ class OnlineNewtonStep(Learner):
                 "Use a first-order learner, such as AdaGrad."
             )
         return NewtonState(
-            nx.zero_count(), x, jnp.eye(size, dtype=dtype), nx.Sum.zero(dtype=dtype), jnp.zeros(size, dtype)
+            nx.zero_count(), x, jnp.eye(size, dtype=dtype), nx.CompensatedSum.zero(dtype=dtype), jnp.zeros(size, dtype)
         )
 
     def iterate(self, state: NewtonState) -> PyTree:

@@ -49,7 +49,7 @@ class OGD(Learner):
         return self.domain is None
 
     @property
-    def _hides_non_finite(self) -> bool:
+    def hides_non_finite(self) -> bool:
         return self.domain is not None
 
     @property
@@ -79,7 +79,7 @@ class OGD(Learner):
 class StronglyConvexOGDState(NamedTuple):
     step: Array
     x: PyTree
-    total_weight: nx.Sum
+    total_weight: nx.CompensatedSum
 
 
 class StronglyConvexOGD(Learner):
@@ -103,7 +103,7 @@ class StronglyConvexOGD(Learner):
 
     def init(self, x0: PyTree) -> StronglyConvexOGDState:
         x = self.feasible_set.project(nx.widen(x0))
-        return StronglyConvexOGDState(nx.zero_count(), x, nx.Sum.zero(dtype=nx.wide_dtype(x)))
+        return StronglyConvexOGDState(nx.zero_count(), x, nx.CompensatedSum.zero(dtype=nx.wide_dtype(x)))
 
     def iterate(self, state: StronglyConvexOGDState) -> PyTree:
         return state.x
@@ -115,7 +115,7 @@ class StronglyConvexOGD(Learner):
         x = self.feasible_set.project(nx.add_scaled(state.x, -self._step_size(state, weight), grad))
         return StronglyConvexOGDState(state.step + 1, x, state.total_weight.add(weight))
 
-    def _moved_gradient(self, grad: PyTree, iterate: PyTree, query: PyTree) -> PyTree:
+    def moved_gradient(self, grad: PyTree, iterate: PyTree, query: PyTree) -> PyTree:
         return nx.add_scaled(nx.widen(grad), self.strong_convexity, nx.subtract(iterate, query))
 
     def bound_terms(self, state: StronglyConvexOGDState, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:

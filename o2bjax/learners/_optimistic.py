@@ -18,7 +18,7 @@ class OptimisticState(NamedTuple):
     grad_sum: PyTree
     """Kept by FTRL alone."""
     hint: PyTree
-    error: nx.Sum | None
+    error: nx.CompensatedSum | None
     """The root of the sum of the hints' squared errors, if the step size adapts to it."""
 
 
@@ -37,7 +37,7 @@ class _Optimistic(Learner):
 
     def init(self, x0: PyTree) -> OptimisticState:
         x = self.feasible_set.project(nx.widen(x0))
-        error = nx.Sum.zero(dtype=nx.wide_dtype(x)) if self.step_size is None else None
+        error = nx.CompensatedSum.zero(dtype=nx.wide_dtype(x)) if self.step_size is None else None
         return OptimisticState(nx.zero_count(), x, None, nx.zeros_like(x), error)
 
     def hint(self, state: OptimisticState, guess: PyTree) -> OptimisticState:
@@ -50,7 +50,7 @@ class _Optimistic(Learner):
     def _diameter(self, state: OptimisticState) -> Array:
         return self.feasible_set.diameter(state.anchor)
 
-    def _total_error(self, error: nx.Sum) -> Array:
+    def _total_error(self, error: nx.CompensatedSum) -> Array:
         return nx.hypot(self.initial_error, error.value)
 
     def _miss(self, state: OptimisticState, grad: PyTree, weight: Scalar) -> Array:

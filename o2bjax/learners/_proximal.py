@@ -20,7 +20,7 @@ class ProximalState(NamedTuple):
     """The paper's z: the sum of the gradients and of the pulls towards earlier iterates."""
     root: PyTree
     """Each coordinate's root of the sum of squared gradients."""
-    penalty_weight: nx.Sum
+    penalty_weight: nx.CompensatedSum
     """The total weight of the rounds up to the coming one, whose own weight is guessed to be `last_weight`."""
     last_weight: Array
 
@@ -60,7 +60,7 @@ class FTRLProximal(Learner):
 
     def init(self, x0: PyTree) -> ProximalState:
         dtype = nx.wide_dtype(x0)
-        weights = nx.Sum.zero(dtype=dtype), jnp.zeros((), dtype)
+        weights = nx.CompensatedSum.zero(dtype=dtype), jnp.zeros((), dtype)
         return ProximalState(nx.zero_count(), nx.widen(x0), nx.zeros_like(x0), nx.zeros_like(x0), *weights)
 
     def _offset(self, state: ProximalState) -> PyTree:

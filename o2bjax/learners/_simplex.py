@@ -21,7 +21,7 @@ class ExponentialWeightsState(NamedTuple):
     prior: PyTree
     lag: PyTree
     """Each entry's total loss less the best entry's. Unlike a probability, it cannot underflow for good."""
-    mixability_gap: nx.Sum | None
+    mixability_gap: nx.CompensatedSum | None
     """AdaHedge's Δ."""
 
 
@@ -90,9 +90,9 @@ class AdaHedge(_ExponentialWeights):
     """
 
     def init(self, x0: PyTree) -> ExponentialWeightsState:
-        return super().init(x0)._replace(mixability_gap=nx.Sum.zero(dtype=nx.wide_dtype(x0)))
+        return super().init(x0)._replace(mixability_gap=nx.CompensatedSum.zero(dtype=nx.wide_dtype(x0)))
 
-    def _gap(self, state: ExponentialWeightsState) -> nx.Sum:
+    def _gap(self, state: ExponentialWeightsState) -> nx.CompensatedSum:
         assert state.mixability_gap is not None
         return state.mixability_gap
 

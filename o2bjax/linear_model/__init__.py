@@ -1,5 +1,7 @@
 """Linear models that need no tuning and prove their accuracy, as scikit-learn estimators."""
 
 from o2bjax.linear_model._estimators import O2BClassifier, O2BRegressor
+from o2bjax.linear_model._estimators import experience_tensors as experience_tensors
+from o2bjax.linear_model._estimators import restore_experience as restore_experience
 
 __all__ = ["O2BClassifier", "O2BRegressor"]

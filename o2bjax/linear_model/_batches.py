@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
+from o2bjax._numerics import aligned_zeros
 from o2bjax.linear_model._preconditioning import Preconditioner
 from o2bjax.linear_model._problem import Problem, row_chunks
 
@@ -81,17 +82,10 @@ def make_batches(problem: Problem, preconditioner: Preconditioner) -> Batches:
     rows, columns = problem.X.shape
     # Whitened rows are nearly orthogonal while there are far fewer than columns, so batching them costs little.
     size = int(np.clip(min(columns // 16, rows // 64), 1, _MOST_DENSE_ROWS))
-    values = _aligned_zeros((round_up(-(-rows // size)), size, columns + 1))
+    values = aligned_zeros((round_up(-(-rows // size)), size, columns + 1))
     preconditioner.dense_rows(problem, values.reshape(-1, columns + 1))
     reach = np.abs(values @ values.transpose(0, 2, 1)).sum(axis=2, keepdims=True)
     return Batches(DenseRows(jax.device_put(values)), np.arange(rows), reach, np.ones((columns + 1, 1)))
-
-
-def _aligned_zeros(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
-    """An array of 32-bit numbers on a 64-byte boundary, which JAX takes over without a copy."""
-    size = int(np.prod(shape))
-    buffer: np.ndarray = np.zeros(size + 16, dtype)
-    return buffer[-buffer.ctypes.data % 64 // 4 :][:size].reshape(shape)
 
 
 def _boundaries(starts: np.ndarray, capacity: int, most_rows: int) -> np.ndarray:
@@ -114,7 +108,7 @@ def _sparse_batches(A: scipy.sparse.csr_array) -> Batches:
     firsts = np.pad(firsts, (0, count + 1 - len(firsts)), mode="edge")
     batch_of_row = np.repeat(np.arange(count), np.diff(firsts))
     row_in_batch = np.arange(row_count) - firsts[batch_of_row]
-    distinct, slots, rows, values = (_aligned_zeros((count, capacity), t) for t in (*[np.int32] * 3, np.float32))
+    distinct, slots, rows, values = (aligned_zeros((count, capacity), t) for t in (*[np.int32] * 3, np.float32))
     reach = np.zeros((count, size, 1), np.float32)
 
     def fill(part: slice) -> None:

@@ -193,6 +193,12 @@ class O2BClassifier(ClassifierMixin, _LinearModel):
         gap_: A true bound on `objective_` less the optimum. Without a penalty it is just `objective_`, and after
             `partial_fit` it is infinite.
         history_: The arrays `"epoch"`, `"objective"` and `"gap"`, with one entry a check.
+
+    Examples:
+        >>> from o2bjax.linear_model import O2BClassifier
+        >>> model = O2BClassifier(alpha=0.01).fit([[0.0], [1.0], [2.0], [3.0]], ["low", "low", "high", "high"])
+        >>> model.predict([[2.5]]).tolist(), model.gap_ < 0.001
+        (['high'], True)
     """
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
@@ -300,6 +306,12 @@ class O2BRegressor(RegressorMixin, _LinearModel):
         loss: `"squared_error"` (half the square), `"huber"`, `"epsilon_insensitive"` or `"quantile"`.
         epsilon: Where `"huber"` turns linear, and the residual that `"epsilon_insensitive"` ignores.
         quantile: The quantile that `"quantile"` predicts.
+
+    Examples:
+        >>> from o2bjax.linear_model import O2BRegressor
+        >>> model = O2BRegressor().fit([[0.0], [1.0], [2.0]], [1.0, 3.0, 5.0])
+        >>> model.predict([[3.0]]).round().tolist()
+        [7.0]
     """
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
@@ -359,3 +371,17 @@ class O2BRegressor(RegressorMixin, _LinearModel):
     def predict(self, X: ArrayLike) -> np.ndarray:
         """`X @ coef_ + intercept_`."""
         return self._scores(X)
+
+
+def experience_tensors(estimator: O2BClassifier | O2BRegressor) -> dict[str, np.ndarray]:
+    """What `partial_fit` needs in order to go on from a `fit`, under the names that a model file gives it."""
+    experience = getattr(estimator, "_experience", None)
+    fields = {} if experience is None else experience._asdict()
+    return {f"experience.{name}": np.atleast_1d(value) for name, value in fields.items()}
+
+
+def restore_experience(estimator: O2BClassifier | O2BRegressor, tensors: dict[str, np.ndarray]) -> None:
+    """Undoes `experience_tensors`."""
+    if "experience.rows" in tensors:
+        rows, column_scales, *scales = (tensors[f"experience.{name}"] for name in Experience._fields)
+        estimator._experience = Experience(rows.item(), column_scales, *(scale.item() for scale in scales))

@@ -13,10 +13,10 @@ import numpy as np
 from jax import Array
 
 from o2bjax import _numerics as nx
+from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Settings, static
 from o2bjax.conversions import Method, classic
-from o2bjax.engine._scan import scan
-from o2bjax.engine._sources import row_of
+from o2bjax.engine.loop import scan
 from o2bjax.learners import AdaGrad
 from o2bjax.linear_model._arrange import as_csr
 from o2bjax.linear_model._preconditioning import with_intercept_column
@@ -90,7 +90,7 @@ class _Chunk(Settings):
             gradient = values * slope + rarity * row.weight * (self.l1 * jnp.sign(coef) + self.l2 * coef)
             columns = columns._replace(sign=columns.sign + 2 / (columns.visits + 1) * (jnp.sign(coef) - columns.sign))
             gradient = nx.divide(gradient, columns.largest).astype(jnp.float32)
-            return before.write(indices, method._advance(state, gradient), columns)
+            return before.write(indices, method.advance(state, gradient), columns)
 
         return jax.lax.fori_loop(0, pieces, update, table)
 

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from o2bjax._numerics import PERIOD
 from o2bjax._settings import PyTree, Settings, static
-from o2bjax.conversions import Method
-from o2bjax.conversions._average import PERIOD
-from o2bjax.conversions._interpolated import Interpolated
+from o2bjax.conversions import Interpolated, Method
 from o2bjax.weights import FromFunction
 
 
@@ -98,8 +97,9 @@ def run_sparsely(
         return run(table, rest, jnp.zeros_like(steps), steps)
 
     def recentred(table: Table) -> Table:
+        assert isinstance(method, Interpolated)
         state, extras, _ = table.unpack(method)
-        return Table.pack(method._recentre(state), extras)
+        return Table.pack(method.recentre(state), extras)
 
     def leg(carry: tuple[Table, PyTree, Array]) -> tuple[Table, PyTree, Array]:
         table, rest, done = carry

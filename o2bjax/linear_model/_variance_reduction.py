@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Scalar, Settings
 from o2bjax.conversions import Method
-from o2bjax.engine._scan import scan
-from o2bjax.engine._sources import row_of
+from o2bjax.engine.loop import scan
 from o2bjax.linear_model._batches import DenseRows, SparseRows
 from o2bjax.linear_model._sparse_updates import Table, run_sparsely
 from o2bjax.losses import Loss
@@ -84,17 +84,17 @@ class VarianceReduction(Settings):
         def dense_step(carry: PyTree, ticket: Array) -> PyTree:
             state, columns, slopes = carry
             gradient, columns, slopes = self._gradient(method.query(state), columns, slopes, ticket)
-            return method._advance(state, gradient), columns, slopes
+            return method.advance(state, gradient), columns, slopes
 
         def settle(carry: PyTree) -> PyTree:
-            return method._settle(carry[0]), *carry[1:]
+            return method.settle(carry[0]), *carry[1:]
 
         def sparse_step(carry: tuple[Table, _Slopes], ticket: Array) -> tuple[Table, _Slopes]:
             table, slopes = carry
             indices = row_of(self.batches.rows, ticket[0]).columns
             part, columns, _ = table.read(method, indices)
             gradient, columns, slopes = self._gradient(method.query(part), columns, slopes, ticket)
-            return table.write(indices, method._advance(part, gradient), columns), slopes
+            return table.write(indices, method.advance(part, gradient), columns), slopes
 
         def sparse_leg(table: Table, slopes: _Slopes, first: Array, last: Array) -> tuple[Table, _Slopes]:
             return scan(sparse_step, (table, slopes), start + first, start + last, draw=draw)

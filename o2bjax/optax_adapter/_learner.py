@@ -54,5 +54,11 @@ def from_optax(tx: optax.GradientTransformation, domain: Domain | None = None) -
     Args:
         tx: Any optimiser that needs only gradients and parameters; one that needs loss values will not do.
         domain: A set to project on after each step; all of space by default.
+
+    Examples:
+        >>> import optax, o2bjax as o2b
+        >>> method = o2b.classic(o2b.from_optax(optax.adam(0.1)))
+        >>> round(float(o2b.minimize(lambda x, _: (x - 2) ** 2, 0.0, None, method, steps=1000).x), 1)
+        2.0
     """
     return OptaxLearner(tx, domain)

@@ -10,8 +10,7 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Scalar, Settings
 from o2bjax.conversions import schedule_free
-from o2bjax.learners import OGD
-from o2bjax.learners._base import StepSize, step_size_at
+from o2bjax.learners import OGD, StepSize, step_size_at
 from o2bjax.optax_adapter._prodigy import Prodigy
 from o2bjax.optax_adapter._transformation import as_optax, trained_part
 from o2bjax.weights import Polynomial
@@ -61,6 +60,16 @@ def schedule_free_adamw(
         eps: Added to their root.
         weight_decay: Decoupled weight decay, which the learning rate multiplies.
         mask: Which leaves decay: booleans shaped like the parameters, or a function that makes them.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optax, o2bjax as o2b
+        >>> tx, params = o2b.schedule_free_adamw(0.5, warmup_steps=10), jnp.zeros(())
+        >>> state, update = tx.init(params), jax.jit(tx.update)
+        >>> for _ in range(100):
+        ...     updates, state = update(jax.grad(lambda x: (x - 2) ** 2)(params), state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> round(float(o2b.averaged_params(state, params)), 1)
+        2.0
     """
     warmup = 0 if warmup_steps is None else warmup_steps
     OptimiserSettings(b1, b2, eps, weight_decay, learning_rate, warmup)
@@ -91,6 +100,16 @@ def schedule_free_prodigy(
         eps: Added to their root.
         weight_decay: Decoupled weight decay at the learner's iterate, which the step size multiplies.
         mask: Which leaves decay: booleans shaped like the parameters, or a function that makes them.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optax, o2bjax as o2b
+        >>> tx, params = o2b.schedule_free_prodigy(), jnp.zeros(())
+        >>> state, update = tx.init(params), jax.jit(tx.update)
+        >>> for _ in range(200):
+        ...     updates, state = update(jax.grad(lambda x: (x - 2) ** 2)(params), state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> round(float(o2b.averaged_params(state, params)), 1)
+        2.0
     """
     OptimiserSettings(b1, b2, eps, weight_decay)
     learner = Prodigy(b2, eps, optax.add_decayed_weights(weight_decay, mask))

@@ -9,8 +9,7 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree
-from o2bjax.conversions import Method
-from o2bjax.conversions._interpolated import Interpolated, float_dtypes
+from o2bjax.conversions import Conversion, Interpolated, Method
 from o2bjax.domains import Unconstrained
 from o2bjax.optax_adapter._boxes import box_like, unbox, unbox_groups
 
@@ -34,20 +33,36 @@ def as_optax(method: Method) -> optax.GradientTransformationExtraArgs:
     Args:
         method: A learner inside a conversion. If it has a domain, start from `domain.project(params)`;
             otherwise the first gradient is taken outside it, and the first update moves `params` inside.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optax, o2bjax as o2b
+        >>> tx, params = o2b.as_optax(o2b.schedule_free(o2b.learners.OGD(0.5))), jnp.zeros(())
+        >>> state, update = tx.init(params), jax.jit(tx.update)
+        >>> for _ in range(100):
+        ...     updates, state = update(jax.grad(lambda x: (x - 2) ** 2)(params), state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> round(float(o2b.averaged_params(state, params)), 1)
+        2.0
     """
     if not isinstance(method, Method):
         raise TypeError(f"as_optax needs a learner inside a conversion, such as schedule_free(learner); got {method!r}")
 
+    def with_dtypes(inner: Any, dtypes: PyTree) -> Any:
+        # The stored state leaves these scalars out, because Optax and Flax would try to shard them like parameters.
+        return inner._replace(dtypes=dtypes) if isinstance(method, Conversion) else inner
+
     def pack(inner: Any) -> MethodState:
-        return MethodState(_with_dtypes(inner, None), None if _is_plain_mean(method) else method.average(inner))
+        return MethodState(with_dtypes(inner, None), None if _is_plain_mean(method) else method.average(inner))
 
     def init(params: PyTree) -> MethodState:
         return jax.tree.map(jnp.copy, unbox_groups(pack(method.init(params))))  # a buffer can be donated only once
 
     def update(grads: PyTree, state: MethodState, params: PyTree = None, **_: Any) -> tuple[PyTree, MethodState]:
         point = unbox(trained_part(params, grads))
-        inner = method.update(_with_dtypes(unbox(state.inner), float_dtypes(point)), unbox(grads))
-        return box_like(nx.subtract(method.query(inner), point), grads), box_like(pack(inner), state)
+        inner = method.update(with_dtypes(unbox(state.inner), nx.float_dtypes(point)), unbox(grads))
+        return box_like(nx.cast_like(nx.subtract(method.query(inner), point), nx.float_dtypes(point)), grads), box_like(
+            pack(inner), state
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
@@ -61,6 +76,16 @@ def averaged_params(opt_state: optax.OptState, params: PyTree) -> PyTree:
         opt_state: The optimiser's state, however deeply wrapped. From Flax NNX, `optimizer.opt_state`.
         params: The current parameters. From Flax NNX, `nnx.state(model, nnx.Param)`; an Equinox model may be
             passed whole. Leaves that are frozen, or trained by another optimiser, come back as they are.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, o2bjax as o2b
+        >>> tx, params = o2b.as_optax(o2b.classic(o2b.learners.OGD(1.0))), jnp.zeros(())
+        >>> state = tx.init(params)
+        >>> for grad in -2.0, -2.0:
+        ...     updates, state = tx.update(jnp.array(grad), state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> float(params), float(o2b.averaged_params(state, params))
+        (4.0, 1.0)
     """
     states = [node for node in jax.tree.leaves(opt_state, _is_method_state) if _is_method_state(node)]
     if not states:
@@ -91,11 +116,6 @@ def _is_method_state(node: Any) -> bool:
 
 def _is_plain_mean(method: Method) -> bool:
     return type(method).average is Interpolated.average and isinstance(method.learner.feasible_set, Unconstrained)
-
-
-def _with_dtypes(inner: Any, dtypes: PyTree) -> Any:
-    # They are left out of the stored state, where Optax and Flax would try to shard these scalars like parameters.
-    return inner._replace(dtypes=dtypes) if "dtypes" in inner._fields else inner
 
 
 def _read(state: MethodState, current: dict[str, Array]) -> dict[str, Array]:

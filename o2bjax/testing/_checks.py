@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings, require_count
 from o2bjax.learners import Learner
-from o2bjax.testing._games import DISTANCES, SEQUENCES, Games, History, Lane, flat
+from o2bjax.testing._games import DISTANCES, SEQUENCES, Games, Matchup, Transcript, flat
 
 _SHORT = 8  # rounds in the checks that replay part of a game
 
@@ -34,20 +34,22 @@ class _Subject:
         """Each sequence from `x0` and from near the origin, then one game with other settings."""
         near_origin = jax.tree.map(lambda leaf: leaf / 16, self.x0)
         varied = jax.tree.map(lambda leaf: leaf * 0.875 if np.asarray(leaf).dtype.kind == "f" else leaf, self.learner)
-        lanes = [Lane(name, self.learner, self.x0) for name in SEQUENCES]
-        lanes += [Lane(name, self.learner, near_origin, uneven=True) for name in SEQUENCES]
-        return Games([*lanes, Lane("biased", varied, near_origin)])
+        matchups = [Matchup(name, self.learner, self.x0) for name in SEQUENCES]
+        matchups += [Matchup(name, self.learner, near_origin, uneven=True) for name in SEQUENCES]
+        return Games([*matchups, Matchup("biased", varied, near_origin)])
 
     @functools.cached_property
-    def history(self) -> History:
+    def transcript(self) -> Transcript:
         return self.games.play(self.rounds, self.gradient_norm, np.random.default_rng(self.seed))
 
     def require_always(self, holds: np.ndarray, describe: Callable[..., str]) -> None:
-        """Fails at the first round in which `holds`, with axes (round, lane, ...), is false for the given settings."""
-        for t, lane, *rest in np.argwhere(~holds[:, :-1])[:1]:
-            game = self.games.lanes[lane]
+        """Fails at the first false entry of `holds`, whose axes are (round, matchup, ...). The last game is exempt."""
+        for t, matchup, *rest in np.argwhere(~holds[:, :-1])[:1]:
+            game = self.games.matchups[matchup]
             uneven = " with weights and hints" if game.uneven else ""
-            raise AssertionError(f"in round {t + 1} of {game.sequence} gradients{uneven}, {describe(t, lane, *rest)}")
+            raise AssertionError(
+                f"in round {t + 1} of {game.sequence} gradients{uneven}, {describe(t, matchup, *rest)}"
+            )
 
 
 def _require(condition: Any, problem: str) -> None:
@@ -125,13 +127,13 @@ def _check_donation(subject: _Subject) -> None:
 
 
 def _check_jit_and_vmap(subject: _Subject) -> None:
-    history = subject.history
-    for lane in list(SEQUENCES).index("biased"), -1:
-        _, learner, x0, _ = subject.games.lanes[lane]
+    transcript = subject.transcript
+    for matchup in list(SEQUENCES).index("biased"), -1:
+        _, learner, x0, _ = subject.games.matchups[matchup]
         state, unravel = learner.init(jax.tree.map(jnp.asarray, x0)), ravel_pytree(x0)[1]
         for t in range(2):
-            state = learner.update(state, unravel(history.grads[t, lane]))
-        plain, batched = np.asarray(flat(learner.iterate(state))), history.outcomes.x[1, lane]
+            state = learner.update(state, unravel(transcript.grads[t, matchup]))
+        plain, batched = np.asarray(flat(learner.iterate(state))), transcript.outcomes.x[1, matchup]
         _require(
             _close(batched, plain),
             f"after two updates {learner} plays {plain}, but {batched} in a compiled stack of learners. "
@@ -140,24 +142,24 @@ def _check_jit_and_vmap(subject: _Subject) -> None:
 
 
 def _check_start(subject: _Subject) -> None:
-    for lane in 0, len(SEQUENCES):
-        x0, first = subject.games.lanes[lane].x0, np.asarray(subject.games.first)[lane]
+    for matchup in 0, len(SEQUENCES):
+        x0, first = subject.games.matchups[matchup].x0, np.asarray(subject.games.first)[matchup]
         wanted = np.asarray(flat(subject.learner.feasible_set.project(x0)))
         _require(_close(first, wanted), f"the first iterate is {first}, but the nearest feasible start is {wanted}")
 
 
 def _check_zero_gradients(subject: _Subject) -> None:
-    x, first = subject.history.outcomes.x, subject.history.first
-    pushed = np.array([lane.sequence != "zero" for lane in subject.games.lanes])
+    x, first = subject.transcript.outcomes.x, subject.transcript.first
+    pushed = np.array([matchup.sequence != "zero" for matchup in subject.games.matchups])
     subject.require_always(_close(x, first) | pushed, lambda t, i: f"the iterate has left {first[i]} for {x[t, i]}")
 
 
 def _check_finite(subject: _Subject) -> None:
-    subject.require_always(subject.history.outcomes.finite, lambda *_: "the state or the iterate holds inf or NaN")
+    subject.require_always(subject.transcript.outcomes.finite, lambda *_: "the state or the iterate holds inf or NaN")
 
 
 def _check_domain(subject: _Subject) -> None:
-    outcomes, domain = subject.history.outcomes, subject.learner.feasible_set
+    outcomes, domain = subject.transcript.outcomes, subject.learner.feasible_set
     is_outside = outcomes.outside > 1e-5 * np.abs(outcomes.x).max(axis=-1)
     subject.require_always(~is_outside, lambda t, i: f"the iterate {outcomes.x[t, i]} is outside {domain}")
 
@@ -172,11 +174,11 @@ def _check_resuming(subject: _Subject) -> None:
         array = jnp.asarray(saved)
         return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if is_key else array
 
-    games, (_, *feedback, outcomes) = subject.games, subject.history
-    table, _ = games.replay(games.opening, *(part[:_SHORT] for part in feedback))
-    saved = pickle.dumps(jax.tree.map(lambda leaf: np.asarray(_raw(leaf)), table.state))
-    table = table._replace(state=jax.tree.map(restored, pickle.loads(saved), games.opening.state))
-    _, iterates = games.replay(table, *(part[_SHORT : 2 * _SHORT] for part in feedback))
+    games, (_, *feedback, outcomes) = subject.games, subject.transcript
+    game, _ = games.replay(games.opening, *(part[:_SHORT] for part in feedback))
+    saved = pickle.dumps(jax.tree.map(lambda leaf: np.asarray(_raw(leaf)), game.state))
+    game = game._replace(state=jax.tree.map(restored, pickle.loads(saved), games.opening.state))
+    _, iterates = games.replay(game, *(part[_SHORT : 2 * _SHORT] for part in feedback))
     same = np.array_equal(iterates, outcomes.x[_SHORT : 2 * _SHORT], equal_nan=True)
     _require(same, "a saved and restored state plays other points than the state itself")
 
@@ -185,18 +187,18 @@ def _check_coordinatewise(subject: _Subject) -> None:
     if not subject.learner.coordinatewise:
         return
     # The first coordinate gets the same gradients with pauses between them, and the others get different ones.
-    history, lane = subject.history, list(SEQUENCES).index("biased")
-    grads = -history.grads[: 2 * _SHORT]
-    grads[::2, :, 0], grads[1::2, :, 0] = history.grads[:_SHORT, :, 0], 0
-    _, iterates = subject.games.replay(subject.games.opening, grads, history.weights[: 2 * _SHORT], 0 * grads)
+    transcript, matchup = subject.transcript, list(SEQUENCES).index("biased")
+    grads = -transcript.grads[: 2 * _SHORT]
+    grads[::2, :, 0], grads[1::2, :, 0] = transcript.grads[:_SHORT, :, 0], 0
+    _, iterates = subject.games.replay(subject.games.opening, grads, transcript.weights[: 2 * _SHORT], 0 * grads)
     _require(
-        _close(iterates[:, lane, 0], np.repeat(history.outcomes.x[:_SHORT, lane, 0], 2)),
+        _close(iterates[:, matchup, 0], np.repeat(transcript.outcomes.x[:_SHORT, matchup, 0], 2)),
         "it claims to be coordinatewise, but a coordinate depends on the others or on rounds with a zero gradient",
     )
 
 
 def _check_regret(subject: _Subject) -> None:
-    first, grads, weights, _, outcomes = subject.history
+    first, grads, weights, _, outcomes = subject.transcript
     # Rounding is relative to the size of the terms, which can be far above that of their sum.
     lengths = weights * np.linalg.norm(grads.astype(float), axis=-1)
     played = np.linalg.norm(np.concatenate([first[None], outcomes.x[:-1]]).astype(float), axis=-1)
@@ -265,6 +267,11 @@ def check_learner(
 
     Raises:
         AssertionError: At the first check that fails, with its name and what went wrong.
+
+    Examples:
+        >>> import o2bjax as o2b
+        >>> from o2bjax.testing import check_learner
+        >>> check_learner(o2b.learners.OGD(0.1), rounds=50)
     """
     if not isinstance(learner, Learner):
         raise TypeError(f"check_learner needs an instance of a subclass of o2bjax.learners.Learner, got {learner!r}")

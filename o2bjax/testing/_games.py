@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from o2bjax import _numerics as nx
 from o2bjax import _tally
 from o2bjax._settings import PyTree
-from o2bjax.certificates._regret import LinearLosses
+from o2bjax.certificates import RegretTerms
 from o2bjax.learners import Learner
 
 DISTANCES = (0.0, 0.1, 1.0, 10.0, 1000.0, -1.0)
@@ -57,7 +57,7 @@ SEQUENCES: dict[str, Callable[[View], np.ndarray]] = {
 }
 
 
-class Lane(NamedTuple):
+class Matchup(NamedTuple):
     """One game. An uneven one has random weights from 0 to 1, and the last gradient as a hint."""
 
     sequence: str
@@ -66,7 +66,7 @@ class Lane(NamedTuple):
     uneven: bool = False
 
 
-class Table(NamedTuple):
+class GameState(NamedTuple):
     """All that a game carries from one round to the next."""
 
     state: Any
@@ -85,8 +85,8 @@ class Outcome(NamedTuple):
     distance: Array
 
 
-class History(NamedTuple):
-    """Every lane's game: arrays have the axes (round, lane, ...)."""
+class Transcript(NamedTuple):
+    """Every matchup's game: arrays have the axes (round, matchup, ...)."""
 
     first: np.ndarray
     grads: np.ndarray
@@ -99,75 +99,76 @@ def flat(tree: PyTree) -> Array:
     return ravel_pytree(nx.widen(tree))[0]
 
 
-def _terms(learner: Learner, state: Any, grad: PyTree, weight: Any, first: PyTree) -> PyTree:
-    bound_terms = learner.bound_terms(state, grad, weight, first) if learner.has_regret_bound else None
-    return LinearLosses.of_round(first, learner.iterate(state), grad, weight), bound_terms
-
-
 @_jit
 @jax.vmap
-def _open(learner: Learner, x0: PyTree) -> tuple[Table, Array]:
+def _open(learner: Learner, x0: PyTree) -> tuple[GameState, Array]:
     state = learner.init(x0)
     first = learner.iterate(state)
-    return Table(state, first, _tally.empty(jax.eval_shape(_terms, learner, state, x0, 1.0, first))), flat(first)
+    terms = jax.eval_shape(RegretTerms.of_round, learner, first, state, x0, 1.0)
+    return GameState(state, first, _tally.empty(terms)), flat(first)
 
 
 @_jit
 @jax.vmap
-def _round(learner: Learner, table: Table, grad: Array, weight: Array, hint: Array) -> tuple[Table, Outcome]:
-    first, domain = table.first, learner.feasible_set
+def _round(learner: Learner, game: GameState, grad: Array, weight: Array, hint: Array) -> tuple[GameState, Outcome]:
+    first, domain = game.first, learner.feasible_set
     unravel = ravel_pytree(nx.widen(first))[1]
-    tally = _tally.add(table.tally, _terms(learner, table.state, unravel(grad), weight, first))
-    state = learner.hint(learner.update(table.state, unravel(grad), weight), unravel(hint))
-    losses, totals = _tally.totals(tally)
+    tally = _tally.add(game.tally, RegretTerms.of_round(learner, first, game.state, unravel(grad), weight))
+    state = learner.hint(learner.update(game.state, unravel(grad), weight), unravel(hint))
+    totals = _tally.totals(tally)
+    losses = totals.losses
 
     def against(reach: Array) -> tuple[Array, Array, Array]:
         if not learner.has_regret_bound:
             return jnp.zeros(()), jnp.zeros(()), jnp.zeros(())
         u = domain.project(nx.add_scaled(first, -nx.divide(reach, jnp.linalg.norm(flat(losses.grad))), losses.grad))
-        bounded = learner.bounded_regret(losses.regret(first, u), state, totals, first, u)
-        return bounded, learner.regret_bound(state, totals, first, u), jnp.linalg.norm(flat(u) - flat(first))
+        regret = totals.read(learner, first, state, u)
+        return regret.bounded, regret.bound, jnp.linalg.norm(flat(u) - flat(first))
 
     x = learner.iterate(state)
     outside = jnp.abs(flat(domain.project(x)) - flat(x)).max()
     outcome = Outcome(flat(x), outside, nx.all_finite((state, x)), *jax.vmap(against)(jnp.array(DISTANCES)))
-    return Table(state, first, tally), outcome
+    return GameState(state, first, tally), outcome
 
 
 class Games:
-    """Several lanes, played in step."""
+    """Several games, played in step."""
 
-    def __init__(self, lanes: list[Lane]) -> None:
-        self.lanes = lanes
-        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *((lane.learner, lane.x0) for lane in lanes))
+    def __init__(self, matchups: list[Matchup]) -> None:
+        self.matchups = matchups
+        stacked = jax.tree.map(
+            lambda *leaves: np.stack(leaves), *((matchup.learner, matchup.x0) for matchup in matchups)
+        )
         self.learners, starts = jax.device_put(stacked)
         self.opening, self.first = _open(self.learners, starts)
 
-    def play(self, rounds: int, gradient_norm: float, rng: np.random.Generator) -> History:
-        """Lets each lane's sequence choose the gradients."""
+    def play(self, rounds: int, gradient_norm: float, rng: np.random.Generator) -> Transcript:
+        """Lets each matchup's sequence choose the gradients."""
         first = np.asarray(self.first)
         noise = rng.normal(size=(rounds + 1, *first.shape))
         noise /= np.linalg.norm(noise, axis=-1, keepdims=True)
-        uneven = np.array([lane.uneven for lane in self.lanes])
+        uneven = np.array([matchup.uneven for matchup in self.matchups])
         weights = np.where(uneven, rng.uniform(-0.1, 1.2, (rounds, len(uneven))).clip(0, 1), 1).astype(first.dtype)
         grads, hints = np.zeros((2, rounds, *first.shape), first.dtype)
 
-        table, x, grad_sum, outcomes = self.opening, first, np.zeros(first.shape), []
+        game, x, grad_sum, outcomes = self.opening, first, np.zeros(first.shape), []
         for t in range(rounds):
             offsets = x.astype(float) - first
-            for i, lane in enumerate(self.lanes):
+            for i, matchup in enumerate(self.matchups):
                 view = View(t, t / rounds, noise[t, i], noise[-1, i], offsets[i], grad_sum[i])
-                grads[t, i] = gradient_norm * SEQUENCES[lane.sequence](view)
+                grads[t, i] = gradient_norm * SEQUENCES[matchup.sequence](view)
             hints[t] = grads[t] * (weights[t] * uneven)[:, None]
-            table, outcome = _round(self.learners, table, grads[t], weights[t], hints[t])
+            game, outcome = _round(self.learners, game, grads[t], weights[t], hints[t])
             outcomes.append(jax.tree.map(np.asarray, outcome))
             x, grad_sum = outcomes[-1].x, grad_sum + grads[t]
-        return History(first, grads, weights, hints, jax.tree.map(lambda *rows: np.stack(rows), *outcomes))
+        return Transcript(first, grads, weights, hints, jax.tree.map(lambda *rows: np.stack(rows), *outcomes))
 
-    def replay(self, table: Table, grads: np.ndarray, weights: np.ndarray, hints: np.ndarray) -> tuple[Table, Any]:
-        """Plays given rounds from `table`, and returns the last table and the iterates."""
+    def replay(
+        self, game: GameState, grads: np.ndarray, weights: np.ndarray, hints: np.ndarray
+    ) -> tuple[GameState, Any]:
+        """Plays given rounds from `game`, and returns the last game and the iterates."""
         iterates = []
         for feedback in zip(grads, weights, hints, strict=True):
-            table, outcome = _round(self.learners, table, *feedback)
+            game, outcome = _round(self.learners, game, *feedback)
             iterates.append(outcome.x)
-        return table, np.stack(iterates)
+        return game, np.stack(iterates)

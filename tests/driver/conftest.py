@@ -1,13 +1,13 @@
 import pytest
 
-from o2bjax.engine import _driver
+from o2bjax.driver import _chunks
 
 
 @pytest.fixture
 def single_steps(monkeypatch):
     """Makes every chunk one step long."""
-    monkeypatch.setattr(_driver, "CHUNK_SECONDS", 0.0)
-    monkeypatch.setattr(_driver, "OVERHEAD", float("inf"))
+    monkeypatch.setattr(_chunks, "CHUNK_SECONDS", 0.0)
+    monkeypatch.setattr(_chunks, "OVERHEAD", float("inf"))
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import sys
 from driver.problem import WATCHED
 
 import o2bjax as o2b
-from o2bjax.engine import _driver
+from o2bjax.driver import _chunks
 
 STEPS = 500_000
 
@@ -17,5 +17,5 @@ def report(result):
 
 
 if __name__ == "__main__":
-    _driver.CHUNK_SECONDS, _driver.OVERHEAD = 0.0005, 1.0  # so that most of the time goes to saving
+    _chunks.CHUNK_SECONDS, _chunks.OVERHEAD = 0.0005, 1.0  # so that most of the time goes to saving
     o2b.drive(**WATCHED, steps=STEPS, checkpoint=sys.argv[1], checkpoint_every=0, callbacks=report)

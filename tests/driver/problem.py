@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import o2bjax as o2b
-from o2bjax.engine._host import raw
+from o2bjax.engine.loop import unwrap_keys
 
 ROWS = 101
 X = (((np.arange(ROWS)[:, None] * [3, 5, 7, 11, 13] + [1, 2, 3, 4, 5]) % 17 - 8) / 8).astype(np.float32)
@@ -44,7 +44,7 @@ GRID = {name: value for name, value in PLAIN.items() if name != "key"} | {
 
 
 def assert_same_bits(result, expected):
-    result, expected = raw((result, expected))
+    result, expected = unwrap_keys((result, expected))
     assert jax.tree.structure(result) == jax.tree.structure(expected)
     for (path, leaf), wanted in zip(jax.tree.leaves_with_path(result), jax.tree.leaves(expected), strict=True):
         np.testing.assert_array_equal(leaf, wanted, strict=True, err_msg=jax.tree_util.keystr(path))

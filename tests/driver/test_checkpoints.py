@@ -18,10 +18,10 @@ from safetensors.numpy import load_file, save_file
 
 import o2bjax as o2b
 from o2bjax._files import write_atomically
-from o2bjax.engine._checkpoint import Checkpoint
-from o2bjax.engine._fingerprint import _code_digests
-from o2bjax.engine._minimize import one_run
-from o2bjax.engine._sources import as_source
+from o2bjax.driver._checkpoint import Checkpoint
+from o2bjax.driver._fingerprint import _code_digests
+from o2bjax.engine import Options, plan_run
+from o2bjax.engine.data import as_source
 
 HERE = Path(__file__).parent
 
@@ -30,6 +30,7 @@ def saved_step(path):
     return int(load_file(path)["progress.state.step"].flat[0])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_a_killed_run_carries_on_to_the_same_bits(path):
     command, environment = (
@@ -114,11 +115,9 @@ def test_functions_are_known_by_what_they_compute():
     def digests(penalty, decay_steps):
         penalised = lambda w, example: loss(w, example) + penalty * w @ w
         scheduled = method(optax.cosine_decay_schedule(0.1, decay_steps))
-        job = plain.replace(loss=penalised)
-        return list(_code_digests(job, scheduled, X0).values())
+        return list(_code_digests(plain.replace(loss=penalised), scheduled, X0).values())
 
-    options = dict.fromkeys(["record", "record_at", "regret", "certificate", "resume"])
-    plain = one_run(loss, X0, as_source((X, Y), 1, "iid"), method(), jax.random.key(0), steps=1, **options).job
+    plain = plan_run(loss, X0, as_source((X, Y), 1, "iid"), method(), jax.random.key(0), Options(steps=1)).program
     assert digests(0.1, 100) == digests(0.1, 100)
     assert np.not_equal(digests(0.1, 100), digests(0.2, 100)).tolist() == [True, False]
     assert np.not_equal(digests(0.1, 100), digests(0.1, 200)).tolist() == [False, True]
@@ -130,7 +129,7 @@ def test_functions_are_known_by_what_they_compute():
         (lambda content: b"", "truncated"),
         (lambda content: content[:40], "truncated"),
         (lambda content: content[:-1], "truncated"),
-        (lambda content: b"step,x\n1,2\n", "not a checkpoint"),
+        (lambda content: b"step,x\n1,2\n", "not an o2bjax checkpoint"),
         (lambda content: content[:-9] + bytes([content[-9] ^ 1]) + content[-8:], "checksum"),
         (lambda content: content.replace(b"batch_size", b"batch_sizf"), "checksum"),
         (lambda content: content.replace(b'"version":"1"', b'"version":"2"'), "version 2.*Upgrade"),
@@ -191,7 +190,8 @@ def test_a_version_1_checkpoint_still_opens(path):
     with safe_open(path, "numpy") as file:
         assert (file.metadata()["version"], saved_step(path)) == ("1", 1100)
     seen = []
-    result = o2b.drive(**WATCHED, steps=2000, checkpoint=path, callbacks=seen.append)
+    with pytest.warns(UserWarning, match="made with o2bjax 0.1.0.*bits may differ"):
+        result = o2b.drive(**WATCHED, steps=2000, checkpoint=path, callbacks=seen.append)
     expected = o2b.minimize(**WATCHED, steps=2000)
     assert seen[0].step == 1101
     np.testing.assert_allclose(result.x, expected.x, atol=1e-5)

@@ -3,16 +3,16 @@ import io
 import jax
 import numpy as np
 import pytest
-from driver.problem import GRID, PLAIN, ROWS, WATCHED, X, Y, assert_same_bits, method, stop_after
+from driver.problem import GRID, PLAIN, ROWS, WATCHED, X0, X, Y, assert_same_bits, length, loss, method, stop_after
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize as solve
 from tqdm import tqdm
 
 import o2bjax as o2b
-from o2bjax.engine._course import Course
-from o2bjax.engine._minimize import one_run
-from o2bjax.engine._sources import as_source
+from o2bjax.driver._position import Position
+from o2bjax.engine import Options, plan_run
+from o2bjax.engine.data import as_source
 
 
 @pytest.mark.parametrize("arguments", [PLAIN, WATCHED], ids=["plain", "watched"])
@@ -33,13 +33,12 @@ def test_no_steps_give_the_start():
 
 @given(cuts=st.lists(st.sampled_from([0, 1, 5, 1023, 1024, 1025]) | st.integers(0, 3000), max_size=6))
 def test_any_chunks_give_the_same_bits(cuts):
-    arguments = WATCHED | {"steps": 3000, "record_at": [0, 1, 5, 1024, 2000, 3000], "regret": None, "resume": None}
-    expected = o2b.minimize(**arguments)
-    course = Course(one_run(source=as_source(arguments.pop("data"), 1, arguments.pop("sampling")), **arguments))
-    position = course.begin()
+    options = Options(3000, length, [0, 1, 5, 1024, 2000, 3000], certificate=WATCHED["certificate"])
+    expected = o2b.minimize(**WATCHED | vars(options))
+    position = Position.first(plan_run(loss, X0, as_source((X, Y), 1, "shuffle"), method(), PLAIN["key"], options))
     for cut in sorted(cuts):
-        position = course.move(position, cut, read=False)
-    assert_same_bits(course.move(position, 3000, read=True).result, expected.replace(_premises=None))
+        position = position.move(cut, read=False)
+    assert_same_bits(position.move(3000, read=True).result, expected.replace(_premises=None))
 
 
 def test_it_goes_on_from_an_earlier_result():
@@ -49,16 +48,17 @@ def test_it_goes_on_from_an_earlier_result():
     )
 
 
-def test_chunks_compile_nothing_new(single_steps, path, caplog):
-    o2b.minimize(**WATCHED, steps=10)
-    o2b.sweep(**GRID, steps=10)
-    with jax.log_compiles():
-        for arguments in WATCHED, GRID:
-            o2b.drive(**arguments, steps=40, checkpoint=path, callbacks=stop_after(20))
-            o2b.drive(**arguments, steps=40, checkpoint=path)
-            path.unlink()
-    assert "Compiling jit(advance)" not in caplog.text
-    assert "Compiling jit(_in_turn)" not in caplog.text
+@pytest.mark.parametrize(("whole", "arguments"), [(o2b.minimize, WATCHED), (o2b.sweep, GRID)], ids=["run", "sweep"])
+def test_chunks_compile_nothing_new(single_steps, path, compilations, whole, arguments):
+    arguments = arguments | {"loss": lambda w, example: loss(w, example)}  # No other test has compiled this loss.
+    whole(**arguments, steps=10)
+    unbroken = set(compilations)
+    assert unbroken
+    compilations.clear()
+    o2b.drive(**arguments, steps=40, checkpoint=path, callbacks=stop_after(20))
+    o2b.drive(**arguments, steps=40, checkpoint=path)
+    assert not unbroken & set(compilations)
+    assert len(compilations) <= 3  # Preparing the keys and the fingerprint takes a few small programs.
 
 
 def test_records_and_certificates_are_computed_only_when_due(single_steps):

@@ -25,6 +25,7 @@ def diabetes():
     return (features - features.mean(0)) / features.std(0), target > np.median(target)
 
 
+@pytest.mark.slow
 def test_the_default_run_is_the_hinge_example(run):
     status, printed, _ = run("--steps", 2000, "--seeds", 4)
     (out,) = Path("results").iterdir()
@@ -99,17 +100,20 @@ def test_divergence_is_reported_and_names_stay_text(run):
     assert status == 1 and "diverged" in errors and Path("all/convergence.png").exists()
 
 
+@pytest.mark.slow
 def test_nothing_is_called_a_bound_under_shuffling(run):
     run(*SHORT, config="horizons = 1\n[[methods]]\nsampling = 'shuffle'\nlearner = { name = 'OGD', step_size = 0.01 }")
     assert curve()[0]["bound"] == "" and float(curve()[0]["gap"]) > 0
 
 
+@pytest.mark.slow
 def test_the_three_rates_have_their_slopes(run):
     run(CONFIGS / "rates.toml", "--steps", 2000, "--seeds", 30, "--out", "out")
     assert [method["slope"] for method in summary()["methods"]] == pytest.approx([-0.5, -1, -2], abs=0.1)
     assert all(float(row["gap"]) < float(row["bound"]) for row in curve())
 
 
+@pytest.mark.slow
 def test_the_best_portfolio_is_found_and_certified(run):
     Path("seesaw.csv").write_text("cash,seesaw,dud\n" + "1,2,0.9\n1,0.5,0.9\n" * 20)
     config = """
@@ -134,6 +138,7 @@ def test_the_best_portfolio_is_found_and_certified(run):
     assert summary()["log_wealth"]["Best constant portfolio"] == pytest.approx(20 * np.log(9 / 8))
 
 
+@pytest.mark.slow
 def test_regret_net_of_curvature_stays_under_its_bound(run):
     assert run(CONFIGS / "weights.toml", "--steps", 300, "--seeds", 4, "--out", "out")[0] == 0
     bounded = [row for row in curve() if row["bound"]]

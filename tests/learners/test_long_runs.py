@@ -34,6 +34,7 @@ def straight():
     return run(NOISE)
 
 
+@pytest.mark.slow
 def test_the_start_is_not_forgotten():
     _, iterates, averages = run(0 * NOISE, 5)
     for name, learner in QUICK.items():
@@ -41,6 +42,7 @@ def test_the_start_is_not_forgotten():
         np.testing.assert_allclose([iterates[name], averages[name]], [wanted, wanted], atol=1e-6, err_msg=name)
 
 
+@pytest.mark.slow
 def test_resuming_in_a_new_process_gives_the_same_bits(straight, tmp_path):
     path = tmp_path / "saved.pickle"
     path.write_bytes(pickle.dumps((METHODS, run(NOISE, 100)[0], NOISE, 100)))
@@ -49,6 +51,7 @@ def test_resuming_in_a_new_process_gives_the_same_bits(straight, tmp_path):
     jax.tree.map(np.testing.assert_array_equal, pickle.loads(path.read_bytes()), straight)
 
 
+@pytest.mark.slow
 def test_a_constant_gradient_overflows_nothing():
     states, iterates, averages = run(0 * NOISE + [0.6, -0.8], 100_000)
     for path, leaf in jax.tree.leaves_with_path((states, iterates, averages)):

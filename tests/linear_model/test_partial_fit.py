@@ -67,6 +67,6 @@ def test_sparse_updates_equal_dense_ones():
         indices, values = rng.choice(6, 2, replace=False), rng.normal(size=(2, 1)).astype(np.float32)
         part = table.read(method, indices).state
         np.testing.assert_allclose(method.query(part), method.query(dense)[indices], atol=1e-6)
-        table = table.write(indices, method._advance(part, values), None)
+        table = table.write(indices, method.advance(part, values), None)
         dense = method.update(dense, jnp.zeros((6, 1)).at[indices].set(values))
     np.testing.assert_allclose(method.average(table.unpack(method).state), method.average(dense), atol=1e-6)

@@ -19,6 +19,7 @@ from o2bjax.linear_model import O2BClassifier, O2BRegressor
 X, y = load_breast_cancer(return_X_y=True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("estimator", [O2BClassifier(), O2BRegressor()], ids=["classifier", "regressor"])
 def test_check_estimator(estimator):

@@ -7,6 +7,7 @@ import sys
 import jax
 import numpy as np
 import optax
+import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import o2bjax as o2b
@@ -36,6 +37,7 @@ def check(tx, axis_type, expected):
     np.testing.assert_allclose(results[-1], expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_state_keeps_the_sharding_of_the_parameters():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     process = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)

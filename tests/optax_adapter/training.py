@@ -53,3 +53,10 @@ def reference(rate, interpolation, rows=ROWS, batch=1, direction=lambda t, grad,
         iterates.append(iterates[-1] - size * direction(t, gradient(query, chunk), query))
         query = interpolation * mean(iterates) + (1 - interpolation) * iterates[-1]
     return as_params(query), as_params(mean(iterates[:-1]))
+
+
+INPUTS, TARGETS = ROWS[:, :2], ROWS[:, :1] - 2 * ROWS[:, 1:2]
+
+
+def mean_of(trees):
+    return jax.tree.map(lambda *leaves: np.mean(leaves, axis=0), *trees)

@@ -1,0 +1,97 @@
+"""The checkpoint file: one safetensors file with a version, the run's fingerprint and a checksum."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from o2bjax._files import read_tensors, write_atomically
+from o2bjax._settings import PyTree
+from o2bjax.driver._fingerprint import digest, releases_in
+from o2bjax.engine.loop import unwrap_keys, wrap_keys
+
+FORMAT = "o2bjax checkpoint"
+VERSION = 1
+
+_START_OVER = "Delete it to start over, or choose another path."
+_MOVE_ON = "To start over, choose another path."
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, too new, or belongs to another run. The file is left as it is."""
+
+
+class UpgradeWarning(UserWarning):
+    """A checkpoint was made with other releases of o2bjax, JAX or Optax than those that carry it on."""
+
+
+class Contents(NamedTuple):
+    """What was read from a checkpoint: its tensors by name, and the reader's bookmark."""
+
+    tensors: dict[str, np.ndarray]
+    bookmark: str
+
+
+class Checkpoint(NamedTuple):
+    """A file, and the run that may use it.
+
+    Attributes:
+        fingerprint: A digest of each argument. Those that the file does not name are not compared.
+    """
+
+    path: Path
+    fingerprint: dict[str, str]
+
+    def refusal(self, cause: str, remedy: str = _START_OVER) -> CheckpointError:
+        return CheckpointError(f"the checkpoint {self.path} {cause}. {remedy}")
+
+    def save(self, tree: PyTree, bookmark: str) -> None:
+        from safetensors.numpy import save
+
+        tensors = {name: np.asarray(leaf, order="C") for name, leaf in _named(unwrap_keys(tree)).items()}
+        run = json.dumps(self.fingerprint, sort_keys=True)
+        metadata = {"format": FORMAT, "version": str(VERSION), "run": run, "bookmark": bookmark}
+        write_atomically(self.path, save(tensors, metadata | {"checksum": digest((metadata, tensors))}))
+
+    def read(self) -> Contents | None:
+        """What the file holds, or None if there is none yet. It must be whole and belong to this run."""
+        if not self.path.exists():
+            return None
+        metadata, tensors = self._open()
+        theirs = json.loads(metadata["run"])
+        differing = {name.split(" @ ")[0] for name, ours in self.fingerprint.items() if theirs.get(name, ours) != ours}
+        if differing:
+            cause = f"belongs to another run, with a different {' and '.join(sorted(differing))}"
+            raise self.refusal(cause, "Repeat that run's arguments, choose another path, or delete it to start over.")
+        if (made_by := releases_in(theirs)) != releases_in(self.fingerprint):
+            warnings.warn(
+                f"the checkpoint {self.path} was made with {made_by}. The run carries on, but its bits may differ from "
+                "an unbroken run's, and its functions could not be compared with this run's.",
+                UpgradeWarning,
+                stacklevel=4,
+            )
+        return Contents(tensors, metadata["bookmark"])
+
+    def unpack(self, contents: Contents, template: PyTree) -> PyTree:
+        """The tree that `save` was given, as NumPy arrays in the structure of `template`."""
+        template = unwrap_keys(template)
+        wanted, tensors = _named(template), contents.tensors
+        for name in sorted(wanted.keys() | tensors.keys()):
+            if name not in wanted or name not in tensors or wanted[name].dtype != tensors[name].dtype:
+                raise self.refusal(f"holds another kind of state than this run's (see {name})")
+        return wrap_keys(jax.tree.unflatten(jax.tree.structure(template), [tensors[name] for name in wanted]))
+
+    def _open(self) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+        if self.path.is_dir():
+            raise self.refusal("is a folder", "Give the path of a file.")
+        metadata, tensors = read_tensors(self.path, "checkpoint", VERSION, lambda cause: self.refusal(cause, _MOVE_ON))
+        if metadata.pop("checksum", None) != digest((metadata, tensors)):
+            raise self.refusal("is damaged: its contents do not match their checksum")
+        return metadata, tensors
+
+
+def _named(tree: PyTree) -> dict[str, np.ndarray]:
+    return {jax.tree_util.keystr(path).lstrip("."): leaf for path, leaf in jax.tree.leaves_with_path(tree)}

@@ -1,0 +1,49 @@
+"""What the host says about a run that met a NaN or an infinity."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from o2bjax.driver._position import Position
+from o2bjax.engine import Result
+from o2bjax.engine.data import Source
+
+_REMEDY = "Lower the step size or give the learner a bounded domain, and check that the loss has a finite gradient."
+_LISTED = 10  # A warning names at most this many of the failed runs.
+
+
+def failure(sound: Position, failed_step: int, source: Source) -> FloatingPointError:
+    """The error for a run that was `sound` and had failed by `failed_step`.
+
+    Bisection finds the exact step, which costs about as much as the chunk did.
+    """
+    while failed_step - sound.step > 1:
+        middle = sound.move((sound.step + failed_step) // 2, source, read=False)
+        sound, failed_step = (middle, failed_step) if middle.result.ok else (sound, middle.step)
+    for path, leaf in jax.tree.leaves_with_path(getattr(source, "arrays", None)):
+        if not jnp.isfinite(leaf).all():
+            cause = f"data{jax.tree_util.keystr(path)} holds NaN or infinite values. Drop those rows or fill them in."
+            break
+    else:
+        cause = f"the loss, its gradient or the method's state became NaN or infinite. {_REMEDY}"
+        if failed_step <= 1:
+            cause = "x0, or the loss or its gradient there, is NaN or infinite. Start from another point."
+    return FloatingPointError(f"the run failed at step {failed_step:,}: {cause}")
+
+
+def warn_of_failed_runs(result: Result, seeds: np.ndarray) -> None:
+    failed = np.argwhere(~np.asarray(result.ok))
+    if not len(failed):
+        return
+    names = [
+        f"seed {seeds[seed]}" + (f" of method{''.join(f'[{index}]' for index in setting)}" if setting else "")
+        for *setting, seed in failed[:_LISTED]
+    ]
+    listed = ", ".join(names) + (", …" if len(failed) > _LISTED else "")
+    warnings.warn(
+        f"{len(failed)} of {result.ok.size} runs met a NaN or an infinity (see result.ok): {listed}. {_REMEDY}",
+        RuntimeWarning,
+        stacklevel=3,
+    )

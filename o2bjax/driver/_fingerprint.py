@@ -1,0 +1,128 @@
+"""Digests that tell one run from another, and come out the same in every process."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.extend.core
+import numpy as np
+import optax
+
+from o2bjax._settings import PyTree, Settings
+from o2bjax.engine import Program
+from o2bjax.engine.data import Sampler
+from o2bjax.engine.loop import gather, unwrap_keys
+
+
+def digest(tree: PyTree) -> str:
+    """A digest of the numbers, names and classes in `tree`. All functions count as equal."""
+    return _hashed(_contents(tree))
+
+
+def fingerprint(program: Program, methods: Any, x0: PyTree, data: str, **arguments: PyTree) -> dict[str, str]:
+    """A digest of each argument that shapes a run's result, by the argument's name. `data` is a digest already."""
+    regret, certificate = program.monitors
+    arguments |= {
+        "method": methods,
+        "x0": jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.numpy.asarray(leaf), x0),
+        "batch_size": program.source.batch_size,
+        "record": (program.record is None, program.records == 0),
+        "regret": regret,
+        "certificate": certificate,
+    }
+    first_method = jax.tree.leaves(methods, is_leaf=lambda node: isinstance(node, Settings))[0]
+    digests = {name: digest(value) for name, value in arguments.items()}
+    return digests | {"data": data} | _code_digests(program, first_method, x0)
+
+
+def releases_in(digests: dict[str, str]) -> str:
+    """The releases of o2bjax, JAX and Optax with which a fingerprint was made."""
+    return next((name.split(" @ ")[1] for name in digests if " @ " in name), "")
+
+
+def _code_digests(program: Program, method: Any, x0: PyTree) -> dict[str, str]:
+    """Digests of what the user's functions compute, with the numbers they capture.
+
+    Another release may trace the same function differently, so each name ends with the releases that it holds for.
+    """
+    from o2bjax import __version__
+
+    key, source = jax.random.key(0, impl=program.key_type), program.source
+    x = jax.eval_shape(lambda: method.average(method.init(x0)))
+    if isinstance(source, Sampler):
+        example = jax.eval_shape(source.sample, key)
+    else:
+        arrays = getattr(source, "arrays", None)
+        example = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), arrays)
+    programs: dict[str, tuple[Any, ...]] = {"loss": (program.loss, x, example)}
+    if program.record is not None:
+        programs["record"] = program.record, x
+    if isinstance(source, Sampler):
+        programs["data"] = source.sample, key
+    if any(part is _FUNCTION for part in _contents(method)):
+        programs["method"] = lambda x: method.update(method.init(x), x), x
+    releases = f"o2bjax {__version__}, jax {jax.__version__}, optax {optax.__version__}"
+    return {f"{name} @ {releases}": _hashed(_program(*program)) for name, program in programs.items()}
+
+
+_FUNCTION = b"function"
+
+
+def _hashed(parts: Iterable[Any]) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(part.encode() + b"\0" if isinstance(part, str) else part)
+    return total.hexdigest()[:32]
+
+
+def _contents(tree: PyTree) -> Iterator[Any]:
+    for path, leaf in jax.tree.leaves_with_path(unwrap_keys(tree), is_leaf=lambda node: isinstance(node, Settings)):
+        yield jax.tree_util.keystr(path)
+        if isinstance(leaf, Settings):
+            yield type(leaf).__name__
+            # Leaving out defaults lets a later release add a setting without disowning older checkpoints.
+            for field in dataclasses.fields(leaf):  # type: ignore[arg-type]
+                value = getattr(leaf, field.name)
+                if not (isinstance(value, bool | int | float | str | None) and value == field.default):
+                    yield from _contents({field.name: value})
+        elif isinstance(leaf, bool | int | float | str):
+            yield repr(leaf)
+        elif isinstance(leaf, jax.Array) and not leaf.is_fully_replicated:
+            yield _sharded_digest(leaf)
+        elif isinstance(leaf, jax.Array | np.ndarray | np.generic):
+            array = np.asarray(leaf, order="C")
+            yield f"{array.dtype.name}{array.shape}"
+            yield array.reshape(-1).view(np.uint8)
+        else:
+            yield _FUNCTION if callable(leaf) else type(leaf).__name__
+
+
+def _sharded_digest(array: jax.Array) -> np.ndarray:
+    """Each process reads only its own shards."""
+    own = digest([shard.data for shard in array.addressable_shards])
+    words = np.frombuffer(own.encode(), np.uint8)
+    return words if array.is_fully_addressable else gather(words)
+
+
+def _program(function: Callable[..., Any], *arguments: PyTree) -> Iterator[Any]:
+    # The lambda keeps JAX from reusing a trace made when the function's globals held other numbers.
+    closed = jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
+    yield from _contents(list(closed.consts))
+    yield from _operations(closed.jaxpr)
+
+
+def _operations(jaxpr: Any) -> Iterator[Any]:
+    numbers = {variable: number for number, variable in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+    for equation in jaxpr.eqns:
+        plain = sorted((name, value) for name, value in equation.params.items() if isinstance(value, int | float))
+        yield f"{equation.primitive.name}{plain}"
+        for operand in equation.invars:
+            is_literal = isinstance(operand, jax.extend.core.Literal)
+            yield from _contents(np.asarray(operand.val) if is_literal else numbers[operand])
+        numbers |= {variable: len(numbers) + offset for offset, variable in enumerate(equation.outvars)}
+        for value in equation.params.values():
+            yield from _contents(list(getattr(value, "consts", ())))
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _operations(inner)

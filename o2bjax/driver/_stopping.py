@@ -1,0 +1,52 @@
+"""Stopping on a certificate, at steps that depend on nothing but the run."""
+
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+from o2bjax.certificates import Certificate, is_monitor
+from o2bjax.engine import Program, Result
+from o2bjax.engine.data import Rows
+
+
+def _certificates(result: Result) -> list[Certificate]:
+    return jax.tree.leaves(result.certificate, is_leaf=lambda node: isinstance(node, Certificate))
+
+
+class Tolerance:
+    """Checks the gap after 1, 2, …, 8, 10, 12, 14, 16, 20, … units of work: four times for each doubling.
+
+    The unit is an epoch if a check makes a pass over the data, and a step otherwise.
+    """
+
+    def __init__(self, value: Any, program: Program, template: Result) -> None:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real | jax.Array) or not float(value) > 0:
+            raise ValueError(f"tolerance must be a positive number, got {value!r}")
+        if not _certificates(template):
+            raise ValueError("tolerance= stops on a certificate: pass certificate= too, such as LowerModel()")
+        if all(certificate.holds == "in expectation" for certificate in _certificates(template)):
+            raise ValueError(
+                "tolerance= cannot stop on a certificate that holds only in expectation, since the run would stop "
+                'on a lucky reading. Use HighProbability, or LowerModel with sampling="shuffle".'
+            )
+        self.value, self.unit = float(value), 1
+        if isinstance(program.source, Rows) and any(
+            m.needs_epochs for m in jax.tree.leaves(program.monitors, is_monitor)
+        ):
+            self.unit = -(-program.source.count // program.source.batch_size)
+
+    def next_check(self, step: int) -> int:
+        """The first step after `step` at which the gap is read."""
+        units = step // self.unit
+        spacing = 1 << max(units.bit_length() - 3, 0)
+        return (units // spacing + 1) * spacing * self.unit
+
+    def is_check(self, step: int) -> bool:
+        return step > 0 and self.next_check(step - 1) == step
+
+    def is_met(self, result: Result) -> bool:
+        """Whether every run that has not failed has proved its gap small enough."""
+        gaps = [np.asarray(each.gap) for each in _certificates(result) if each.holds != "in expectation"]
+        return bool(np.all((np.min(gaps, axis=0) <= self.value) | ~np.asarray(result.ok)))

@@ -1,0 +1,102 @@
+"""A stream from an iterator of batches."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from o2bjax._settings import PyTree
+from o2bjax.driver._fingerprint import digest
+from o2bjax.driver.readers._window import Columns, WindowReader
+from o2bjax.engine.data import Rows, count_rows
+
+
+def is_iterator(data: Any) -> bool:
+    """True for generators and data loaders, and false for arrays and their containers."""
+    is_leaf = jax.tree_util.all_leaves([data])
+    return is_leaf and isinstance(data, Iterable) and not isinstance(data, str | bytes) and not hasattr(data, "shape")
+
+
+class IteratorReader(WindowReader):
+    """Takes the rows in order, and no further than the run needs.
+
+    Attributes:
+        head: The first step's batch.
+        taken: How many rows have left the iterator.
+    """
+
+    def __init__(self, data: Iterable[PyTree], batch_size: int, *, to_the_end: bool) -> None:
+        self.to_the_end, self.taken, self.has_ended = to_the_end, 0, False
+        numbered = ((number, _arrays(number, batch)) for number, batch in enumerate(data, 1))
+        filled = ((number, batch) for number, batch in numbered if batch is not None)
+        first = next(filled, None)
+        if first is None:
+            raise ValueError("data has no rows: the iterator is empty, or has been used up already")
+        super().__init__(first[1], Rows(batch_size, None, sys.maxsize, "sequential"))
+        self._rest = itertools.starmap(self._checked, itertools.chain([first], filled))
+        self._peeked: list[Columns] = []
+        while self.taken < batch_size and (batch := next(self._rest, None)) is not None:
+            # The iterator may write its next batch over this one.
+            self._peeked.append(batch if self.taken >= batch_size else [leaf.copy() for leaf in batch])
+        self.head = [
+            np.concatenate([part[:batch_size].astype(dtype) for part in parts])[np.arange(batch_size) % self.taken]
+            for parts, (_, dtype) in zip(zip(*self._peeked, strict=True), self.row_types, strict=True)
+        ]
+
+    def _checked(self, number: int, batch: PyTree) -> Columns:
+        leaves, structure = jax.tree.flatten(batch)
+        if structure != self.structure:  # type: ignore[operator]
+            raise ValueError(f"batch {number} of data is laid out as {structure}, but the first as {self.structure}")
+        for leaf, (shape, dtype) in zip(leaves, self.row_types, strict=True):
+            if leaf.shape[1:] != shape:
+                raise ValueError(f"batch {number} of data has rows of shape {leaf.shape[1:]}, but the first of {shape}")
+            if leaf.dtype != dtype and jnp.result_type(jax.dtypes.canonicalize_dtype(leaf.dtype), dtype) != dtype:
+                raise TypeError(f"batch {number} of data holds {leaf.dtype}, which the first's {dtype} cannot hold")
+        self.taken += len(leaves[0])
+        return leaves
+
+    def _batches(self, key: Array, step: int) -> tuple[int, Iterator[Columns]]:
+        def batches() -> Iterator[Columns]:
+            while self._peeked:
+                yield self._peeked.pop(0)
+            yield from self._rest
+            self.has_ended = True
+            # As in a sequential pass over arrays, the first rows complete a short last batch.
+            yield [column[: -self.taken % self.batch_size] for column in self.head]
+
+        return self.start, batches()
+
+    def digest(self) -> str:
+        return digest(jax.tree.unflatten(self.structure, self.head))
+
+    def bookmark(self, step: int) -> str:
+        if step == self.start or step > self.filled.limit:
+            return ""
+        first = (step - 1) % self.window_steps * self.batch_size
+        return digest([column[first : first + self.batch_size] for column in self.filled.columns])
+
+    def warning(self, step: int) -> str | None:
+        made, unused = step - self.start, self.taken - (step - self.start) * self.batch_size
+        if unused > 0:
+            return f"the run ended after {made:,} steps, leaving unused {unused:,} rows that it took from the iterator"
+        if self.has_ended and not self.to_the_end and step < self.end:
+            asked = self.end - self.start
+            return f"the iterator ended after {self.taken:,} rows, so the run made {made:,} of {asked:,} steps"
+        return None
+
+
+def _arrays(number: int, batch: PyTree) -> PyTree:
+    """The batch as NumPy arrays, or None if it has no rows."""
+    leaves = jax.tree.leaves(batch)
+    if leaves and all(np.shape(leaf)[:1] == (0,) for leaf in leaves):
+        return None
+    try:
+        count_rows(batch)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"in batch {number} of the iterator, {error}") from None
+    return jax.tree.map(np.asarray, batch)

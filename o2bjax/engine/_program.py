@@ -1,0 +1,143 @@
+"""A run as a compiled program: the method, the objective and the monitors, put through the scan."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from o2bjax import _numerics as nx
+from o2bjax import _tally
+from o2bjax._numerics import row_of
+from o2bjax._settings import PyTree, Settings, static
+from o2bjax.certificates import Monitor, Round, Snapshot, is_monitor
+from o2bjax.conversions import Conversion, Method
+from o2bjax.engine._objective import LossFunction, SampledObjective
+from o2bjax.engine._result import History, Progress, Result
+from o2bjax.engine.data import Source
+from o2bjax.engine.loop import scan
+
+
+def _only_if(condition: Array, function: Callable[[Progress], PyTree], progress: Progress) -> PyTree:
+    """`function(progress)`, or zeros like it."""
+    traced_once = jax.jit(function)
+    shapes = traced_once.eval_shape(progress)
+    if not jax.tree.leaves(shapes):
+        return shapes
+    return jax.lax.cond(condition, traced_once, lambda _: jax.tree.map(jnp.zeros_like, shapes), progress)
+
+
+class Program(Settings):
+    """What is compiled for a run: everything about it but its method, its start and its key.
+
+    Attributes:
+        monitors: The regret monitor or None, and any container of certificates.
+        record: What to compute from the average at each record.
+        records: How many of the stops that `advance` is given are recorded.
+        key_type: The implementation of the keys, whose raw data is what a run stores.
+        max_steps: A bound on the steps of one call, which reverse-mode differentiation needs, or None.
+    """
+
+    loss: LossFunction
+    source: Source
+    monitors: tuple[Monitor | None, PyTree]
+    record: Callable[[PyTree], PyTree] | None
+    records: int = static()
+    key_type: Any = static()
+    max_steps: int | None = static()
+
+    def objective(self, key_data: Array) -> SampledObjective:
+        return SampledObjective(self.loss, self.source, jax.random.wrap_key_data(key_data, impl=self.key_type))
+
+    def _snapshot(self, method: Method, objective: SampledObjective, progress: Progress) -> Snapshot:
+        return Snapshot(method, objective, progress.origin, progress.state, progress.step)
+
+    def _observe(self, run: Snapshot, objective: SampledObjective, ticket: PyTree) -> tuple[Round, PyTree]:
+        """Takes a gradient, and works out the monitors' terms."""
+        query, batch = run.method.query(run.state), self.source.fetch(ticket)
+        round_ = Round(query, *jax.value_and_grad(objective.batch_loss)(query, batch))
+
+        def terms(monitor: Monitor) -> PyTree:
+            seen = round_
+            if monitor.needs_epochs and objective.regime == "epochs":
+                seen = round_._replace(by_epoch=objective.by_epoch(query, batch, run.step, seen.value, seen.grad))
+            return monitor.terms(run, seen)
+
+        return round_, jax.tree.map(terms, self.monitors, is_leaf=is_monitor)
+
+    @jax.jit
+    def begin(self, method: Method, x0: PyTree, key_data: Array) -> Progress:
+        """The progress of a run that has made no step."""
+        state, steps_made = method.init(x0), None if isinstance(method, Conversion) else nx.zero_count()
+        progress = Progress(state, jnp.array(True), self.monitors, None, key_data, steps_made)
+        if not jax.tree.leaves(self.monitors, is_monitor):
+            return progress
+        query = method.query(state)
+        fed = method.feedback(state, query)
+        progress = progress._replace(origin=nx.widen(query if fed is None else method.learner.iterate(fed.state)))
+
+        def first_terms() -> PyTree:
+            objective = self.objective(key_data)
+            ticket = row_of(self.source.draw(objective.key, progress.step[None]), progress.step)
+            return self._observe(self._snapshot(method, objective, progress), objective, ticket)[1]
+
+        return progress._replace(tallies=_tally.empty(jax.eval_shape(first_terms)))
+
+    def _run(self, method: Method, progress: Progress, start: Array, stop: Array) -> Progress:
+        objective = self.objective(progress.key_data)
+
+        def step(progress: Progress, ticket: PyTree) -> Progress:
+            round_, terms = self._observe(self._snapshot(method, objective, progress), objective, ticket)
+            return progress._replace(
+                state=method.advance(progress.state, round_.grad),
+                ok=progress.ok & jnp.isfinite(round_.value),
+                tallies=_tally.add(progress.tallies, terms),
+                steps_made=None if progress.steps_made is None else progress.steps_made + 1,
+            )
+
+        progress = scan(
+            step,
+            progress,
+            start,
+            stop,
+            draw=functools.partial(self.source.draw, objective.key),
+            settle=lambda progress: progress._replace(state=method.settle(progress.state)),
+            max_steps=self.max_steps,
+        )
+        return progress._replace(ok=progress.ok & nx.all_finite(progress.state))
+
+    def _reports(self, method: Method, progress: Progress) -> tuple[Any, Any]:
+        run, totals = (
+            self._snapshot(method, self.objective(progress.key_data), progress),
+            _tally.totals(progress.tallies),
+        )
+        return jax.tree.map(lambda monitor, own: monitor.report(run, own), self.monitors, totals, is_leaf=is_monitor)
+
+    @jax.jit
+    def advance(self, method: Method, progress: Progress, start: Array, offsets: Array, wanted: Array) -> Result:
+        """Runs from step `start` to `start + offsets[-1]`, stopping to record at the earlier offsets.
+
+        `start` repeats `progress.step`, so that a batch of runs can share one loop counter. Readings at
+        the offsets that are not `wanted` cost nothing and are zeros, so one program serves every chunk of a run.
+        """
+        stops = start + offsets
+        if not self.records:
+            progress = self._run(method, progress, start, stops[-1])
+            regret, certificate = _only_if(wanted[-1], functools.partial(self._reports, method), progress)
+            return Result(method.average(progress.state), None, regret, certificate, progress)
+
+        def read(progress: Progress) -> tuple[PyTree, Any, Any]:
+            values = None if self.record is None else self.record(method.average(progress.state))
+            return values, *self._reports(method, progress)
+
+        def leg(progress: Progress, plan: tuple[Array, Array, Array]) -> tuple[Progress, History]:
+            first, stop, is_wanted = plan
+            progress = self._run(method, progress, first, stop)
+            return progress, History(progress.step, *_only_if(is_wanted, read, progress))
+
+        progress, legs = jax.lax.scan(leg, progress, (jnp.append(start, stops[:-1]), stops, wanted))
+        regret, certificate = jax.tree.map(lambda leaf: leaf[-1], (legs.regret, legs.certificate))
+        history = jax.tree.map(lambda leaf: leaf[: self.records], legs)
+        return Result(method.average(progress.state), history, regret, certificate, progress)

@@ -1,0 +1,219 @@
+"""Where examples come from: rows of arrays, a sampling function, or nowhere."""
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, TypeAlias, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from o2bjax._numerics import row_of
+from o2bjax._settings import PyTree, Settings, require_count, static
+from o2bjax.engine.data import _indices
+from o2bjax.engine.data._shards import Layout, ShardedBatch, ShardedData, as_sharded, deal, may_be_split
+
+Sampling: TypeAlias = Literal["iid", "shuffle", "sequential"]
+Regime: TypeAlias = Literal["exact", "iid", "epochs"]
+
+
+class Source(Settings, abc.ABC):
+    """Supplies each step's batch in two stages: random work for a block of steps, then a cheap look-up."""
+
+    batch_size: int = static()
+
+    @property
+    def needs_key(self) -> bool:
+        return True
+
+    @property
+    @abc.abstractmethod
+    def regime(self) -> Regime:
+        """What certificates may assume about the gradients."""
+
+    @abc.abstractmethod
+    def draw(self, key: Array, steps: Array) -> PyTree:
+        """A ticket for each of `steps`, which count from 0: the step's row numbers, or else its examples."""
+
+    def fetch(self, ticket: PyTree) -> PyTree:
+        """The example for a ticket, or a stack of examples if `batch_size` is above 1."""
+        return ticket
+
+    def each(self, function: Callable[[PyTree, PyTree], Array], x: PyTree, batch: PyTree) -> Array:
+        """`function(x, example)` for each example of a stack."""
+        return jax.vmap(function, (None, 0))(x, batch)
+
+    def beside(self, progress: PyTree) -> PyTree:
+        """Moves `progress` to the devices that hold the examples."""
+        return progress
+
+
+class NoData(Source):
+    """A deterministic objective: the loss gets None as its example."""
+
+    @property
+    def needs_key(self) -> bool:
+        return False
+
+    @property
+    def regime(self) -> Regime:
+        return "exact"
+
+    def draw(self, key: Array, steps: Array) -> None:
+        return None
+
+
+class Sampler(Source):
+    """Examples from a function of a key."""
+
+    sample: Callable[[Array], PyTree]
+
+    @property
+    def regime(self) -> Regime:
+        return "iid"
+
+    def draw(self, key: Array, steps: Array) -> PyTree:
+        def batch(step: Array) -> PyTree:
+            step_key = jax.random.fold_in(key, step)
+            if self.batch_size == 1:
+                return self.sample(step_key)
+            return jax.vmap(self.sample)(jax.random.split(step_key, self.batch_size))
+
+        return jax.vmap(batch)(steps)
+
+
+class Rows(Source):
+    """Examples from the first `count` rows of a pytree of arrays."""
+
+    arrays: PyTree
+    count: int = static()
+    sampling: Sampling = static()
+
+    @property
+    def needs_key(self) -> bool:
+        return self.sampling != "sequential"
+
+    @property
+    def regime(self) -> Regime:
+        if self.count == 1 or (self.sampling != "iid" and self.batch_size % self.count == 0):
+            return "exact"
+        return "iid" if self.sampling == "iid" else "epochs"
+
+    def row_at(self, key: Array, epoch: Array, place: Array) -> Array:
+        """The row that a pass visits at `place`."""
+        if self.sampling == "shuffle":
+            return _indices.shuffled_rows(key, epoch, place, self.count)
+        return place.astype(jnp.int32)
+
+    def draw(self, key: Array, steps: Array) -> Array:
+        if self.sampling == "iid":
+            rows = _indices.independent_rows(key, steps, self.batch_size, self.count)
+        else:
+            rows = self.row_at(key, *_indices.positions(steps, self.batch_size, self.count))
+        return rows[:, 0] if self.batch_size == 1 else rows
+
+    def fetch(self, ticket: Array) -> PyTree:
+        if self.batch_size == 1 and may_be_split(self.arrays):
+            # To slice one row out of a split array, XLA would gather it whole. Two rows it picks where they are.
+            return jax.tree.map(lambda pair: pair[0], self.take(jnp.stack([ticket, ticket])))
+        if self.batch_size == 1:
+            return row_of(self.arrays, ticket)
+        if self.sampling == "sequential" and self.batch_size == self.count:
+            return jax.tree.map(lambda leaf: leaf[: self.count], self.arrays)
+        return self.take(ticket)
+
+    def take(self, rows: Array) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf.at[rows].get(mode="promise_in_bounds"), self.arrays)
+
+
+class ShardedRows(Rows):
+    """Rows that are split among devices. Each device works on a share of every batch."""
+
+    layout: Layout
+
+    def fetch(self, ticket: Array) -> PyTree:
+        if self.batch_size == 1:
+            return self.layout.row(self.arrays, ticket)
+        if self.sampling == "sequential" and self.batch_size == self.count:
+            return self.layout.whole(self.arrays)
+        return self.take(ticket)
+
+    def take(self, rows: Array) -> ShardedBatch:
+        return self.layout.take(self.arrays, rows)
+
+    def each(self, function: Callable[[PyTree, PyTree], Array], x: PyTree, batch: ShardedBatch) -> Array:
+        return self.layout.map(function, x, batch)
+
+    def beside(self, progress: PyTree) -> PyTree:
+        return self.layout.replicate(progress)
+
+
+def count_rows(data: PyTree) -> int:
+    """The common length of the leaves of `data`."""
+    lengths = {}
+    for path, leaf in jax.tree.leaves_with_path(data):
+        name = "data" + jax.tree_util.keystr(path)
+        if hasattr(leaf, "tocsr"):
+            raise TypeError(f"{name} is a sparse matrix. Use o2bjax.linear_model, or make it dense with .toarray().")
+        if isinstance(leaf, Iterator):
+            raise TypeError(f"{name} is an iterator. Only o2bjax.drive takes one, and only as the whole of data.")
+        if not np.shape(leaf):
+            raise ValueError(f"{name} must be an array with one row an example, got {leaf!r}")
+        lengths[name] = np.shape(leaf)[0]
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise ValueError(f"the leaves of data must have the same number of rows, but {listed}")
+    if not any(lengths.values()):
+        raise ValueError("data has no rows")
+    return max(lengths.values())
+
+
+def require_sampling(sampling: Sampling) -> Sampling:
+    if sampling not in get_args(Sampling):
+        raise ValueError(f"sampling must be one of {get_args(Sampling)}, got {sampling!r}")
+    return sampling
+
+
+def shard_rows(data: PyTree, devices: Sequence[Any] | None = None) -> ShardedData:
+    """Deals any number of rows over the devices, for data-parallel mini-batches in `minimize` and `drive`.
+
+    With several processes, all must call it, each with its own rows. They are numbered in the order of the
+    processes, and never leave their host except as part of a batch.
+
+    Args:
+        data: A pytree of arrays with one row an example.
+        devices: The devices to use; all of them by default.
+
+    Returns:
+        A pytree to pass as `data`.
+
+    Examples:
+        >>> import numpy as np, o2bjax as o2b
+        >>> rows, method = o2b.shard_rows(np.array([1.0, 2.0, 3.0])), o2b.classic(o2b.learners.OGD(0.05))
+        >>> options = {"steps": 1000, "batch_size": 3, "sampling": "sequential"}
+        >>> round(float(o2b.minimize(lambda x, row: (x - row) ** 2, 0.0, rows, method, **options).x), 1)
+        2.0
+    """
+    return deal(data, count_rows(data), jax.devices() if devices is None else devices)
+
+
+def as_source(data: Any, batch_size: int, sampling: Sampling) -> Source:
+    """Checks what the user passed as `data`, and moves arrays to the device."""
+    if isinstance(data, Source):
+        return data
+    batch_size = require_count("batch_size", batch_size)
+    require_sampling(sampling)
+    if data is None:
+        return NoData(1)
+    if callable(data):
+        if sampling != "iid":
+            raise ValueError(f'sampling="{sampling}" needs rows; a sampling function only gives "iid" examples')
+        return Sampler(batch_size, data)
+    if not isinstance(data, ShardedData):
+        count = count_rows(data)
+        arrays = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jnp.asarray(np.asarray(leaf)), data)
+        data = as_sharded(arrays, count)
+        if data is None:
+            return Rows(batch_size, arrays, count, sampling)
+    return ShardedRows(batch_size, data.arrays, sum(data.layout.counts), sampling, data.layout)

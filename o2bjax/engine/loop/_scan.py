@@ -1,0 +1,106 @@
+"""The one scan. Every loop over steps in the library is a call of `scan`."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from o2bjax._numerics import PERIOD, row_of
+from o2bjax._settings import PyTree
+from o2bjax.engine.loop._backend import as_one_kernel, hoist_closure
+
+Carry = TypeVar("Carry")
+
+_BLOCK_BYTES = 1 << 20  # The tickets that are drawn at once must stay in the cache.
+
+
+def scan(
+    step: Callable[[Carry, PyTree], Carry],
+    carry: Carry,
+    start: Array,
+    stop: Array,
+    *,
+    draw: Callable[[Array], PyTree],
+    settle: Callable[[Carry], Carry] = lambda carry: carry,
+    max_steps: int | None = None,
+) -> Carry:
+    """Applies `step` for each t in `range(start, stop)`, a block at a time.
+
+    Blocks lie on a fixed grid that divides `PERIOD`, so where a run stops and resumes changes no bit of it.
+
+    Args:
+        step: Takes the carry and the ticket of step t.
+        carry: Any pytree.
+        start: The number of steps already made.
+        stop: The number of steps made on return. Like `start` it may be traced, so one program serves any length.
+        draw: Gives the tickets of a block of steps, with a leading axis.
+        settle: Runs after each block that made a step.
+        max_steps: A bound on `stop − start`. Reverse-mode differentiation needs it.
+    """
+    size = _block_size(draw, start, max_steps)
+
+    def block(number: Array, carry: Carry) -> Carry:
+        first = number * size
+        tickets = draw(first + jnp.arange(size))
+        low, high = jnp.maximum(start - first, 0), jnp.minimum(stop - first, size)
+        return settle(_inner_loop(lambda i, carry: step(carry, row_of(tickets, i)), carry, low, high, size))
+
+    begin = start // size
+    end = jnp.where(stop > start, (stop - 1) // size + 1, begin)
+    if max_steps is None:
+        return jax.lax.fori_loop(begin, end, block, carry)
+    # Recomputing each block on the way back stores one carry a block and not one a step.
+    return _masked_loop(jax.checkpoint(block, prevent_cse=False), carry, begin, end, max_steps // size + 2)
+
+
+def under_transformation() -> bool:
+    """Whether the caller is being traced, and so may be differentiated later."""
+    with jax.core.eval_context():
+        top_level = jax.extend.core.get_opaque_trace_state()
+    return bool(jax.extend.core.get_opaque_trace_state() != top_level)
+
+
+def _block_size(draw: Callable[[Array], PyTree], start: Array, max_steps: int | None) -> int:
+    tickets = jax.eval_shape(lambda: draw(jnp.reshape(start, 1)))
+    ticket_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tickets))
+    most = min(PERIOD, _BLOCK_BYTES // max(ticket_bytes, 1), 2 * (max_steps or PERIOD))
+    return 1 << max(most.bit_length() - 1, 0)
+
+
+def _masked_loop(body: Callable[[Array, Carry], Carry], carry: Carry, low: Array, high: Array, turns: int) -> Carry:
+    """`fori_loop` with a fixed number of turns, the spare ones idle, which reverse mode can differentiate."""
+
+    def turn(offset: Array, carry: Carry) -> Carry:
+        return jax.lax.cond(low + offset < high, body, lambda _, carry: carry, low + offset, carry)
+
+    return jax.lax.fori_loop(0, turns, turn, carry)
+
+
+def _inner_loop(body: Callable[[Array, Carry], Carry], carry: Carry, low: Array, high: Array, size: int) -> Carry:
+    """`fori_loop` as one kernel, which turns into the masked loop only when it is differentiated."""
+    closed_body, captured = hoist_closure(body, low, carry)
+
+    def plain(carry: Carry, low: Array, high: Array, captured: list[Array]) -> Carry:
+        return jax.lax.fori_loop(low, high, lambda i, carry: closed_body(captured, i, carry), carry)
+
+    def masked(carry: Carry, low: Array, high: Array, captured: list[Array]) -> Carry:
+        return _masked_loop(lambda i, carry: closed_body(captured, i, carry), carry, low, high, size)
+
+    def differentiate(primals: Any, tangents: Any) -> Any:
+        # Only what is perturbed gets a tangent; the data would otherwise be given one as large as itself.
+        values, structure = jax.tree.flatten(primals)
+        moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
+
+        def of_moving(chosen: dict[int, Array]) -> Carry:
+            return masked(*jax.tree.unflatten(structure, [chosen.get(i, value) for i, value in enumerate(values)]))
+
+        return jax.jvp(of_moving, ({i: values[i] for i in moving},), (moving,))
+
+    loop = jax.custom_jvp(as_one_kernel(plain))
+    loop.defjvp(differentiate, symbolic_zeros=True)
+    return loop(carry, low, high, captured)

@@ -1,0 +1,115 @@
+"""The output folder: whose results it holds, and how far their run has come."""
+
+import contextlib
+import glob
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from o2bjax._files import write_atomically
+from o2bjax.experiments._trials import Point
+from o2bjax.experiments.output._report import versions
+from o2bjax.experiments.problems import Reference
+
+VERSION = 1
+OUTPUTS = "summary.json", "curve.csv", "convergence.png", "wealth.csv", "wealth.png"
+
+_SOFTWARE = "library versions or device"  # This part of an identity may change while a run goes on.
+_ELSEWHERE = "Nothing there was changed. Choose another --out, or delete the folder to start over."
+
+
+def json_bytes(content: Any) -> bytes:
+    return json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False).encode() + b"\n"
+
+
+def checksum(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def identity_of(settings: dict[str, Any]) -> dict[str, str]:
+    """A digest of each of the settings that decide the results, and one of the software that computes them."""
+    software = [jax.default_backend(), *(version for name, version in versions().items() if name != "python")]
+    return {key: checksum(value) for key, value in (settings | {_SOFTWARE: software}).items()}
+
+
+def _differences(identity: dict[str, str], stored: dict[str, str]) -> list[str]:
+    return [key for key, digest in identity.items() if key != _SOFTWARE and stored.get(key) != digest]
+
+
+def default_path(name: str, identity: dict[str, str]) -> Path:
+    """The folder under `results` for this experiment: the one that holds it already, or else a new one."""
+    # The names that 0.1.0 chose depend on the software, so such a folder can be found only by its contents.
+    for ledger in sorted(Path("results").glob(f"{glob.escape(name)}-*/progress.json")):
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            if not _differences(identity, json.loads(ledger.read_bytes())["identity"]):
+                return ledger.parent
+    return Path("results", f"{name}-{checksum(identity | {_SOFTWARE: ''})[:8]}")
+
+
+class Folder:
+    """Keeps the finished trials in `progress.json`. The driver keeps the unfinished one in a checkpoint beside it.
+
+    Attributes:
+        identity: Digests of what decides the results, by the name that a message gives it.
+        was_upgraded: Whether the folder was begun with other releases of the libraries, or on another device.
+        answers: The answer of each method's latest trial.
+    """
+
+    def __init__(self, path: Path, identity: dict[str, str]) -> None:
+        self.path, self.identity = path, identity
+        self.was_upgraded = False
+        self.points: list[Point] = []
+        self.answers: dict[str, list[float] | None] = {}
+        self.references: dict[str, Reference] = {}
+        self._ledger = path / "progress.json"
+        if path.exists() and not path.is_dir():
+            raise ValueError(f"{path} is a file, and --out takes a folder")
+        if self._ledger.exists():
+            self._load()
+        elif found := [name for name in OUTPUTS if (path / name).exists()]:
+            raise ValueError(f"{path} holds {found[0]} but no progress.json, so it may be another run's. {_ELSEWHERE}")
+
+    def _load(self) -> None:
+        try:
+            ledger = json.loads(self._ledger.read_bytes())
+            version, stored = ledger["version"], ledger.pop("checksum", None)
+        except (ValueError, TypeError, KeyError):
+            raise ValueError(f"{self._ledger} is truncated or damaged. {_ELSEWHERE}") from None
+        if version != VERSION:
+            raise ValueError(f"{self._ledger} has version {version!r}, and this o2bjax reads {VERSION}. {_ELSEWHERE}")
+        if stored != checksum(ledger):
+            raise ValueError(f"{self._ledger} is damaged: it does not match its checksum. {_ELSEWHERE}")
+        if differing := _differences(self.identity, ledger["identity"]):
+            causes = ", ".join(differing)
+            raise ValueError(f"{self.path} holds the results of another config or data (other {causes}). {_ELSEWHERE}")
+        self.was_upgraded = ledger["identity"].get(_SOFTWARE) != self.identity[_SOFTWARE]
+        self.points, self.answers = [Point(**point) for point in ledger["points"]], ledger["answers"]
+        self.references = {stored["domain"]: Reference(**stored) for stored in ledger["references"]}
+
+    @property
+    def checkpoint(self) -> Path:
+        """Where the next trial's unfinished runs are kept."""
+        return self.path / f"checkpoint-{len(self.points) + 1}.safetensors"
+
+    def add(self, point: Point, answer: list[float] | None) -> None:
+        self.points.append(point)
+        self.answers[point.method] = answer
+        self.save()
+
+    def save(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        ledger = {
+            "version": VERSION,
+            "identity": self.identity,
+            "points": [point._asdict() for point in self.points],
+            "answers": self.answers,
+            "references": [reference._asdict() for reference in self.references.values()],
+        }
+        self.write(self._ledger.name, json_bytes(ledger | {"checksum": checksum(ledger)}))
+        (self.path / f"checkpoint-{len(self.points)}.safetensors").unlink(missing_ok=True)
+
+    def write(self, name: str, content: bytes) -> None:
+        write_atomically(self.path / name, content)

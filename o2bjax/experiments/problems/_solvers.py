@@ -1,0 +1,167 @@
+"""Reference minimisers in float64, from SciPy and from no online learner."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy import optimize, sparse
+from threadpoolctl import threadpool_limits
+
+from o2bjax import losses
+from o2bjax.domains import Domain, Unconstrained
+
+_PIECEWISE_LINEAR = (losses.Hinge, losses.EpsilonInsensitive, losses.Quantile)
+_WIDEST_WHITENED = 2000
+_FAR = 1e4
+_FAINT_PENALTY = 1e-6
+
+
+class Minimiser(NamedTuple):
+    """A minimiser x*.
+
+    Attributes:
+        accuracy: A duality gap, which bounds how far F(x*) is above the minimum, if the problem has one.
+    """
+
+    x: np.ndarray
+    solver: str
+    accuracy: float | None
+
+
+class Risk(NamedTuple):
+    """`F(x) = mean loss(⟨row, x⟩, label) + (l2/2) |x|²` in float64."""
+
+    features: Any
+    labels: np.ndarray
+    loss: losses.Loss
+    l2: float
+
+    def __call__(self, x: np.ndarray) -> float:
+        return float(self.loss.value(self.features @ x, self.labels).mean() + self.l2 * (x @ x) / 2)
+
+
+def minimise_risk(risk: Risk, domain: Domain) -> Minimiser:
+    """Where minimisers differ by a direction that no row sees, and there is no domain, it takes the shortest."""
+    is_free = isinstance(domain, Unconstrained) and risk.l2 == 0
+    basis, unseen = _whitening(risk, is_free)
+    # Thousands of small products run many times slower on threads that share their cores with anything else.
+    with jax.enable_x64(True), threadpool_limits(1, "blas"):
+        if is_free and type(risk.loss) in _PIECEWISE_LINEAR:
+            solution = _shortened(_linear_programme(risk), risk)
+        else:
+            solution = _method_of_multipliers(risk, domain, basis)
+    return solution._replace(x=solution.x - unseen @ (unseen.T @ solution.x))
+
+
+def _whitening(risk: Risk, is_free: bool) -> tuple[Any, np.ndarray]:
+    """A basis in which the risk is well conditioned, and an orthonormal one of the directions that it ignores."""
+    features, (count, width) = risk.features, risk.features.shape
+    squares = features.multiply(features) if sparse.issparse(features) else features**2
+    scales = np.sqrt(np.asarray(squares.mean(axis=0)).ravel() + risk.l2)
+    scales[scales == 0] = 1
+    if width > _WIDEST_WHITENED:
+        return sparse.diags(1 / scales), np.zeros((width, 0))
+    gram = sparse.csr_matrix(features.T @ features).toarray() / count + risk.l2 * np.eye(width)
+    values, vectors = np.linalg.eigh(gram / np.outer(scales, scales))
+    seen, vectors = values > 1e-13 * width, vectors / scales[:, None]
+    if is_free:
+        return vectors[:, seen] / np.sqrt(values[seen]), np.linalg.qr(vectors[:, ~seen])[0]
+    return vectors / np.sqrt(np.where(seen, values, 1)), np.zeros((width, 0))
+
+
+def _linear_programme(risk: Risk) -> Minimiser:
+    """The dual, whose unknowns are how far each row's slope goes toward either end of its range."""
+    count, width = risk.features.shape
+    slopes = np.concatenate([np.broadcast_to(end, count) for end in risk.loss.slope_range(risk.labels)])
+    slopes, rows = slopes[slopes != 0], np.flatnonzero(slopes) % count
+    balance = (sparse.diags(slopes) @ sparse.csr_matrix(risk.features)[rows]).T
+    costs = risk.loss.conjugate(slopes, risk.labels[rows])
+    result = optimize.linprog(costs, A_eq=balance, b_eq=np.zeros(width), bounds=(0, 1), method="highs-ipm")
+    if not result.success:
+        raise ValueError(f"SciPy found no minimiser to measure gaps against: {result.message} Try standardize = true.")
+    x = result.eqlin.marginals
+    return Minimiser(x, "HiGHS", abs(risk(x) + result.fun / count))
+
+
+def _shortened(solution: Minimiser, risk: Risk) -> Minimiser:
+    """On nearly separable rows a vertex can lie so far out that its bound says nothing. A faint penalty mends it."""
+    if np.abs(risk.features @ solution.x).max() < _FAR * np.abs(risk.labels).max():
+        return solution
+    faint = risk._replace(l2=_FAINT_PENALTY)
+    x = _method_of_multipliers(faint, Unconstrained(), _whitening(faint, is_free=False)[0], tolerance=1e-6).x
+    excess = max(risk(x) - risk(solution.x), 0.0)
+    return Minimiser(x, "HiGHS and L-BFGS-B", (solution.accuracy or 0) + excess) if excess < 1e-6 else solution
+
+
+def _method_of_multipliers(risk: Risk, domain: Domain, basis: Any, tolerance: float = 1e-9) -> Minimiser:
+    """Rockafellar (1976): L-BFGS on a smooth problem, in which multipliers stand for the kinks and the domain."""
+    features, labels, loss, l2 = risk
+    count, width = features.shape
+    is_kinked, is_bound = type(loss) in _PIECEWISE_LINEAR, not isinstance(domain, Unconstrained)
+    project = _on_host(domain.project) if is_bound else np.asarray
+    x, slopes, push = np.zeros(width), np.zeros(count), np.zeros(width)
+    w, damping, stiffness = np.zeros(basis.shape[1]), 1.0, 0.1
+
+    def smoothed(w: np.ndarray) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
+        """The value and the gradient, and the next multipliers."""
+        x = basis @ w
+        scores = features @ x
+        if is_kinked:
+            q = loss.damped_derivative(scores, labels, slopes, damping)
+            values = q * scores - loss.conjugate(q, labels) - damping * (q - slopes) ** 2 / 2
+        else:
+            q, values = loss.derivative(scores, labels), loss.value(scores, labels)
+        shifted = x + push / stiffness
+        outward = stiffness * (shifted - project(shifted))
+        value = values.mean() + l2 * (x @ x) / 2 + outward @ outward / (2 * stiffness)
+        return value, basis.T @ (features.T @ q / count + l2 * x + outward), q, outward
+
+    options = {"maxiter": 2000, "maxcor": 20, "ftol": 0, "gtol": tolerance / 10}
+    for _ in range(40 if is_kinked or is_bound else 1):
+        if w.size:
+            w = optimize.minimize(lambda w: smoothed(w)[:2], w, jac=True, method="L-BFGS-B", options=options).x
+        _, _, slopes, push = smoothed(w)
+        x = project(basis @ w)
+        accuracy = _duality_gap(risk, domain, x, slopes)
+        if accuracy is not None and accuracy < tolerance * max(risk(x), 1):
+            break
+        damping, stiffness = max(damping / 2, 1e-3), stiffness * 1.5
+    return Minimiser(x, "L-BFGS-B", accuracy)
+
+
+def _on_host(function: Callable[[Any], Any]) -> Callable[[np.ndarray], np.ndarray]:
+    compiled = jax.jit(function)
+    return lambda x: np.asarray(compiled(x))
+
+
+def _duality_gap(risk: Risk, domain: Domain, x: np.ndarray, slopes: np.ndarray) -> float | None:
+    if risk.l2 == 0 and not domain.bounded:
+        return None
+    pull = -risk.features.T @ slopes / len(slopes)
+    u = np.asarray(domain.project(pull / risk.l2) if risk.l2 else domain.extreme_point(pull))
+    lower_bound = risk.l2 * (u @ u) / 2 - pull @ u - risk.loss.conjugate(slopes, risk.labels).mean()
+    return max(risk(x) - float(lower_bound), 0.0)
+
+
+def best_constant_portfolio(relatives: np.ndarray) -> Minimiser:
+    """The weights with the largest log-wealth. The accuracy is in log-wealth too."""
+    assets = relatives.shape[1]
+
+    def negated(b: np.ndarray) -> tuple[float, np.ndarray]:
+        growth = (relatives - 1) @ b + 1
+        growth = np.maximum(growth, 1e-12)  # the line search may step outside the simplex
+        return -np.log(growth).sum(), -(relatives - 1).T @ (1 / growth)
+
+    result = optimize.minimize(
+        negated,
+        np.full(assets, 1 / assets),
+        jac=True,
+        method="SLSQP",
+        bounds=optimize.Bounds(0, 1),
+        constraints=optimize.LinearConstraint(np.ones(assets), 1, 1),
+        options={"ftol": 1e-15, "maxiter": 1000},
+    )
+    b = result.x.clip(0) / result.x.clip(0).sum()
+    grad = negated(b)[1]
+    return Minimiser(b, "SLSQP", max(float(grad @ b - grad.min()), 0.0))

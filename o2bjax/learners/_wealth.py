@@ -1,0 +1,171 @@
+"""The reduction from online learning to coin betting, which every bettor shares (Orabona and Pál 2016).
+
+In each round the bettor stakes a signed fraction β of its wealth W, and the learner plays `x0 + β W`. The coin is
+`c = −g/G`, for the gradient g and its bound G, and the wealth becomes `W (1 + ⟨β, c⟩)`. A bettor that is sure to
+grow rich has low regret.
+"""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from o2bjax import _numerics as nx
+from o2bjax._settings import PyTree, Scalar, static
+from o2bjax.domains import Domain
+from o2bjax.learners._base import Learner
+from o2bjax.learners._blocks import Blocks, divided
+
+
+class Purse(NamedTuple):
+    """The state of one bettor.
+
+    Attributes:
+        unit: G, the gradient bound.
+        coin_sum: Σc, the sum of the coins so far.
+        log_wealth: ln W. The wealth is a distance, and can grow too fast to be kept as it is.
+        memory: Whatever else the bettor's fraction depends on.
+    """
+
+    unit: Array
+    coin_sum: PyTree
+    log_wealth: Array
+    memory: Any
+
+
+class Bet(NamedTuple):
+    """The fraction β, whose norm is below 1, and the logarithm of the wealth that it is a fraction of."""
+
+    fraction: PyTree
+    log_wealth: Array
+
+
+class BettingState(NamedTuple):
+    step: Array
+    start: PyTree
+    purses: PyTree
+    """One `Purse` for each block."""
+
+
+class Bettor(Learner):
+    """A learner that is written as a bettor: `_open`, `_bet`, `_toss` and `_regret` see only a purse and coins.
+
+    No bet stakes more than `max_wealth`, but the purse goes on as if there were no cap. By concavity, the money
+    really held is then at least `min(wealth, max_wealth)`. So a bound that follows from the final wealth can fail
+    only for a comparator that wins more than the cap, and then only by the difference.
+    """
+
+    gradient_bound: PyTree = 1.0
+    initial_wealth: Scalar = 1.0
+    max_wealth: Scalar = 1e12
+    domain: Domain | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_no_domain()
+        self._require_positive("initial_wealth", "max_wealth")
+        self._check_gradient_bound()
+
+    def _check_gradient_bound(self) -> None:
+        self._require_positive("gradient_bound")
+
+    @abc.abstractmethod
+    def _open(self, purse: Purse) -> Purse:
+        """Completes a new purse, which holds the initial wealth and no memory."""
+
+    @abc.abstractmethod
+    def _bet(self, purse: Purse) -> Bet:
+        """This round's bet."""
+
+    @abc.abstractmethod
+    def _toss(self, purse: Purse, coin: PyTree, size: Array) -> Purse:
+        """The purse after `coin`, whose norm is `size`."""
+
+    @abc.abstractmethod
+    def _regret(self, purse: Purse, totals: PyTree, r: Array) -> Array:
+        """The bound against a point at distance r from the start, in units of G and less the initial wealth."""
+
+    def _paid_out(self, purse: Purse, coin: PyTree, memory: Any) -> Purse:
+        """The purse with `Σc + c`, the wealth `W (1 + ⟨β, c⟩)`, and the given memory."""
+        gain = self._blocks.dot(self._bet(purse).fraction, coin)
+        growth = jnp.log1p(jnp.maximum(gain, jnp.finfo(gain.dtype).eps - 1))  # Rounding must not ruin the bettor.
+        return Purse(purse.unit, nx.add_scaled(purse.coin_sum, 1, coin), purse.log_wealth + growth, memory)
+
+    def _stake(self, purse: Purse) -> PyTree:
+        fraction, log_wealth = self._bet(purse)
+        return nx.scale(jnp.exp(jnp.minimum(log_wealth, jnp.log(self.max_wealth))), fraction)
+
+    @property
+    def _blocks(self) -> Blocks:
+        return Blocks(per_coordinate=True)
+
+    @property
+    def coordinatewise(self) -> bool:
+        return self._blocks.per_coordinate
+
+    @property
+    def _accepts_growing_bound(self) -> bool:
+        return False
+
+    def init(self, x0: PyTree) -> BettingState:
+        start, bound, blocks = nx.widen(x0), self.gradient_bound, self._blocks
+        if not blocks.per_coordinate and (isinstance(bound, dict | list | tuple) or jnp.ndim(bound)):
+            raise ValueError(f"{type(self).__name__}: gradient_bound must be one number unless per_coordinate=True")
+
+        def opened(block: PyTree, unit: Array) -> Purse:
+            log_wealth = blocks.full(block, jnp.log(self.initial_wealth))
+            return self._open(Purse(blocks.full(block, unit), nx.zeros_like(block), log_wealth, None))
+
+        return BettingState(nx.zero_count(), start, blocks.map(opened, start, blocks.spread(bound, start)))
+
+    def iterate(self, state: BettingState) -> PyTree:
+        return self._blocks.map(lambda x, purse: nx.add_scaled(x, 1, self._stake(purse)), state.start, state.purses)
+
+    def update(self, state: BettingState, grad: PyTree, weight: Scalar = 1.0) -> BettingState:
+        def tossed(g: PyTree, purse: Purse) -> Purse:
+            length = self._blocks.norm(g)
+            divisor = jnp.maximum(length, purse.unit)  # A gradient beyond G is clipped to it.
+            return nx.cast_like(self._toss(purse, divided(g, -divisor), length / divisor), purse)
+
+        return BettingState(state.step + 1, state.start, self._blocks.map(tossed, nx.scale(weight, grad), state.purses))
+
+    def bound_terms(self, state: BettingState, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
+        def terms(g: PyTree, purse: Purse) -> dict[str, Array]:
+            length = self._blocks.norm(g)
+            size, clipped = jnp.minimum(length / purse.unit, 1), jnp.maximum(length - purse.unit, 0)
+            stake = purse.unit * jnp.exp(jnp.where(state.step == 0, purse.log_wealth, -jnp.inf))
+            return {
+                "stake": stake,
+                "sizes": size,
+                "squares": size * size,
+                "clipped": clipped,
+                "clipped_bets": clipped * self._blocks.norm(self._stake(purse)),
+            }
+
+        return self._blocks.map(terms, nx.scale(weight, grad), state.purses)
+
+    def regret_bound(self, state: BettingState, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array:
+        def bound(u: PyTree, purse: Purse, total: dict[str, Array]) -> Array:
+            distance = self._blocks.norm(u)
+            price = self._regret(purse, total, distance)
+            beyond_cap = distance * self._blocks.norm(purse.coin_sum) - self.max_wealth
+            is_capped = self._bet(purse).log_wealth > jnp.log(self.max_wealth)
+            price = jnp.where(is_capped, jnp.maximum(price, beyond_cap), price)
+            return total["stake"] + purse.unit * price + total["clipped_bets"] + total["clipped"] * distance
+
+        return nx.sum_all(self._blocks.map(bound, nx.subtract(comparator, x0), state.purses, totals))
+
+
+class VectorBettor(Bettor):
+    """A bettor on the whole point, unless `per_coordinate` is set."""
+
+    per_coordinate: bool = static(default=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_type("per_coordinate", bool, "True or False")
+
+    @property
+    def _blocks(self) -> Blocks:
+        return Blocks(self.per_coordinate)

@@ -1,0 +1,107 @@
+import math
+import os
+import pickle
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import chex
+import jax
+import numpy as np
+import pytest
+from driver.problem import PLAIN, ROWS, X, Y, assert_same_bits
+from engine.distributed.cases import CERTIFIED, SWEEP
+
+import o2bjax as o2b
+from o2bjax.engine.data._indices import independent_rows
+
+HERE = Path(__file__).parent
+pytestmark = pytest.mark.slow  # Each fixture starts new processes, which compile everything again.
+
+
+def launch(script, devices, *argument_lists):
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": devices,
+    }
+    children = [subprocess.Popen([sys.executable, HERE / script, *each], env=environment) for each in argument_lists]
+    try:
+        assert [child.wait(timeout=240) for child in children] == [0] * len(children)
+    finally:
+        for child in children:
+            child.kill()
+
+
+@pytest.fixture(scope="module")
+def on_devices(tmp_path_factory):
+    path = tmp_path_factory.mktemp("devices") / "found.pickle"
+    launch("on_devices.py", "4", [path])
+    return pickle.loads(path.read_bytes())
+
+
+@pytest.fixture(scope="module")
+def on_processes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("processes")
+    with socket.create_server(("127.0.0.1", 0)) as vacant:
+        port = vacant.getsockname()[1]
+    launch("on_processes.py", "1", *([str(number), str(port), folder] for number in range(2)))
+    return [pickle.loads((folder / f"{number}.pickle").read_bytes()) for number in range(2)]
+
+
+def averaged_descent(batches):
+    """The problem's method in float64, on the given rows."""
+    w, played = np.zeros(5), []
+    for rows in batches:
+        played.append(w)
+        w = w + 0.05 * (Y[rows] / (1 + np.exp(Y[rows] * (X[rows] @ w)))) @ X[rows] / len(rows)
+        w = w / max(1, np.linalg.norm(w) / 2)
+    return np.mean(played, axis=0)
+
+
+def drawn(batch_size, rows):
+    """The rows of the first 50 steps on one device."""
+    return np.asarray(jax.jit(independent_rows, static_argnums=(2, 3))(PLAIN["key"], np.arange(50), batch_size, rows))
+
+
+def test_a_sweep_on_four_devices_has_the_results_of_one(on_devices):
+    assert_same_bits(on_devices["sweep"], o2b.sweep(**SWEEP))
+
+
+def test_rows_that_do_not_divide_evenly_give_the_results_of_one_device(on_devices):
+    chex.assert_trees_all_close(on_devices["uneven"], o2b.minimize(**CERTIFIED), rtol=1e-4, atol=1e-4)
+
+
+def test_a_full_batch_ignores_the_padding(on_devices):
+    np.testing.assert_allclose(on_devices["full batch"].x, averaged_descent([np.arange(ROWS)] * 50), atol=1e-6)
+
+
+@pytest.mark.parametrize(("axes", "batch_size"), [("auto", 1), ("hidden", 1), ("explicit", 6)])
+def test_arrays_that_the_user_sharded(on_devices, axes, batch_size):
+    np.testing.assert_allclose(on_devices[axes].x, averaged_descent(drawn(batch_size, 100)), atol=1e-6)
+
+
+@pytest.mark.parametrize(("name", "shard"), [("uneven", 1036), ("full batch", 26), ("hidden", 50), ("explicit", 25)])
+def test_no_device_ever_holds_all_the_rows(on_devices, name, shard):
+    program = on_devices[f"{name} program"]
+    assert "all-reduce" in program
+    shapes = {tuple(map(int, shape.split(","))) for shape in re.findall(r"f32\[([\d,]+)\]", program)}
+    assert max(math.prod(shape[:-1]) for shape in shapes if shape[-1] == 5) == shard
+
+
+def test_two_processes_share_a_sweep(on_processes):
+    for found in on_processes:
+        assert_same_bits(found["sweep"], o2b.sweep(**SWEEP))
+
+
+def test_two_processes_with_their_own_rows_make_one_run(on_processes):
+    assert_same_bits(on_processes[0]["sharded"], on_processes[1]["sharded"])
+    np.testing.assert_allclose(on_processes[0]["sharded"].x, averaged_descent(drawn(7, ROWS)), atol=1e-6)
+
+
+def test_one_process_stops_both(on_processes):
+    assert {int(found[name].step.max()) for found in on_processes for name in ("sweep stopped", "sharded stopped")} == {
+        1
+    }
