@@ -15,6 +15,7 @@ nav:
   - Data files: data-files.md
   - Long runs and streams: long-runs.md
   - Several devices and hosts: distributed.md
+  - Extending: extending.md
   - Stored formats: stored-formats.md
   - Benchmarks: benchmarks.md
   - Architecture: architecture.md
