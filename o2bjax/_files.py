@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Callable
 from pathlib import Path
 
@@ -35,18 +36,24 @@ def read_tensors(
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    """Replaces the file at `path` in one step. Only one process at a time may write to a given path.
+    """Replaces the file at `path` in one step, and keeps its permissions. A pipe or a device is written through.
+
+    Only one process at a time may write to a given path.
 
     Raises:
         OSError: With a message that names the file and the cause. Whatever was at `path` is untouched.
     """
+    if os.path.exists(path) and not os.path.isfile(path):
+        Path(path).write_bytes(content)
+        return
     target = Path(os.path.realpath(path))
     # The name is fixed, so whatever a killed writer left is cleared by the next one.
     partial = target.with_name(f".{target.name}.partial")
     try:
         partial.unlink(missing_ok=True)
-        _create(partial, content)
+        _create(partial, content, target.stat() if target.exists() else None)
         os.replace(partial, target)
+        _sync_folder(target.parent)
     except OSError as error:
         raise OSError(error.errno, f"cannot write {path}: {error.strerror}. Any earlier file is unchanged.") from None
     finally:
@@ -54,7 +61,17 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
             partial.unlink()
 
 
-def _create(path: Path, content: bytes) -> None:
+def _sync_folder(folder: Path) -> None:
+    """Makes a rename survive a power cut, on the systems that can sync a folder."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _create(path: Path, content: bytes, replaced: os.stat_result | None) -> None:
     """Where the system allows it, the file gets its name only once it is complete, so a kill leaves nothing."""
     try:
         descriptor, named = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), False
@@ -64,6 +81,11 @@ def _create(path: Path, content: bytes) -> None:
             True,
         )
     with open(descriptor, "wb") as file:
+        if replaced is not None and os.name == "posix":
+            with contextlib.suppress(PermissionError):  # Only some users may give a file away.
+                os.fchown(descriptor, replaced.st_uid, replaced.st_gid)
+            with contextlib.suppress(PermissionError):  # Some file systems have no permissions.
+                os.fchmod(descriptor, stat.S_IMODE(replaced.st_mode))
         file.write(content)
         file.flush()
         os.fsync(descriptor)

@@ -1,5 +1,6 @@
 """Arithmetic on pytrees that survives float32: safe norms, guarded division and compensated sums."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -16,12 +17,21 @@ from o2bjax._settings import PyTree
 PERIOD = 1024
 """The number of steps after which an average is recentred. The scan's blocks of steps divide it."""
 
+_SAFE_GROWTH = 64  # An addition of this many units in the last place is accurate to one percent.
 _ALIGNMENT = 64  # The CPU back end uses a host array without copying it if its address is a multiple of this.
 
 
 def wide_dtype(tree: PyTree) -> Any:
     """The dtype for bookkeeping about `tree`: float32, or float64 if a leaf has it."""
-    return jnp.result_type(jnp.float32, *(jnp.asarray(leaf).dtype for leaf in jax.tree.leaves(tree)))
+    dtypes = [jnp.result_type(leaf) for leaf in jax.tree.leaves(tree)]
+    if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes):
+        raise TypeError("o2bjax optimises real numbers. Keep complex parameters as their real and imaginary parts.")
+    return jnp.dtype(jnp.float64 if jnp.float64 in dtypes else jnp.float32)
+
+
+def promoting() -> contextlib.AbstractContextManager[None]:
+    """Allows mixed dtypes under JAX's strict mode, where they are meant or are in the code of Optax."""
+    return jax.numpy_dtype_promotion("standard")
 
 
 def widen(tree: PyTree) -> PyTree:
@@ -39,7 +49,8 @@ def cast_like(tree: PyTree, template: PyTree) -> PyTree:
 
 def float_dtypes(tree: PyTree) -> PyTree:
     """One zero for each leaf, in the leaf's dtype, or in the default float if the leaf holds integers."""
-    return jax.tree.map(lambda leaf: jnp.zeros((), jnp.result_type(jnp.asarray(leaf).dtype, 1.0)), tree)
+    with promoting():
+        return jax.tree.map(lambda leaf: jnp.zeros((), jnp.result_type(jnp.asarray(leaf).dtype, 1.0)), tree)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
@@ -74,37 +85,53 @@ def zero_count() -> Array:
 
 
 def scale(factor: ArrayLike, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: factor * jnp.asarray(leaf, wide_dtype(leaf)), tree)
+    with promoting():
+        return jax.tree.map(lambda leaf: factor * jnp.asarray(leaf, wide_dtype(leaf)), tree)
 
 
 def add_scaled(tree: PyTree, factor: ArrayLike, other: PyTree) -> PyTree:
     """`tree + factor * other`, in the dtypes of `tree`."""
-    return jax.tree.map(lambda a, b: (a + factor * jnp.asarray(b, a.dtype)).astype(a.dtype), tree, other)
+    with promoting():
+        return jax.tree.map(lambda a, b: (a + factor * jnp.asarray(b, a.dtype)).astype(a.dtype), tree, other)
 
 
 def subtract(tree: PyTree, other: PyTree) -> PyTree:
-    return jax.tree.map(jnp.subtract, tree, other)
+    with promoting():
+        return jax.tree.map(jnp.subtract, tree, other)
+
+
+def select(condition: ArrayLike, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    """`chosen` if `condition` holds, in the dtypes of `otherwise`."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, jnp.asarray(a, b.dtype), b), chosen, otherwise)
+
+
+def absolute(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.abs, widen(tree))
 
 
 def sum_all(tree: PyTree) -> Array:
     sums = [jnp.sum(leaf, dtype=wide_dtype(leaf)) for leaf in jax.tree.leaves(tree)]
-    return functools.reduce(operator.add, sums) if sums else jnp.zeros(())
+    with promoting():
+        return functools.reduce(operator.add, sums) if sums else jnp.zeros(())
 
 
 def max_all(tree: PyTree) -> Array:
     largest = [jnp.max(leaf, initial=-jnp.inf) for leaf in jax.tree.leaves(widen(tree))]
-    return functools.reduce(jnp.maximum, largest) if largest else jnp.asarray(-jnp.inf)
+    with promoting():
+        return functools.reduce(jnp.maximum, largest) if largest else jnp.asarray(-jnp.inf)
 
 
 def dot(tree: PyTree, other: PyTree) -> Array:
     # Not a matrix product, which accelerators would run in reduced precision.
-    return sum_all(jax.tree.map(jnp.multiply, widen(tree), widen(other)))
+    with promoting():
+        return sum_all(jax.tree.map(jnp.multiply, widen(tree), widen(other)))
 
 
 def divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:
     """Division in which x/0 = 0, with finite derivatives there."""
     is_zero = denominator == 0
-    return jnp.where(is_zero, 0, numerator / jnp.where(is_zero, 1, denominator))
+    with promoting():
+        return jnp.where(is_zero, 0, numerator / jnp.where(is_zero, 1, denominator))
 
 
 def sqrt(value: ArrayLike) -> Array:
@@ -120,7 +147,7 @@ def norm(tree: PyTree) -> Array:
     tiny = jnp.finfo(largest.dtype).tiny
     unit = jnp.clip(largest, tiny, 1 / tiny)
     # The clip changes nothing, but stops XLA from squaring 1/unit on its own when the input is a constant.
-    scaled = jax.tree.map(lambda leaf: jnp.clip(leaf * (1 / unit), -4, 4), tree)
+    scaled = jax.tree.map(lambda leaf: jnp.clip(leaf, -4, 4), scale(1 / unit, tree))
     return unit * sqrt(dot(scaled, scaled))
 
 
@@ -128,6 +155,18 @@ def hypot(a: ArrayLike, b: ArrayLike) -> Array:
     """`√(a² + b²)` elementwise, without overflow or underflow in the squares."""
     unit = jax.lax.stop_gradient(jnp.maximum(jnp.abs(a), jnp.abs(b)))
     return unit * sqrt(divide(a, unit) ** 2 + divide(b, unit) ** 2)
+
+
+def grow_root(root: Array, term: Array, step: Array) -> Array:
+    """`√(root² + term²)` elementwise, for a root that has no compensation and must keep growing for ever.
+
+    A growth that rounding would swallow is replaced by a larger one in a matching share of the steps.
+    """
+    growth = term * divide(term, hypot(root, term) + root)
+    least = _SAFE_GROWTH * jnp.finfo(root.dtype).eps * root
+    # Multiples of the golden ratio spread evenly over the unit interval, also along any arithmetic progression.
+    lottery = (step.astype(jnp.uint32) * jnp.uint32(0x9E3779B9) >> 8).astype(root.dtype) / 2**24
+    return root + jnp.where(growth > lottery * least, jnp.maximum(growth, least), 0 * growth)
 
 
 def all_finite(tree: PyTree) -> Array:

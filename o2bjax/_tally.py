@@ -1,5 +1,7 @@
 """Running totals over a pytree of per-round terms, from which regrets, bounds and certificates are read."""
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +11,8 @@ from jax import Array
 from o2bjax._numerics import CompensatedSum, wide_dtype
 from o2bjax._settings import PyTree
 
+_HEADROOM = 16  # Closer than this factor to overflow, a total has a reciprocal that is flushed to zero.
+
 
 class Largest(NamedTuple):
     """Marks a non-negative term whose maximum over the rounds is wanted, and not its sum."""
@@ -16,30 +20,55 @@ class Largest(NamedTuple):
     value: Array
 
 
+class Smallest(NamedTuple):
+    """Marks a term whose minimum over the rounds is wanted. That of no rounds is infinite."""
+
+    value: Array
+
+
 def _is_total(node: Any) -> bool:
-    return isinstance(node, CompensatedSum | Largest)
+    return isinstance(node, CompensatedSum | Largest | Smallest)
 
 
 def empty(terms: PyTree) -> PyTree:
     """The tally of no rounds. Only the shapes and dtypes of `terms` are read."""
 
-    def zero(term: Any) -> CompensatedSum | Largest:
-        if isinstance(term, Largest):
-            return Largest(zero(term.value).value)
+    def start(term: Any) -> Any:
+        if isinstance(term, Largest | Smallest):
+            return type(term)(start(term.value).value + (jnp.inf if isinstance(term, Smallest) else 0))
         return CompensatedSum.zero(term.shape, wide_dtype(jnp.zeros((), term.dtype)))
 
-    return jax.tree.map(zero, terms, is_leaf=_is_total)
+    return jax.tree.map(start, terms, is_leaf=_is_total)
 
 
 def add(tally: PyTree, terms: PyTree) -> PyTree:
-    def grown(total: CompensatedSum | Largest, term: Any) -> CompensatedSum | Largest:
-        if isinstance(total, Largest):
-            return Largest(jnp.maximum(total.value, term.value).astype(total.value.dtype))
-        return total.add(term)
+    def grown(total: Any, term: Any) -> Any:
+        if isinstance(total, CompensatedSum):
+            return total.add(term)
+        extreme = jnp.maximum if isinstance(total, Largest) else jnp.minimum
+        return type(total)(extreme(total.value, jnp.asarray(term.value, total.value.dtype)))
 
     return jax.tree.map(grown, tally, terms, is_leaf=_is_total)
 
 
 def totals(tally: PyTree) -> PyTree:
-    """The terms' pytree with each term replaced by its sum or its maximum."""
+    """The terms' pytree with each term replaced by its sum, its maximum or its minimum."""
     return jax.tree.map(lambda total: total.value, tally, is_leaf=_is_total)
+
+
+def is_in_range(tally: PyTree) -> Array:
+    """Whether every sum is a number that can still be computed with."""
+    sums = [total.value for total in jax.tree.leaves(tally, _is_total) if isinstance(total, CompensatedSum)]
+    fits = (jnp.all(jnp.abs(value) < jnp.finfo(value.dtype).max / _HEADROOM) for value in sums)
+    return functools.reduce(operator.and_, fits, jnp.array(True))
+
+
+def extended(tally: PyTree, blank: PyTree) -> PyTree:
+    """The empty tally `blank`, with every total that `tally` has. An earlier release's tally may lack some."""
+    kept = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tally)}
+    merged = jax.tree.map_with_path(
+        lambda path, leaf: jnp.asarray(kept.pop(jax.tree_util.keystr(path), leaf), leaf.dtype), blank
+    )
+    if kept:
+        raise ValueError("regret= and certificate= need every step, so they must be the same as in the resumed run")
+    return merged

@@ -16,6 +16,10 @@ from o2bjax._settings import PyTree, Scalar, Settings, is_traced
 
 __all__ = ["Ball", "Box", "Domain", "L1Ball", "Product", "Simplex", "Unconstrained"]
 
+_MEMBERSHIP_ROUNDING = 1e-5  # A point that was rounded or projected may lie outside by this share of its norm.
+_MOST_AXES = 1 << 10  # Testing a set along every axis would take a time that is quadratic in the dimension.
+_FAR = 1e15  # A move this long stands for an infinite one, and its square still fits float32.
+
 
 class Domain(Settings, abc.ABC):
     """A closed convex set."""
@@ -46,6 +50,16 @@ class Domain(Settings, abc.ABC):
         """The largest value of `⟨direction, u⟩` over the set."""
         return nx.dot(direction, self.extreme_point(direction))
 
+    def contains(self, x: PyTree) -> Array:
+        """Whether `x` is in the set, as far as float32 can tell."""
+        x = nx.widen(x)
+        return nx.norm(nx.subtract(self.project(x), x)) <= _MEMBERSHIP_ROUNDING * nx.norm(x)
+
+    def encloses(self, other: "Domain", like: PyTree) -> bool:
+        """Whether the set holds `other`, for points shaped like `like`. It tests extreme points, on the host."""
+        with jax.core.eval_context():
+            return bool(_encloses(self, other, jax.tree.map(lambda leaf: np.zeros(jnp.shape(leaf), np.float32), like)))
+
     def sides(self, like: PyTree) -> PyTree:
         """The length of each coordinate's interval, for a separable set."""
         raise TypeError(f"{type(self).__name__} is not a product of intervals")
@@ -74,14 +88,14 @@ class Ball(Domain):
         x = nx.widen(x)
         offset = self._shift(x, -1)
         length = nx.norm(offset)
-        inside = length <= self.radius
+        inside = length <= _one_radius(self)
         # Dividing first keeps radius / length from underflowing.
         divisor = jnp.where(inside, 1, length)
         nearest = self._shift(jax.tree.map(lambda leaf: leaf / divisor * self.radius, offset), 1)
         return jax.tree.map(lambda a, b: jnp.where(inside, a, b).astype(a.dtype), x, nearest)
 
     def diameter(self, like: PyTree) -> Array:
-        return 2 * jnp.asarray(self.radius)
+        return 2 * jnp.asarray(_one_radius(self))
 
     def extreme_point(self, direction: PyTree) -> PyTree:
         return self._shift(nx.scale(nx.divide(self.radius, nx.norm(direction)), direction), 1)
@@ -172,11 +186,11 @@ class L1Ball(Domain):
 
     def project(self, x: PyTree) -> PyTree:
         flat, unravel = ravel_pytree(nx.widen(x))
-        shrunk = jnp.sign(flat) * _project_on_simplex(jnp.abs(flat), self.radius)
+        shrunk = jnp.sign(flat) * _project_on_simplex(jnp.abs(flat), _one_radius(self))
         return unravel(jnp.where(jnp.abs(flat).sum() <= self.radius, flat, shrunk).astype(flat.dtype))
 
     def diameter(self, like: PyTree) -> Array:
-        return 2 * jnp.asarray(self.radius)
+        return 2 * jnp.asarray(_one_radius(self))
 
     def extreme_point(self, direction: PyTree) -> PyTree:
         flat, unravel = ravel_pytree(nx.widen(direction))
@@ -240,6 +254,38 @@ class Product(Domain):
         return self._each("extreme_point", direction)
 
 
+@jax.jit
+def _encloses(large: Domain, small: Domain, like: PyTree) -> Array:
+    """Tests the extreme points of `small` along the axes, along the diagonal, and away from the middle of `large`."""
+    zeros, unravel = ravel_pytree(like)
+
+    def farthest(domain: Domain, direction: Array) -> PyTree:
+        if domain.bounded:
+            return domain.extreme_point(unravel(direction))
+        return domain.project(unravel(_FAR * direction))
+
+    def holds_both_ends(direction: Array) -> Array:
+        return large.contains(farthest(small, direction)) & large.contains(farthest(small, -direction))
+
+    def middle(domain: Domain) -> Array:
+        return sum(ravel_pytree(farthest(domain, zeros + sign))[0] for sign in (-1, 1)) / 2  # type: ignore[return-value]
+
+    away = middle(small) - middle(large)
+    axes = np.linspace(0, zeros.size - 1, min(zeros.size, _MOST_AXES)).astype(int)
+    along_axes = jax.lax.map(lambda axis: holds_both_ends(zeros.at[axis].set(1)), axes)
+    others = jnp.stack([zeros + 1, jnp.where(away == 0, _FAR**-1, away), jnp.where(away < 0, -1, zeros + 1)])
+    return along_axes.all() & jax.lax.map(holds_both_ends, others).all()
+
+
+def _one_radius(domain: Ball | L1Ball) -> Scalar:
+    """The radius. It is checked on use, since a stack of domains that `vmap` will take apart holds an array."""
+    if jnp.ndim(domain.radius):
+        raise ValueError(
+            f"{type(domain).__name__}: radius must be one number, got the shape {jnp.shape(domain.radius)}"
+        )
+    return domain.radius
+
+
 def _is_domain(node: Any) -> bool:
     return isinstance(node, Domain)
 
@@ -254,7 +300,7 @@ def _project_on_simplex(x: Array, total: Scalar) -> Array:
     x = x - jax.lax.stop_gradient(x.max())  # so that huge entries do not swallow `total`
 
     def threshold(kept: Array) -> Array:
-        return (jnp.where(kept, x, 0).sum() - total) / kept.sum()
+        return (jnp.where(kept, x, 0).sum() - total) / kept.sum(dtype=x.dtype)
 
     def drop(masks: tuple[Array, Array]) -> tuple[Array, Array]:
         _, kept = masks

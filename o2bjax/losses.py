@@ -26,7 +26,8 @@ def _namespace(*values: Values) -> Any:
 
 def _sign(label: Values) -> Values:
     # 0 × label lets a NaN label through, and keeps the label's float type.
-    return _namespace(label).where(label > 0, 1, -1).astype("float32") + 0 * label
+    with nx.promoting():
+        return _namespace(label).where(label > 0, 1, -1).astype("float32") + 0 * label
 
 
 class Loss(Settings, abc.ABC):
@@ -35,7 +36,8 @@ class Loss(Settings, abc.ABC):
     def __call__(self, x: PyTree, example: tuple[PyTree, Values]) -> jax.Array:
         """The loss of the linear model `x` on one `(features, label)` pair."""
         features, label = example
-        return self.value(nx.dot(x, features), label)
+        with nx.promoting():  # Labels may be integers, or narrower than the point.
+            return self.value(nx.dot(x, features), label)
 
     @abc.abstractmethod
     def value(self, score: Values, label: Values) -> Values:

@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -79,8 +80,8 @@ class PolynomialDecay(Weights):
         return self.in_units(step, 1)
 
     def in_units(self, step: ArrayLike, pivot: ArrayLike) -> Array:
-        offsets = jnp.arange(_MAX_POWER)
-        factors = (jnp.asarray(step, float)[..., None] + offsets) / pivot
+        offsets = jax.lax.broadcasted_iota(jnp.result_type(float), (*jnp.shape(step), _MAX_POWER), jnp.ndim(step))
+        factors = (jnp.asarray(step, float)[..., None] + offsets) / jnp.asarray(pivot, float)
         return jnp.where(offsets < self.order, factors, 1).prod(axis=-1)
 
     def unit_ratio(self, old_pivot: ArrayLike, new_pivot: ArrayLike) -> Array:

@@ -8,6 +8,11 @@ from hypothesis import settings
 settings.register_profile("quick", max_examples=20, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
+# JAX's own checks turn a silent broadcast, a mixed dtype or a reused key into an error.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_debug_key_reuse", True)
+
 # The quick tests spend their time compiling programs that run for milliseconds, so LLVM is told not to optimise.
 QUICK_COMPILATION = [
     "--xla_backend_optimization_level=0",

@@ -10,7 +10,7 @@ import o2bjax
 
 ROOT = Path(o2bjax.__file__).parent
 # A module belongs to the longest of these names that it starts with.
-LAYERS = """_settings _numerics _tally _files _csv domains weights losses learners conversions certificates
+LAYERS = """_settings _numerics _inputs _tally _files _csv domains weights losses learners conversions certificates
 optax_adapter engine.data engine.loop engine driver._fingerprint driver.readers driver testing linear_model datasets
 models experiments.config experiments.problems experiments._trials experiments._wealth experiments.output experiments
 cli __main__""".split()  # noqa: SIM905

@@ -1,15 +1,21 @@
 """Measured guarantees, which `minimize` takes as `certificate=`, and what is needed to write another."""
 
 from o2bjax._tally import Largest
-from o2bjax.certificates._gap import Certificate, FromRegret, HighProbability, LowerModel
+from o2bjax.certificates._certificate import Certificate, Fault
+from o2bjax.certificates._gap import FromRegret, HighProbability, LowerModel
 from o2bjax.certificates._monitor import Monitor, Objective, Round, Snapshot, Tangent
 from o2bjax.certificates._monitor import is_monitor as is_monitor
 from o2bjax.certificates._regret import Regret
 from o2bjax.certificates._regret import RegretMonitor as RegretMonitor
 from o2bjax.certificates._regret import RegretTerms as RegretTerms
+from o2bjax.certificates._vetting import first_landmark as first_landmark
+from o2bjax.certificates._vetting import is_certificate as is_certificate
+from o2bjax.certificates._vetting import refuse_hidden_penalty as refuse_hidden_penalty
+from o2bjax.certificates._vetting import vetted as vetted
 
 __all__ = [
     "Certificate",
+    "Fault",
     "FromRegret",
     "HighProbability",
     "Largest",

@@ -1,47 +1,40 @@
 """Certificates: computable bounds on how far a run's answer is above the optimum of a convex objective."""
 
-from typing import Literal
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from o2bjax import _numerics as nx
-from o2bjax._settings import PyTree, Scalar, Settings, static
-from o2bjax._tally import Largest
+from o2bjax._settings import PyTree, Scalar
+from o2bjax._tally import Largest, Smallest
+from o2bjax.certificates._certificate import Certificate, Fault
 from o2bjax.certificates._monitor import Monitor, Objective, Round, Snapshot, Tangent
-from o2bjax.certificates._regret import theorem_terms
-from o2bjax.conversions import Method
+from o2bjax.certificates._probes import CLEAR_MARGIN, Findings, probe
+from o2bjax.certificates._regret import LinearLosses, theorem_terms
+from o2bjax.certificates._rounding import ROUNDINGS, Sizes
+from o2bjax.certificates._tangents import TangentSum
+from o2bjax.conversions import Method, NonConvex
 from o2bjax.domains import Domain
 from o2bjax.weights import Suffix, Uniform
 
-Holds = Literal["always", "with probability", "in expectation"]
+_BLURS = 2  # A gap is a difference of two values of the loss, and each may be blurred.
+_NORM_ROUNDING = 1e-5  # A gradient may exceed a true bound on its norm by this share, which the gap then pays for.
 
 
-class Certificate(Settings):
-    """A statement `F(result.x) − min F ≤ gap`, and the sense in which it is true.
-
-    Attributes:
-        gap: The right-hand side. It is infinite if the run proves nothing.
-        holds: `"always"`, `"with probability"` (at least `confidence`, for all steps at once), or
-            `"in expectation"`, in which case a single run's `gap` is an estimate and not a bound.
-        confidence: 1 − δ if it holds with probability, and None otherwise.
-    """
-
-    gap: Array
-    holds: Holds = static()
-    confidence: Scalar | None = None
+def _allowance(run: Snapshot, size: Array, findings: Findings) -> Array:
+    """What rounding may have hidden in a gap whose terms have the given size."""
+    rounding = ROUNDINGS * run.objective.resolution(run.origin) * size
+    return rounding if run.objective.regime == "iid" else rounding + _BLURS * findings.blur
 
 
-def _certificate(excess: Array, magnitude: Array, holds: Holds, confidence: Scalar | None = None) -> Certificate:
-    """Allows for rounding in sums of size `magnitude`, and claims nothing after no steps or a failure."""
-    gap = excess + 4 * jnp.finfo(excess.dtype).eps * magnitude
-    return Certificate(jnp.where(jnp.isnan(gap), jnp.inf, gap), holds, confidence)
-
-
-def _size(grad: PyTree, *points: PyTree) -> Array:
-    """The scale of the rounding error in products of `grad` with `points`."""
-    return sum(nx.dot(*jax.tree.map(jnp.abs, (grad, point))) for point in points)  # type: ignore[return-value]
+def _concluded(run: Snapshot, excess: Array, allowance: Array, weight: Array, refuted: Array) -> Certificate:
+    """The certificate for a measured excess over the minimum."""
+    if run.objective.regime == "iid":
+        certificate = Certificate(excess + allowance, "in expectation")
+    else:
+        certificate = Certificate(jnp.maximum(excess, 0) + allowance, "always")
+    return certificate.unless(weight == 0, Fault.NO_STEPS).unless(refuted, Fault.NOT_CONVEX)
 
 
 def _refuse_unbounded(monitor: Monitor, domain: Domain, remedy: str) -> None:
@@ -57,10 +50,25 @@ def _refuse_epochs(monitor: Monitor, objective: Objective) -> None:
         )
 
 
+class _RegretSums(NamedTuple):
+    """`LinearLosses`, and the tangents too if the objective is exact and can be evaluated."""
+
+    weight: Array
+    suffered: Array
+    grad: PyTree
+    sizes: Sizes
+    tangents: TangentSum | None = None
+
+    @property
+    def losses(self) -> LinearLosses:
+        return LinearLosses(self.weight, self.suffered, self.grad, self.sizes)
+
+
 class FromRegret(Monitor):
     """The regret against the best point of the domain, divided by `Σα`.
 
-    It holds always with exact gradients, and in expectation with i.i.d. samples. It needs no pass over the data.
+    It holds always with exact gradients, and in expectation with i.i.d. samples. It needs no pass over the data,
+    unless every step makes one.
 
     Attributes:
         domain: The set whose minimum the answer is compared with; by default the learner's.
@@ -72,15 +80,27 @@ class FromRegret(Monitor):
         _refuse_epochs(self, objective)
         _refuse_unbounded(self, self.domain or method.feasible_set, "Give it or the learner a domain.")
 
-    def terms(self, run: Snapshot, round_: Round) -> PyTree:
-        return theorem_terms(run, round_)
+    def terms(self, run: Snapshot, round_: Round) -> _RegretSums:
+        can_evaluate = run.objective.regime == "exact" and run.objective.finite
+        tangents = LowerModel(domain=self.domain).terms(run, round_) if can_evaluate else None
+        return _RegretSums(*theorem_terms(run, round_), tangents)  # type: ignore[arg-type]
 
-    def report(self, run: Snapshot, totals: PyTree) -> Certificate:
-        x0, best = run.origin, totals.best_point(self.domain or run.method.feasible_set)
-        holds: Holds = "always" if run.objective.regime == "exact" else "in expectation"
-        return _certificate(
-            totals.regret(x0, best) / totals.weight, _size(totals.grad, x0, best) / totals.weight, holds
-        )
+    def report(self, run: Snapshot, totals: _RegretSums) -> Certificate:
+        x0, losses, domain = run.origin, totals.losses, self.domain or run.method.feasible_set
+        best, findings = losses.best_point(domain), probe(run, domain, 0.0)
+        excess, refuted = losses.regret(x0, best) / losses.weight, findings.refuted
+        allowance = _allowance(run, losses.size(x0, best) / losses.weight, findings)
+        if run.objective.regime == "exact":
+            # No point of the domain is below the minimum, but an answer outside it may be.
+            refuted |= (excess < -CLEAR_MARGIN * allowance) & domain.contains(run.method.average(run.state))
+        certificate = _concluded(run, excess, allowance, losses.weight, refuted)
+        if totals.tangents is None:
+            return certificate
+        # The theorem takes queries and averages to be exact, and the tangents' gap does not. In exact arithmetic
+        # that gap is the smaller, so it takes over only where rounding has got in the theorem's way.
+        measured = LowerModel(domain=self.domain)._conclusion(run, totals.tangents, findings)
+        gap = jnp.where(totals.tangents.weight > 0, jnp.maximum(certificate.gap, measured.gap), certificate.gap)
+        return certificate.replace(gap=gap).unless(measured.fault == int(Fault.NOT_CONVEX), Fault.NOT_CONVEX)
 
 
 class LowerModel(Monitor):
@@ -104,46 +124,45 @@ class LowerModel(Monitor):
             self._require_positive("strong_convexity")
 
     def check(self, method: Method, objective: Objective) -> None:
+        if isinstance(method, NonConvex):
+            raise ValueError(f"{type(method).__name__} is for objectives that are not convex, so it has no certificate")
         if not objective.finite:
             raise ValueError("LowerModel evaluates the objective by a full pass, so data must be arrays in memory")
         if self.strong_convexity is None:
             remedy = "Give it or the learner a domain, or state the loss's strong_convexity."
             _refuse_unbounded(self, self.domain or method.feasible_set, remedy)
 
-    def _minorant(self, tangent: Tangent, point: PyTree, x0: PyTree) -> Tangent:
-        """Moves a tangent at `point`, with its curvature, to `x0`, where tangents can be added."""
-        offset = nx.subtract(nx.widen(point), x0)
-        value, grad = tangent.value - nx.dot(tangent.grad, offset), nx.widen(tangent.grad)
-        if self.strong_convexity is not None:
-            curvature = self.strong_convexity * tangent.weight
-            value, grad = (
-                value + curvature * nx.dot(offset, offset) / 2,
-                nx.add_scaled(grad, -curvature, offset),
-            )
-        return Tangent(tangent.weight, value, grad)
-
-    def terms(self, run: Snapshot, round_: Round) -> Tangent:
+    def terms(self, run: Snapshot, round_: Round) -> TangentSum:
         weight = run.method.theorem_weight(run.state)
-        weight = nx.widen(1.0 if weight is None else weight)  # Any weights will do that the samples do not affect.
+        # Any weights will do that the samples do not affect.
+        weight = jnp.asarray(1.0 if weight is None else weight, round_.value.dtype)
         tangent = round_.by_epoch or Tangent(weight, weight * round_.value, nx.scale(weight, round_.grad))
-        return self._minorant(tangent, round_.query, run.origin)
+        terms = TangentSum.of_one(tangent, round_.query, run.origin, self.strong_convexity)
+        if run.objective.regime != "exact":
+            return terms
+        is_inside = self.domain is None or self.domain.contains(round_.query)
+        return terms._replace(lowest_seen=Smallest(jnp.where(is_inside, round_.value, jnp.inf)))
 
-    def report(self, run: Snapshot, totals: PyTree) -> Certificate:
-        method, objective, x0, state, step = run
-        answer, domain = method.average(state), self.domain or method.feasible_set
-        if objective.regime == "epochs":
+    def report(self, run: Snapshot, totals: TangentSum) -> Certificate:
+        if run.objective.regime == "epochs":
             # The model lies below the objective for certain once every row has had the same total weight.
-            totals = nx.add_scaled(totals, 1, self._minorant(objective.rest_of_epoch(answer, step), answer, x0))
-        _, height, slope = nx.scale(1 / totals.weight, totals)
-        if self.strong_convexity is None:
-            lowest, bend = domain.extreme_point(nx.scale(-1, slope)), jnp.zeros(())
-        else:
-            lowest = domain.project(nx.add_scaled(x0, -1 / self.strong_convexity, slope))
-            bend = self.strong_convexity * nx.norm(nx.subtract(lowest, x0)) ** 2 / 2
-        value = objective.value(answer)
-        excess = value - (height + nx.dot(slope, nx.subtract(lowest, x0)) + bend)
-        holds: Holds = "in expectation" if objective.regime == "iid" else "always"
-        return _certificate(excess, abs(value) + abs(height) + _size(slope, x0, lowest), holds)
+            answer = run.method.average(run.state)
+            owed = run.objective.rest_of_epoch(answer, run.step)
+            totals = totals.plus(TangentSum.of_one(owed, answer, run.origin, self.strong_convexity))
+        mu = 0.0 if self.strong_convexity is None else self.strong_convexity
+        return self._conclusion(run, totals, probe(run, self.domain or run.method.feasible_set, mu))
+
+    def _conclusion(self, run: Snapshot, model: TangentSum, findings: Findings) -> Certificate:
+        x0, mu, answer = run.origin, self.strong_convexity, run.method.average(run.state)
+        value = run.objective.value(answer)
+        floor, floor_size = model.mean_at(model.lowest_point(x0, self.domain or run.method.feasible_set, mu), x0, mu)
+        allowance, refuted = _allowance(run, jnp.abs(value) + floor_size, findings), findings.refuted
+        if run.objective.regime != "iid":
+            below, size = model.mean_at(answer, x0, mu)
+            refuted |= below - value > CLEAR_MARGIN * _allowance(run, jnp.abs(value) + size, findings)
+        if model.lowest_seen is not None:
+            refuted |= floor - model.lowest_seen > CLEAR_MARGIN * allowance
+        return _concluded(run, value - floor, allowance, model.weight, refuted)
 
 
 class HighProbability(Monitor):
@@ -184,23 +203,21 @@ class HighProbability(Monitor):
         return jnp.maximum(weights(1), weights(self.horizon))
 
     def terms(self, run: Snapshot, round_: Round) -> PyTree:
-        method, x0 = run.method, run.origin
-        losses, domain = theorem_terms(run, round_), method.feasible_set
+        x0, domain, sums = run.origin, run.method.feasible_set, FromRegret().terms(run, round_)
+        losses, largest_weight = sums.losses, self._largest_weight(run.method)
         ends = losses.best_point(domain), domain.extreme_point(losses.grad)
         swing = jnp.maximum(losses.regret(x0, ends[0]), -losses.regret(x0, ends[1]))
-        largest_weight = self._largest_weight(method)
         strain = jnp.maximum(nx.norm(round_.grad) / self.gradient_bound, losses.weight / largest_weight)
-        return {"losses": losses, "variation": (swing / largest_weight) ** 2, "strain": Largest(strain)}
+        return {"losses": sums, "variation": (swing / largest_weight) ** 2, "strain": Largest(strain)}
 
     def report(self, run: Snapshot, totals: PyTree) -> Certificate:
-        method, objective, x0, *_ = run
-        from_regret = FromRegret().report(run, totals["losses"])
-        if objective.regime == "exact":
-            return from_regret
-        span = self.gradient_bound * method.feasible_set.diameter(x0)
-        bets = 0.5 ** jnp.arange(1, 17)
+        certificate = FromRegret().report(run, totals["losses"])
+        if run.objective.regime == "exact":
+            return certificate
+        span = (1 + _NORM_ROUNDING) ** 2 * self.gradient_bound * run.method.feasible_set.diameter(run.origin)
+        bets = 0.5 ** jnp.arange(1, 17, dtype=certificate.gap.dtype)
         price = jnp.log(bets.size / self.failure_probability) * span
         deviation = jnp.min((price + (-jnp.log1p(-bets) - bets) * nx.divide(totals["variation"], span)) / bets)
-        gap = from_regret.gap + deviation * self._largest_weight(method) / totals["losses"].weight
-        kept_its_word = totals["strain"] <= 1 + 1e-5
-        return Certificate(jnp.where(kept_its_word, gap, jnp.inf), "with probability", 1 - self.failure_probability)
+        gap = certificate.gap + deviation * self._largest_weight(run.method) / totals["losses"].weight
+        certificate = Certificate(gap, "with probability", 1 - self.failure_probability, certificate.fault)
+        return certificate.unless(totals["strain"] > 1 + _NORM_ROUNDING, Fault.BOUND_EXCEEDED)

@@ -23,6 +23,12 @@ class Objective(Protocol):
     def value(self, x: PyTree) -> Array:
         """The objective, by a full pass."""
 
+    def probe_losses(self, x: PyTree) -> Array:
+        """The losses of a few examples, which are the same throughout a run. It makes no full pass."""
+
+    def resolution(self, x: PyTree) -> float:
+        """The machine epsilon of the coarsest arithmetic between a point like `x` and its loss."""
+
     def rest_of_epoch(self, x: PyTree, step: Array) -> "Tangent":
         """The tangent at `x` of the rows that this epoch has yet to visit, weighted as in `Round.by_epoch`."""
 

@@ -2,11 +2,15 @@
 
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from o2bjax import _numerics as nx
+from o2bjax._inputs import as_point
 from o2bjax._settings import PyTree, Scalar
 from o2bjax.certificates._monitor import Monitor, Objective, Round, Snapshot
+from o2bjax.certificates._rounding import ROUNDINGS, Sizes
 from o2bjax.conversions import Method
 from o2bjax.domains import Domain
 from o2bjax.learners import Learner
@@ -19,7 +23,8 @@ class Regret(NamedTuple):
         linearised: The linearised regret `Σ α_t ⟨g_t, x_t − u⟩` at the learner's iterates x_t.
         total_weight: `Σ α_t`. In expectation, `linearised / total_weight` bounds `F(average) − F(u)`.
         comparator: u.
-        bound: The learner's bound on `bounded`, or None if it has none for this run.
+        bound: The learner's bound on `bounded`, with whatever rounding has cost, or None if it has none for this run.
+            It is infinite if a premise fails, as it does for a comparator outside the domain.
         bounded: What that bound controls. It is `linearised` unless the learner's documentation says otherwise.
     """
 
@@ -36,10 +41,18 @@ class LinearLosses(NamedTuple):
     weight: Array
     suffered: Array
     grad: PyTree
+    sizes: Sizes | None = None
+    """It is None only in a pickle from 0.1.0."""
 
     @classmethod
     def of_round(cls, x0: PyTree, iterate: PyTree, grad: PyTree, weight: Scalar) -> "LinearLosses":
-        return cls(nx.widen(weight), weight * nx.dot(grad, nx.subtract(iterate, x0)), nx.scale(weight, grad))
+        weighted, suffered = nx.scale(weight, grad), weight * nx.dot(grad, nx.subtract(nx.widen(iterate), nx.widen(x0)))
+        return cls(nx.widen(weight), suffered, weighted, Sizes.of_round(weighted, iterate, x0))
+
+    def size(self, x0: PyTree, comparator: PyTree) -> Array:
+        """The size of the terms in `regret`, to which its rounding error is proportional."""
+        assert self.sizes is not None
+        return self.sizes.against(comparator, x0, self.grad)
 
     def regret(self, x0: PyTree, comparator: PyTree) -> Array:
         return self.suffered - nx.dot(self.grad, nx.subtract(comparator, x0))
@@ -56,11 +69,40 @@ class RegretTerms(NamedTuple):
 
     @classmethod
     def of_round(cls, learner: Learner, x0: PyTree, state: Any, grad: PyTree, weight: Scalar) -> "RegretTerms":
-        bound = learner.bound_terms(state, grad, weight, x0) if learner.has_regret_bound else None
-        return cls(LinearLosses.of_round(x0, learner.iterate(state), grad, weight), bound)
+        with nx.promoting():
+            bound = learner.bound_terms(state, grad, weight, x0) if learner.has_regret_bound else None
+            return cls(LinearLosses.of_round(x0, learner.iterate(state), grad, weight), bound)
 
-    def read(self, learner: Learner, x0: PyTree, state: Any, comparator: PyTree) -> Regret:
-        """The regret against `comparator`, given the totals and the learner's last state."""
+    def read(self, learner: Learner, x0: PyTree, state: Any, comparator: PyTree, rounds: Array) -> Regret:
+        """The regret against `comparator`, with a bound that is true of the points that were really played."""
+        return self.paid_for(self.as_stated(learner, x0, state, comparator), learner, x0, rounds)
+
+    def paid_for(self, regret: Regret, learner: Learner, x0: PyTree, rounds: Array) -> Regret:
+        """`regret` with the cost of rounding in its bound.
+
+        The learner's formula speaks of its points in exact arithmetic. The real ones may drift from those by one
+        rounding in each round, which can cost `rounds` times the rounding of the regret itself. The bound pays for
+        as much of that as was needed. A regret beyond it shows the formula false, and the bound is then infinite.
+        """
+        comparator = regret.comparator
+        if regret.bound is None or regret.bounded is None:
+            return regret
+        if jnp.ndim(regret.bound):
+            raise ValueError(
+                f"the bound of {learner!r} is not one number; it holds for numbers as settings, not arrays"
+            )
+        rounding = (
+            ROUNDINGS
+            * max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(x0))
+            * self.losses.size(x0, comparator)
+        )
+        most = regret.bounded + rounding
+        is_explained = most <= regret.bound + (2 + rounds.astype(rounding.dtype)) * rounding
+        holds = is_explained & jnp.isfinite(regret.bounded) & learner.feasible_set.contains(comparator)
+        return regret._replace(bound=jnp.where(holds, jnp.maximum(regret.bound, most), jnp.inf))
+
+    def as_stated(self, learner: Learner, x0: PyTree, state: Any, comparator: PyTree) -> Regret:
+        """The regret against `comparator` and the learner's formula, given the totals and the learner's last state."""
         regret = Regret(self.losses.regret(x0, comparator), self.losses.weight, comparator, None, None)
         if not learner.has_regret_bound:
             return regret
@@ -105,9 +147,17 @@ class RegretMonitor(Monitor):
 
     def report(self, run: Snapshot, totals: PyTree) -> Regret:
         learner, losses = run.method.learner, totals["regret"]
-        u = losses.best_point(learner.feasible_set) if self.comparator is None else nx.widen(self.comparator)
-        regret = Regret(losses.regret(run.origin, u), losses.weight, u, None, None)
+        u = (
+            losses.best_point(learner.feasible_set)
+            if self.comparator is None
+            else nx.cast_like(as_point("regret", self.comparator, run.origin), run.origin)
+        )
+        # An overflowed total must not turn the mean regret into 0.
+        total_weight = jnp.where(jnp.isfinite(losses.weight), losses.weight, jnp.nan)
+        regret = Regret(losses.regret(run.origin, u), total_weight, u, None, None)
         if "learned" not in totals:
             return regret
-        learned = RegretTerms(totals["learned"], totals["bound"]).read(learner, run.origin, run.state.learner, u)
+        learned = RegretTerms(totals["learned"], totals["bound"]).read(
+            learner, run.origin, run.state.learner, u, run.step
+        )
         return regret._replace(bound=learned.bound, bounded=learned.bounded)

@@ -1,11 +1,8 @@
 """Acceleration: anytime conversion of an optimistic learner, with the last gradient as its hint."""
 
-import jax
-
-from o2bjax import _numerics as nx
-from o2bjax._settings import PyTree
+from o2bjax._settings import static
 from o2bjax.conversions._base import Method
-from o2bjax.conversions._interpolated import Interpolated, InterpolatedState
+from o2bjax.conversions._interpolated import Hint, Interpolated
 from o2bjax.learners import Learner
 from o2bjax.weights import Polynomial
 
@@ -13,24 +10,7 @@ from o2bjax.weights import Polynomial
 class Accelerated(Interpolated):
     """Tells the learner, before each round, to expect the last gradient with the coming round's weight."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not _takes_hints(self.learner):
-            raise ValueError(
-                f"accelerated needs a learner that uses hints, and {type(self.learner).__name__} ignores them. "
-                "Use OptimisticOGD or OptimisticFTRL, or put this learner in anytime."
-            )
-
-    def advance(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
-        state = super().advance(state, grad)
-        return state._replace(learner=self.learner.hint(state.learner, nx.scale(self.theorem_weight(state), grad)))
-
-
-def _takes_hints(learner: Learner) -> bool:
-    """Whether the learner has a `hint` of its own and, if it is a combinator, a part that takes hints."""
-    nodes = jax.tree.leaves(list(vars(learner).values()), lambda node: isinstance(node, Learner))
-    parts = [node for node in nodes if isinstance(node, Learner)]
-    return type(learner).hint is not Learner.hint and (not parts or any(map(_takes_hints, parts)))
+    hint: Hint = static(default=True)
 
 
 def accelerated(learner: Learner) -> Method:

@@ -34,7 +34,7 @@ class Average(NamedTuple):
     def mean(self, fallback: PyTree) -> PyTree:
         """The weighted mean, or `fallback` while no weight has been added."""
         mean = nx.add_scaled(self.anchor, nx.divide(1, self.total.value), self.deviation)
-        return jax.tree.map(lambda a, b: jnp.where(self.total.value == 0, b, a), mean, fallback)
+        return nx.select(self.total.value == 0, fallback, mean)
 
     def recentre(self, unit_ratio: ArrayLike = 1.0) -> "Average":
         """The same mean with the anchor moved to it, and all weights multiplied by `unit_ratio`."""

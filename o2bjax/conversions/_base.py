@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from o2bjax._inputs import require_shaped_like
 from o2bjax._numerics import PERIOD
 from o2bjax._settings import PyTree, Scalar, Settings
 from o2bjax.domains import Domain
@@ -99,6 +100,7 @@ class Conversion(Method):
     """
 
     def update(self, state: Any, grad: PyTree) -> Any:
+        require_shaped_like("grad", grad, state.average.anchor)
         return self.settle(self.advance(state, grad))
 
     @abc.abstractmethod

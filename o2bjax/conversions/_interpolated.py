@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from o2bjax import _numerics as nx
+from o2bjax._inputs import require_shaped_like
 from o2bjax._numerics import PERIOD
 from o2bjax._settings import PyTree, Scalar, static
 from o2bjax.conversions._average import Average, computed_first
@@ -17,6 +18,7 @@ from o2bjax.learners import Learner
 from o2bjax.weights import FromFunction, Uniform, Weights
 
 WeightsLike: TypeAlias = Weights | Callable[[Array], ArrayLike] | None
+Hint: TypeAlias = bool | Callable[[PyTree], PyTree]
 
 
 class InterpolatedState(NamedTuple):
@@ -35,15 +37,24 @@ class Interpolated(Conversion):
         weights: The α_t of the average.
         interpolation: β. None stands for 0 and skips the arithmetic.
         average_only: Whether the learner gets its gradients without the weights.
+        hint: Makes the learner's guess of the next gradient from the last one. True passes that one as it is.
     """
 
     weights: Weights
     interpolation: Scalar | None = None
     average_only: bool = static(default=False)
+    hint: Hint = static(default=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("weights", as_weights(self.weights))
+        if not isinstance(self.hint, bool) and not callable(self.hint):
+            raise TypeError(f"hint must be True, False or a function of the last gradient, got {self.hint!r}")
+        if self.hint and not self.learner.takes_hints:
+            raise ValueError(
+                f"this conversion needs a learner that uses hints, and {type(self.learner).__name__} ignores them. "
+                "Use OptimisticOGD or OptimisticFTRL, or a conversion without hints, such as anytime."
+            )
         if self.interpolation is not None:
             self._require("interpolation", lambda beta: (beta >= 0) & (beta <= 1), "from 0 to 1")
 
@@ -81,10 +92,13 @@ class Interpolated(Conversion):
     def weights_reach_learner(self) -> bool:
         return not self.average_only
 
+    def _learner_weight(self, state: InterpolatedState) -> Scalar:
+        return 1.0 if self.average_only else self.theorem_weight(state).astype(state.average.total.value.dtype)
+
     def feedback(self, state: InterpolatedState, grad: PyTree) -> Feedback:
         if self._interpolation(state) is not None:
             grad = self.learner.moved_gradient(grad, self.learner.iterate(state.learner), self._wide_query(state))
-        return Feedback(state.learner, grad, 1.0 if self.average_only else self.theorem_weight(state))
+        return Feedback(state.learner, grad, self._learner_weight(state))
 
     def advance(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
         grad = computed_first(grad)
@@ -93,10 +107,15 @@ class Interpolated(Conversion):
             # Adding 0 × grad marks the average with a non-finite gradient, which a projection would erase.
             played = nx.add_scaled(played, 0.0, grad)
         average = state.average.add(played, self._average_weight(state))
-        learner_state, grad, weight = self.feedback(state, grad)
-        average, learner_state = computed_first((average, learner_state))
-        learner_state = self.learner.update(learner_state, grad, weight)
-        return state._replace(step=state.step + 1, learner=learner_state, average=average)
+        fed = self.feedback(state, grad)
+        average, learner_state = computed_first((average, fed.state))
+        learner_state = self.learner.update(learner_state, fed.grad, fed.weight)
+        state = state._replace(step=state.step + 1, learner=learner_state, average=average)
+        if not self.hint:
+            return state
+        guess = self.hint(grad) if callable(self.hint) else grad
+        require_shaped_like("a hint", guess, grad)
+        return state._replace(learner=self.learner.hint(state.learner, nx.scale(self._learner_weight(state), guess)))
 
     def recentre(self, state: InterpolatedState) -> InterpolatedState:
         unit_ratio = self.weights.unit_ratio(_pivot(state.step - 1), _pivot(state.step))
@@ -117,7 +136,7 @@ def as_weights(weights: WeightsLike) -> Weights:
     return weights if isinstance(weights, Weights) else FromFunction(weights)
 
 
-def classic(learner: Learner, weights: WeightsLike = None, *, average_only: bool = False) -> Method:
+def classic(learner: Learner, weights: WeightsLike = None, *, average_only: bool = False, hint: Hint = False) -> Method:
     """Online-to-batch conversion: take gradients at the learner's iterates and return their weighted average.
 
     For a convex objective F and i.i.d. samples, `E F(average) − F(u) ≤ E Regret(u)/Σα` for every u
@@ -128,6 +147,8 @@ def classic(learner: Learner, weights: WeightsLike = None, *, average_only: bool
         weights: The α_t, from `o2bjax.weights` or as a function of t = 1, 2, … By default they are all 1.
         average_only: Weight the average but not the learner's losses, as suffix averaging needs. The
             learner's regret bound then no longer bounds the gap.
+        hint: For an optimistic learner, which without hints is the plain one: True to guess that the last gradient
+            will come again, or a function from the last gradient to a guess of the next.
 
     Examples:
         >>> import o2bjax as o2b
@@ -135,10 +156,10 @@ def classic(learner: Learner, weights: WeightsLike = None, *, average_only: bool
         >>> round(float(o2b.minimize(lambda x, _: (x - 2) ** 2, 0.0, None, method, steps=1000).x), 1)
         2.0
     """
-    return Interpolated(learner, as_weights(weights), None, average_only)
+    return Interpolated(learner, as_weights(weights), None, average_only, hint)
 
 
-def anytime(learner: Learner, weights: WeightsLike = None, *, average_only: bool = False) -> Method:
+def anytime(learner: Learner, weights: WeightsLike = None, *, average_only: bool = False, hint: Hint = False) -> Method:
     """Anytime conversion (Cutkosky 2019): take gradients at the average itself.
 
     The guarantee and the arguments are those of `classic`.
@@ -149,11 +170,16 @@ def anytime(learner: Learner, weights: WeightsLike = None, *, average_only: bool
         >>> round(float(o2b.minimize(lambda x, _: (x - 2) ** 2, 0.0, None, method, steps=1000).x), 1)
         2.0
     """
-    return Interpolated(learner, as_weights(weights), 1.0, average_only)
+    return Interpolated(learner, as_weights(weights), 1.0, average_only, hint)
 
 
 def schedule_free(
-    learner: Learner, weights: WeightsLike = None, interpolation: Scalar = 0.9, *, average_only: bool = False
+    learner: Learner,
+    weights: WeightsLike = None,
+    interpolation: Scalar = 0.9,
+    *,
+    average_only: bool = False,
+    hint: Hint = False,
 ) -> Method:
     """Schedule-Free conversion (Defazio et al. 2024): take gradients between the iterate and the average.
 
@@ -164,6 +190,7 @@ def schedule_free(
         weights: The α_t.
         interpolation: The average's share in the query point: 0 is `classic` and 1 is `anytime`.
         average_only: Weight the average but not the learner's losses.
+        hint: How an optimistic learner guesses the next gradient.
 
     Examples:
         >>> import o2bjax as o2b
@@ -171,4 +198,4 @@ def schedule_free(
         >>> round(float(o2b.minimize(lambda x, _: (x - 2) ** 2, 0.0, None, method, steps=1000).x), 1)
         2.0
     """
-    return Interpolated(learner, as_weights(weights), interpolation, average_only)
+    return Interpolated(learner, as_weights(weights), interpolation, average_only, hint)

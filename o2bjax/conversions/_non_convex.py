@@ -4,10 +4,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax import _tally
+from o2bjax._inputs import require_seed
 from o2bjax._numerics import PERIOD
 from o2bjax._settings import PyTree, Scalar, is_traced, require_count, static
 from o2bjax.conversions._average import Average
@@ -71,7 +73,7 @@ class NonConvex(Conversion):
     def average(self, state: NonConvexState) -> PyTree:
         answer = state.average.mean(_tally.totals(state.position))
         if self.output == "random":
-            answer = _select(state.step >= self.block, state.chosen, answer)
+            answer = nx.select(state.step >= self.block, state.chosen, answer)
         return nx.cast_like(answer, state.dtypes)
 
     @property
@@ -89,11 +91,11 @@ class NonConvex(Conversion):
     def _prepare(self, state: NonConvexState) -> tuple[PyTree, Average]:
         """The move that this round makes, and the average that its query joins."""
         fresh = Average.empty(_tally.totals(state.position))
-        return self.learner.iterate(state.learner), _select(state.step % self.block == 0, fresh, state.average)
+        return self.learner.iterate(state.learner), nx.select(state.step % self.block == 0, fresh, state.average)
 
     def _learn(self, state: NonConvexState, grad: PyTree) -> Any:
         learned = self.learner.update(*self.feedback(state, grad))
-        return _select((state.step + 1) % self.block == 0, self.learner.init(nx.zeros_like(grad)), learned)
+        return nx.select((state.step + 1) % self.block == 0, self.learner.init(nx.zeros_like(grad)), learned)
 
     def feedback(self, state: NonConvexState, grad: PyTree) -> Feedback:
         return Feedback(state.learner, grad, 1.0)
@@ -109,8 +111,8 @@ class NonConvex(Conversion):
         average, step, chosen = average.add(self._wide_query(state), 1.0), state.step + 1, state.chosen
         if self.output == "random":
             # Block k replaces the choice with probability 1/k, which leaves all blocks equally likely.
-            replaces = (step % self.block == 0) & (_draws_now(state)[1] * (step // self.block) < 1)
-            chosen = _select(replaces, average.mean(chosen), chosen)
+            replaces = (step % self.block == 0) & (_draws_now(state)[1] * (step // self.block).astype(jnp.float32) < 1)
+            chosen = nx.select(replaces, average.mean(chosen), chosen)
         learner = self._learn(state, grad)
         return state._replace(step=step, learner=learner, position=position, average=average, chosen=chosen)
 
@@ -158,10 +160,6 @@ class DiscountedOGD(OGD):
         return super().update(state._replace(x=shrunk), grad, shrink * weight)
 
 
-def _select(condition: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b).astype(b.dtype), chosen, otherwise)
-
-
 def _draws(key_data: Array, step: Array) -> Array:
     key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
     return jax.random.uniform(jax.random.fold_in(key, step // PERIOD), (PERIOD, 2), jnp.float32)
@@ -174,9 +172,9 @@ def _draws_now(state: NonConvexState) -> Array:
 def _own_key_data(key: Array | int) -> Array:
     """A threefry key drawn from `key`, so that passing the same key to `minimize` couples nothing."""
     if jnp.issubdtype(jnp.result_type(key), jnp.integer) and jnp.ndim(key) == 0:
-        key = jax.random.key(key)
+        key = jax.random.key(key if is_traced(key) or key < 0 else require_seed("non_convex: key", key))
     try:
-        return jax.random.bits(jax.random.fold_in(key, 2**32 - 1), (2,), jnp.uint32)
+        return jax.random.bits(jax.random.fold_in(key, np.uint32(2**32 - 1)), (2,), jnp.uint32)
     except (TypeError, ValueError):
         raise TypeError(f"non_convex: key must be one JAX random key or a whole number, got {key!r}") from None
 

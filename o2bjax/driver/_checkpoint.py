@@ -1,6 +1,7 @@
 """The checkpoint file: one safetensors file with a version, the run's fingerprint and a checksum."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -14,8 +15,9 @@ from o2bjax.driver._fingerprint import digest, releases_in
 from o2bjax.engine.loop import unwrap_keys, wrap_keys
 
 FORMAT = "o2bjax checkpoint"
-VERSION = 1
+VERSION = 2
 
+_NEW_PROGRESS = re.compile(r"progress\.(landmark|tallies.*\.(sizes|tangents|lowest_seen)\b.*)")
 _START_OVER = "Delete it to start over, or choose another path."
 _MOVE_ON = "To start over, choose another path."
 
@@ -29,10 +31,11 @@ class UpgradeWarning(UserWarning):
 
 
 class Contents(NamedTuple):
-    """What was read from a checkpoint: its tensors by name, and the reader's bookmark."""
+    """What was read from a checkpoint: its tensors by name, the reader's bookmark, and its format version."""
 
     tensors: dict[str, np.ndarray]
     bookmark: str
+    version: int
 
 
 class Checkpoint(NamedTuple):
@@ -73,24 +76,39 @@ class Checkpoint(NamedTuple):
                 UpgradeWarning,
                 stacklevel=4,
             )
-        return Contents(tensors, metadata["bookmark"])
+        return Contents(tensors, metadata["bookmark"], int(metadata["version"]))
 
     def unpack(self, contents: Contents, template: PyTree) -> PyTree:
         """The tree that `save` was given, as NumPy arrays in the structure of `template`."""
         template = unwrap_keys(template)
         wanted, tensors = _named(template), contents.tensors
+        if contents.version == 1:
+            tensors = _from_version_1(wanted, tensors)
         for name in sorted(wanted.keys() | tensors.keys()):
             if name not in wanted or name not in tensors or wanted[name].dtype != tensors[name].dtype:
                 raise self.refusal(f"holds another kind of state than this run's (see {name})")
         return wrap_keys(jax.tree.unflatten(jax.tree.structure(template), [tensors[name] for name in wanted]))
 
     def _open(self) -> tuple[dict[str, str], dict[str, np.ndarray]]:
-        if self.path.is_dir():
-            raise self.refusal("is a folder", "Give the path of a file.")
+        if not self.path.is_file():
+            raise self.refusal(
+                "is a folder" if self.path.is_dir() else "is a pipe or a device", "Give the path of a file."
+            )
         metadata, tensors = read_tensors(self.path, "checkpoint", VERSION, lambda cause: self.refusal(cause, _MOVE_ON))
         if metadata.pop("checksum", None) != digest((metadata, tensors)):
             raise self.refusal("is damaged: its contents do not match their checksum")
         return metadata, tensors
+
+
+def _from_version_1(wanted: dict[str, np.ndarray], stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A version 1 file's tensors in version 2. The new totals start empty, and the old records have no faults."""
+    added = {name: np.asarray(leaf) for name, leaf in wanted.items() if _NEW_PROGRESS.fullmatch(name)}
+    for name, gaps in stored.items():
+        if name.startswith("history.certificate") and name.endswith(".gap"):
+            added[name.removesuffix("gap") + "fault"] = np.zeros(gaps.shape, np.int32)
+    # With 64-bit mode on, version 1 kept some sums of a float32 run in float64.
+    sums = {name for name in stored.keys() & wanted.keys() if name.startswith(("progress.tallies", "history.regret"))}
+    return added | stored | {name: stored[name].astype(wanted[name].dtype) for name in sums}
 
 
 def _named(tree: PyTree) -> dict[str, np.ndarray]:

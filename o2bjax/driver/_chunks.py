@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from o2bjax.driver._checkpoint import Checkpoint
-from o2bjax.driver._failures import failure
+from o2bjax.driver._failures import failure, warn_of_void_certificates
 from o2bjax.driver._position import Position
 from o2bjax.driver._stopping import Tolerance
 from o2bjax.driver.readers import Reader
@@ -54,6 +54,7 @@ class ChunkLoop:
         contents = checkpoint and checkpoint.read()  # Reading before compiling makes a refusal quick.
         self.position = Position.first(plan)
         self.tolerance = None if tolerance is None else Tolerance(tolerance, plan.program, self.position.result)
+        self._warned: set[str] = set()
         self._saved_step: int | None = None
         self._plan_save(0.0)
         self._spans_processes = jax.process_count() > 1 and (plan.progress.ok.ndim > 0 or spans_processes(plan.program))
@@ -78,6 +79,7 @@ class ChunkLoop:
         if not self.position.has_readings:
             self.position = self.position.move(self.position.step, read=True)
         result = self.position.result
+        warn_of_void_certificates(result, self._warned)
         return result.replace(history=jax.device_put(result.history))
 
     def _open_reader(self) -> None:
@@ -109,6 +111,8 @@ class ChunkLoop:
                 raise failure(before, stop, source)
             self.position = dataclasses.replace(reached, bookmark=self.reader.bookmark(stop) if self.checkpoint else "")
             tick(stop - before.step)
+            if reached.has_readings:
+                warn_of_void_certificates(reached.result, self._warned)
             if time.perf_counter() >= self._next_save:
                 self._save()
             answers = [callback(reached.result) for callback in self.callbacks]

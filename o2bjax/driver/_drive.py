@@ -104,6 +104,8 @@ def drive(
         raise ValueError("pass key= for one run or seeds= for a sweep, not both")
     if seeds is None and isinstance(method, list | tuple):
         raise ValueError("a grid of methods is a sweep: pass seeds=, such as seeds=1")
+    if checkpoint is None and checkpoint_every is not None:
+        warnings.warn("checkpoint_every has no effect without checkpoint=", stacklevel=2)
     batch_size = require_count("batch_size", batch_size)
     reader: Reader
     if (is_iterator(data) or has_memmap(data)) and seeds is not None and len(seed_numbers(seeds)) > 1:

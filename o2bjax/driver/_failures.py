@@ -6,11 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from o2bjax.certificates import Fault, is_certificate
 from o2bjax.driver._position import Position
 from o2bjax.engine import Result
 from o2bjax.engine.data import Source
 
-_REMEDY = "Lower the step size or give the learner a bounded domain, and check that the loss has a finite gradient."
+_REMEDY = (
+    "Lower the step size or give the learner a bounded domain, "
+    "and check that the loss has a finite gradient and that no schedule or weight turns negative."
+)
 _LISTED = 10  # A warning names at most this many of the failed runs.
 
 
@@ -31,6 +35,16 @@ def failure(sound: Position, failed_step: int, source: Source) -> FloatingPointE
         if failed_step <= 1:
             cause = "x0, or the loss or its gradient there, is NaN or infinite. Start from another point."
     return FloatingPointError(f"the run failed at step {failed_step:,}: {cause}")
+
+
+def warn_of_void_certificates(result: Result, already: set[str]) -> None:
+    """Warns once of each reason for which a certificate of a sound run claims nothing, and adds it to `already`."""
+    for certificate in filter(is_certificate, jax.tree.leaves(result.certificate, is_certificate)):
+        faults = np.asarray(certificate.fault)
+        reason = certificate.replace(fault=faults[np.asarray(result.ok) & (faults != Fault.NO_STEPS)]).reason
+        if reason and reason not in already:
+            already.add(reason)
+            warnings.warn(f"the certificate claims nothing: {reason}", RuntimeWarning, stacklevel=2)
 
 
 def warn_of_failed_runs(result: Result, seeds: np.ndarray) -> None:

@@ -1,7 +1,9 @@
 """Digests that tell one run from another, and come out the same in every process."""
 
 import dataclasses
+import enum
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,6 +16,9 @@ from o2bjax._settings import PyTree, Settings
 from o2bjax.engine import Program
 from o2bjax.engine.data import Sampler
 from o2bjax.engine.loop import gather, unwrap_keys
+
+# These parameters of an operation name it or place it, and a run may carry on under other names and on other devices.
+_INCIDENTAL = re.compile(r"name|.*(sharding|layout|mesh|device).*")
 
 
 def digest(tree: PyTree) -> str:
@@ -56,18 +61,26 @@ def _code_digests(program: Program, method: Any, x0: PyTree) -> dict[str, str]:
     else:
         arrays = getattr(source, "arrays", None)
         example = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), arrays)
-    programs: dict[str, tuple[Any, ...]] = {"loss": (program.loss, x, example)}
+    programs: dict[str, tuple[Any, ...]] = {
+        "loss": (jax.value_and_grad(program.objective(jax.random.key_data(key)).example_loss), x, example)
+    }
     if program.record is not None:
         programs["record"] = program.record, x
     if isinstance(source, Sampler):
         programs["data"] = source.sample, key
-    if any(part is _FUNCTION for part in _contents(method)):
+    if _has_users_code(method):
         programs["method"] = lambda x: method.update(method.init(x), x), x
     releases = f"o2bjax {__version__}, jax {jax.__version__}, optax {optax.__version__}"
     return {f"{name} @ {releases}": _hashed(_program(*program)) for name, program in programs.items()}
 
 
-_FUNCTION = b"function"
+def _has_users_code(method: Any) -> bool:
+    """Whether `method` holds a function, or a class that the release of o2bjax does not pin down."""
+    if isinstance(method, Settings):
+        is_foreign = not type(method).__module__.startswith("o2bjax.")
+        return is_foreign or _has_users_code(list(vars(method).values()))
+    leaves = jax.tree.leaves(method, lambda node: isinstance(node, Settings))
+    return any(_has_users_code(leaf) if isinstance(leaf, Settings) else callable(leaf) for leaf in leaves)
 
 
 def _hashed(parts: Iterable[Any]) -> str:
@@ -96,7 +109,7 @@ def _contents(tree: PyTree) -> Iterator[Any]:
             yield f"{array.dtype.name}{array.shape}"
             yield array.reshape(-1).view(np.uint8)
         else:
-            yield _FUNCTION if callable(leaf) else type(leaf).__name__
+            yield b"function" if callable(leaf) else type(leaf).__name__
 
 
 def _sharded_digest(array: jax.Array) -> np.ndarray:
@@ -116,8 +129,8 @@ def _program(function: Callable[..., Any], *arguments: PyTree) -> Iterator[Any]:
 def _operations(jaxpr: Any) -> Iterator[Any]:
     numbers = {variable: number for number, variable in enumerate((*jaxpr.constvars, *jaxpr.invars))}
     for equation in jaxpr.eqns:
-        plain = sorted((name, value) for name, value in equation.params.items() if isinstance(value, int | float))
-        yield f"{equation.primitive.name}{plain}"
+        parameters = {name: value for name, value in equation.params.items() if not _INCIDENTAL.fullmatch(name)}
+        yield f"{equation.primitive.name}{_spelled(parameters)}{[_typed(output) for output in equation.outvars]}"
         for operand in equation.invars:
             is_literal = isinstance(operand, jax.extend.core.Literal)
             yield from _contents(np.asarray(operand.val) if is_literal else numbers[operand])
@@ -126,3 +139,23 @@ def _operations(jaxpr: Any) -> Iterator[Any]:
             yield from _contents(list(getattr(value, "consts", ())))
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
             yield from _operations(inner)
+    for output in jaxpr.outvars:
+        yield from _contents(np.asarray(output.val) if isinstance(output, jax.extend.core.Literal) else numbers[output])
+
+
+def _typed(variable: Any) -> str:
+    return f"{getattr(variable.aval, 'dtype', '')}{getattr(variable.aval, 'shape', '')}"
+
+
+def _spelled(parameter: Any) -> str:
+    """A parameter of an operation, in words that are the same in every process. Inner programs are read apart."""
+    if isinstance(parameter, dict):
+        return str(sorted((str(name), _spelled(value)) for name, value in parameter.items()))
+    if isinstance(parameter, tuple | list):
+        return str([_spelled(each) for each in parameter])
+    if isinstance(parameter, np.ndarray):
+        return digest(parameter)
+    if dataclasses.is_dataclass(parameter) and not callable(parameter):
+        return _spelled({field.name: getattr(parameter, field.name) for field in dataclasses.fields(parameter)})
+    is_plain = isinstance(parameter, int | float | complex | str | None | np.dtype | np.generic | enum.Enum)
+    return repr(parameter) if is_plain else type(parameter).__name__

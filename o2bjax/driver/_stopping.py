@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from o2bjax.certificates import Certificate, is_monitor
+from o2bjax.certificates import Certificate, Fault, is_certificate, is_monitor
 from o2bjax.engine import Program, Result
 from o2bjax.engine.data import Rows
 
 
 def _certificates(result: Result) -> list[Certificate]:
-    return jax.tree.leaves(result.certificate, is_leaf=lambda node: isinstance(node, Certificate))
+    return [node for node in jax.tree.leaves(result.certificate, is_certificate) if is_certificate(node)]
 
 
 class Tolerance:
@@ -32,6 +32,7 @@ class Tolerance:
                 'on a lucky reading. Use HighProbability, or LowerModel with sampling="shuffle".'
             )
         self.value, self.unit = float(value), 1
+        self._refuted = np.zeros(template.ok.shape, bool)
         if isinstance(program.source, Rows) and any(
             m.needs_epochs for m in jax.tree.leaves(program.monitors, is_monitor)
         ):
@@ -47,6 +48,11 @@ class Tolerance:
         return step > 0 and self.next_check(step - 1) == step
 
     def is_met(self, result: Result) -> bool:
-        """Whether every run that has not failed has proved its gap small enough."""
+        """Whether every run that has not failed has proved its gap small enough.
+
+        A run whose loss has once been shown not to be convex never has, even if a later reading finds no fault.
+        """
+        for each in _certificates(result):
+            self._refuted |= np.asarray(each.fault) == Fault.NOT_CONVEX
         gaps = [np.asarray(each.gap) for each in _certificates(result) if each.holds != "in expectation"]
-        return bool(np.all((np.min(gaps, axis=0) <= self.value) | ~np.asarray(result.ok)))
+        return bool(np.all(((np.min(gaps, axis=0) <= self.value) & ~self._refuted) | ~np.asarray(result.ok)))

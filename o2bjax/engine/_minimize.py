@@ -53,7 +53,8 @@ def minimize(
             a new order. `"sequential"` cycles through the rows and needs no key.
         record: A function of the average, whose values go to `result.history`.
         record_at: How many log-spaced records to make (16 by default), or the steps of this call to make them at.
-        regret: A point to measure the linearised regret against, or True for the best point of the domain.
+        regret: A point to measure the linearised regret against, shaped like `x0`, or True for the best point
+            of the domain.
         certificate: One of `o2bjax.certificates`, or a list or dict of them.
         resume: An earlier result to go on from, with the same bits as an unbroken run. `x0` is then unused, and
             `key` defaults to that run's.
@@ -78,7 +79,7 @@ def plan_run(
     if key is None and resume is None and source.needs_key:
         raise ValueError('random sampling needs a key: pass key=jax.random.key(0), or sampling="sequential"')
     key_data, key_type = _key_parts(key)
-    program, start, offsets = prepare(loss, source, method, key_type, options)
+    program, start, offsets = prepare(loss, x0, source, [method], key_type, options)
     if resume is None:
         progress = program.begin(method, x0, key_data)
     elif resume.step.ndim:

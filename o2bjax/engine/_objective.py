@@ -11,6 +11,7 @@ from o2bjax import _numerics as nx
 from o2bjax import _tally
 from o2bjax._settings import PyTree, Settings
 from o2bjax.certificates import Tangent
+from o2bjax.engine._precision import resolution
 from o2bjax.engine.data import NoData, Regime, Rows, Source, first_position, positions
 
 LossFunction: TypeAlias = Callable[[PyTree, PyTree], Array]
@@ -33,7 +34,7 @@ class SampledObjective(Settings):
     def finite(self) -> bool:
         return isinstance(self.source, Rows | NoData)
 
-    def _one(self, x: PyTree, example: PyTree) -> Array:
+    def example_loss(self, x: PyTree, example: PyTree) -> Array:
         value = self.loss(x, example)
         if not isinstance(value, Array | float) or jnp.shape(value):
             got = jax.tree.map(jnp.shape, value)
@@ -41,10 +42,18 @@ class SampledObjective(Settings):
         return nx.widen(value)
 
     def _each(self, x: PyTree, batch: PyTree) -> Array:
-        return self.source.each(self._one, x, batch)
+        return self.source.each(self.example_loss, x, batch)
 
     def batch_loss(self, x: PyTree, batch: PyTree) -> Array:
-        return self._one(x, batch) if self.source.batch_size == 1 else self._each(x, batch).mean()
+        return self.example_loss(x, batch) if self.source.batch_size == 1 else self._each(x, batch).mean()
+
+    def probe_losses(self, x: PyTree) -> Array:
+        if isinstance(self.source, NoData):
+            return self.example_loss(x, None)[None]
+        return self._each(x, self.source.probe_batch())
+
+    def resolution(self, x: PyTree) -> float:
+        return resolution(self.probe_losses, x)
 
     def by_epoch(self, x: PyTree, batch: PyTree, step: Array, value: Array, grad: PyTree) -> Tangent:
         """The batch's tangent with each row weighted by the number of its epoch."""
@@ -78,7 +87,7 @@ class SampledObjective(Settings):
     def value(self, x: PyTree) -> Array:
         source = self.source
         if not isinstance(source, Rows):
-            return self._one(x, None)
+            return self.example_loss(x, None)
         return self._full_pass(lambda rows, real: nx.dot(real, self._each(x, source.take(rows)))) / source.count
 
     def rest_of_epoch(self, x: PyTree, step: Array) -> Tangent:
@@ -89,6 +98,6 @@ class SampledObjective(Settings):
         def part(places: Array, real: Array) -> Tangent:
             owed = real & (visited > 0) & (places >= visited.astype(places.dtype))
             batch = source.take(source.row_at(self.key, epoch, places))
-            return self._tangent(x, batch, owed * (epoch + 1).astype(nx.wide_dtype(x)))
+            return self._tangent(x, batch, jnp.where(owed, epoch + 1, 0).astype(nx.wide_dtype(x)))
 
         return self._full_pass(part)

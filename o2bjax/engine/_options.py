@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from o2bjax._inputs import checked_arrays
 from o2bjax._settings import PyTree, require_count
 from o2bjax.certificates import Monitor, RegretMonitor, is_monitor
 from o2bjax.engine._result import Result
@@ -39,6 +40,7 @@ class Options:
             raise TypeError(
                 f"certificate must come from o2bjax.certificates, such as LowerModel(); got {self.certificate!r}"
             )
+        checked_arrays("regret", self.regret)
         if not isinstance(self.resume, Result | None):
             raise TypeError(f"resume must be the result of an earlier run, got {type(self.resume).__name__}")
 

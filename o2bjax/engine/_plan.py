@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from o2bjax._inputs import require_start
 from o2bjax._settings import PyTree, is_traced, require_count
-from o2bjax.certificates import is_monitor
+from o2bjax.certificates import is_certificate, is_monitor, refuse_hidden_penalty
 from o2bjax.conversions import Method
 from o2bjax.engine._objective import LossFunction, SampledObjective
 from o2bjax.engine._options import UNTIL_THE_DATA_ENDS, Options
@@ -46,16 +47,23 @@ class Plan(NamedTuple):
 
 
 def prepare(
-    loss: LossFunction, source: Source, method: Method, key_type: Any, options: Options
+    loss: LossFunction, x0: PyTree, source: Source, methods: list[Method], key_type: Any, options: Options
 ) -> tuple[Program, Array | np.ndarray, np.ndarray]:
     """The parts of a plan that one run and a sweep have in common: its `program`, `start` and `offsets`."""
-    if not isinstance(method, Method):
-        raise TypeError(f"method must be a learner inside a conversion, such as classic(learner); got {method!r}")
     if not callable(loss) or isinstance(loss, type):
         raise TypeError(f"loss must be a function loss(x, example) or an instance from o2bjax.losses, got {loss!r}")
+    if options.resume is None:
+        require_start(x0)
     monitors = options.monitors
+    for method in methods:
+        if not isinstance(method, Method):
+            raise TypeError(f"method must be a learner inside a conversion, such as classic(learner); got {method!r}")
+        if options.resume is None:
+            method.learner.check_start(x0)
+        if jax.tree.leaves(options.certificate, is_monitor):
+            refuse_hidden_penalty(method)
     for monitor in jax.tree.leaves(monitors, is_monitor):
-        monitor.check(method, SampledObjective(loss, source, jax.random.key(0)))
+        monitor.check(methods[0], SampledObjective(loss, source, jax.random.key(0)))
 
     count_type = jax.dtypes.canonicalize_dtype(int)
     start = np.zeros((), count_type) if options.resume is None else _resumed_step(options.resume, source, monitors)
@@ -86,7 +94,7 @@ def _premises(source: Source, certificate: PyTree) -> Premises | None:
 def _resumed_step(resume: Result, source: Source, monitors: PyTree) -> Array | np.ndarray:
     """The step that `resume` has reached, once it is clear that its monitors can go on from there."""
     counts = [len(jax.tree.leaves(part, is_monitor)) for part in monitors]
-    earlier = [int(resume.regret is not None), len(jax.tree.leaves(resume.certificate, lambda n: hasattr(n, "holds")))]
+    earlier = [int(resume.regret is not None), len(jax.tree.leaves(resume.certificate, is_certificate))]
     if counts != earlier:
         raise ValueError("regret= and certificate= need every step, so they must be the same as in the resumed run")
     premises = _premises(source, monitors[1])

@@ -1,6 +1,8 @@
 """Online play: a learner against a sequence of losses, with no conversion."""
 
+import contextlib
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,8 +12,9 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax import _tally
+from o2bjax._inputs import as_point, checked_arrays, require_shaped_like, require_start
 from o2bjax._numerics import row_of
-from o2bjax._settings import PyTree, Settings, require_count
+from o2bjax._settings import PyTree, Settings, require_count, static
 from o2bjax.certificates import RegretTerms
 from o2bjax.engine._objective import LossFunction
 from o2bjax.engine.data import as_source
@@ -49,6 +52,7 @@ class _Game(Settings):
     adversary: Any
     learner: Learner
     comparator: PyTree
+    is_dynamic: bool = static()
     record: Callable[[PyTree], PyTree] | None
     hint: Callable[[PyTree], PyTree] | None
 
@@ -57,21 +61,25 @@ class _Game(Settings):
         learner, x = self.learner, self.learner.iterate(state)
         memory, example = self.adversary(memory, x) if callable(self.adversary) else (None, row_of(self.adversary, t))
         value, grad = jax.value_and_grad(self.loss)(x, example)
+        u = row_of(self.comparator, t) if self.is_dynamic else self.comparator
         terms = {
             "regret": RegretTerms.of_round(learner, x0, state, grad, 1.0),
-            "true": None if self.comparator is None else value - self.loss(self.comparator, example),
+            "true": None if u is None else value - self.loss(u, example),
+            "dynamic": nx.dot(grad, nx.subtract(nx.widen(x), u)) if self.is_dynamic else None,
         }
         state = learner.update(state, grad)
         if self.hint is not None:
-            state = learner.hint(state, self.hint(grad))
+            require_shaped_like("a hint", guess := self.hint(grad), grad)
+            state = learner.hint(state, guess)
         return state, memory, terms, (value, None if self.record is None else self.record(x))
 
-    def regrets(self, x0: PyTree, state: Any, totals: PyTree) -> tuple[Array | None, ...]:
+    def regrets(self, x0: PyTree, state: Any, totals: PyTree, rounds: Array) -> tuple[Array | None, ...]:
         learner, u = self.learner, self.comparator
-        if u is None and not learner.feasible_set.bounded:
-            return None, None, None, None
+        if self.is_dynamic or (u is None and not learner.feasible_set.bounded):
+            return totals["true"], totals["dynamic"], None, None
         u = totals["regret"].losses.best_point(learner.feasible_set) if u is None else u
-        regret = totals["regret"].read(learner, x0, state, u)
+        with nx.promoting():
+            regret = totals["regret"].read(learner, x0, state, u, rounds)
         return totals["true"], regret.linearised, regret.bound, regret.bounded
 
 
@@ -83,7 +91,7 @@ def _play(game: _Game, x0: PyTree, memory: PyTree, rounds: int) -> PlayResult:
     def advance(state: Any, memory: PyTree, tally: PyTree, t: Array) -> tuple[PyTree, PyTree]:
         state, memory, terms, (value, recorded) = game.round(x0, state, memory, t)
         tally = _tally.add(tally, terms)
-        return (state, memory, tally), (value, *game.regrets(x0, state, _tally.totals(tally)), recorded)
+        return (state, memory, tally), (value, *game.regrets(x0, state, _tally.totals(tally), t + 1), recorded)
 
     def step(carry: PyTree, t: Array) -> PyTree:
         running, entry = advance(*carry[0], t=t)  # type: ignore[misc]
@@ -118,7 +126,8 @@ def play(
         learner: Any online learner.
         rounds: How many rounds to play. An adversary needs it; otherwise the default is every row.
         memory: The adversary's first memory, such as a random key or a counter.
-        comparator: The point to measure regret against.
+        comparator: The point to measure regret against. With a leading axis as long as the sequence, it is one
+            point for each round, and the regrets are dynamic ones, for which no bound is given.
         record: A function of the iterate, whose value in every round goes to `values`.
         hint: For an optimistic learner, a function from the last gradient to a guess of the next.
 
@@ -126,8 +135,8 @@ def play(
         >>> import jax.numpy as jnp, o2bjax as o2b
         >>> coins = jnp.array([1.0, -1.0, -1.0, -1.0])
         >>> game = o2b.play(lambda x, coin: coin * x, 0.0, coins, o2b.learners.OGD(1.0), comparator=1.0)
-        >>> game.regret.tolist(), game.bound.tolist()
-        ([-1.0, 1.0, 2.0, 2.0], [1.0, 1.5, 2.0, 2.5])
+        >>> game.regret.tolist(), float(game.bound[-1])
+        ([-1.0, 1.0, 2.0, 2.0], 2.5)
     """
     if not isinstance(learner, Learner):
         raise TypeError(f"learner must be an online learner with no conversion around it, got {learner!r}")
@@ -139,5 +148,23 @@ def play(
         sequence, rounds = rows.arrays, rows.count if rounds is None else rounds
         if require_count("rounds", rounds) > rows.count:
             raise ValueError(f"rounds={rounds}, but the sequence has only {rows.count} rows")
-    game = _Game(loss, sequence, learner, nx.widen(comparator), record, hint)
-    return _play(game, x0, memory, require_count("rounds", rounds))
+    rounds = require_count("rounds", rounds)
+    require_start(x0)
+    learner.check_start(x0)
+    if hint is not None and not learner.takes_hints:
+        warnings.warn(f"hint= has no effect, since {type(learner).__name__} ignores hints", stacklevel=2)
+    if memory is not None and not callable(sequence):
+        warnings.warn("memory= has no effect, since the sequence is no adversary", stacklevel=2)
+    is_dynamic = False
+    if comparator is not None:
+        comparator, is_dynamic = _comparator(comparator, x0, rounds if callable(sequence) else rows.count)
+    with jax.default_matmul_precision("highest"):  # The regret would be false if an accelerator rounded products.
+        return _play(_Game(loss, sequence, learner, comparator, is_dynamic, record, hint), x0, memory, rounds)
+
+
+def _comparator(comparator: PyTree, x0: PyTree, length: int) -> tuple[PyTree, bool]:
+    """The comparator as arrays, and whether it has one point for each round of a sequence of that length."""
+    comparator = checked_arrays("comparator", comparator)
+    with contextlib.suppress(ValueError):
+        return nx.widen(as_point("comparator", comparator, x0, leading=(length,))), True
+    return nx.widen(as_point("comparator", comparator, x0)), False

@@ -1,5 +1,6 @@
 """A run as a compiled program: the method, the objective and the monitors, put through the scan."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from o2bjax import _numerics as nx
 from o2bjax import _tally
 from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Settings, static
-from o2bjax.certificates import Monitor, Round, Snapshot, is_monitor
+from o2bjax.certificates import Monitor, Round, Snapshot, first_landmark, is_monitor, vetted
 from o2bjax.conversions import Conversion, Method
 from o2bjax.engine._objective import LossFunction, SampledObjective
 from o2bjax.engine._result import History, Progress, Result
@@ -65,25 +66,46 @@ class Program(Settings):
                 seen = round_._replace(by_epoch=objective.by_epoch(query, batch, run.step, seen.value, seen.grad))
             return monitor.terms(run, seen)
 
-        return round_, jax.tree.map(terms, self.monitors, is_leaf=is_monitor)
+        with nx.promoting():  # The weights and their totals may be wider than the point.
+            return round_, jax.tree.map(terms, self.monitors, is_leaf=is_monitor)
+
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        """What a monitor measures would be false if an accelerator rounded the operands of products."""
+        is_monitored = bool(jax.tree.leaves(self.monitors, is_monitor))
+        return jax.default_matmul_precision("highest") if is_monitored else contextlib.nullcontext()
 
     @jax.jit
     def begin(self, method: Method, x0: PyTree, key_data: Array) -> Progress:
         """The progress of a run that has made no step."""
-        state, steps_made = method.init(x0), None if isinstance(method, Conversion) else nx.zero_count()
-        progress = Progress(state, jnp.array(True), self.monitors, None, key_data, steps_made)
-        if not jax.tree.leaves(self.monitors, is_monitor):
+        with self._precision():
+            state, steps_made = method.init(x0), None if isinstance(method, Conversion) else nx.zero_count()
+            progress = Progress(state, jnp.array(True), self.monitors, None, key_data, steps_made)
+            if not jax.tree.leaves(self.monitors, is_monitor):
+                return progress
+            query = method.query(state)
+            fed = method.feedback(state, query)
+            origin = nx.widen(query if fed is None else method.learner.iterate(fed.state))
+            return self._with_monitors(method, progress._replace(origin=origin, tallies=None))
+
+    def _with_monitors(self, method: Method, progress: Progress) -> Progress:
+        """`progress` with whatever the monitors need and it lacks: all of it at first, and some after an upgrade."""
+        if progress.origin is None:
             return progress
-        query = method.query(state)
-        fed = method.feedback(state, query)
-        progress = progress._replace(origin=nx.widen(query if fed is None else method.learner.iterate(fed.state)))
+        blank, landmark = self._blank_monitors(method, progress._replace(tallies=None, landmark=None))
+        landmark = landmark if progress.landmark is None else progress.landmark
+        return progress._replace(tallies=_tally.extended(progress.tallies, blank), landmark=landmark)
+
+    @jax.jit
+    def _blank_monitors(self, method: Method, progress: Progress) -> tuple[PyTree, Array | None]:
+        objective = self.objective(progress.key_data)
+        run = self._snapshot(method, objective, progress)
 
         def first_terms() -> PyTree:
-            objective = self.objective(key_data)
             ticket = row_of(self.source.draw(objective.key, progress.step[None]), progress.step)
-            return self._observe(self._snapshot(method, objective, progress), objective, ticket)[1]
+            return self._observe(run, objective, ticket)[1]
 
-        return progress._replace(tallies=_tally.empty(jax.eval_shape(first_terms)))
+        blank = _tally.empty(jax.eval_shape(first_terms))
+        return blank, first_landmark(run) if jax.tree.leaves(self.monitors[1], is_monitor) else None
 
     def _run(self, method: Method, progress: Progress, start: Array, stop: Array) -> Progress:
         objective = self.objective(progress.key_data)
@@ -109,11 +131,13 @@ class Program(Settings):
         return progress._replace(ok=progress.ok & nx.all_finite(progress.state))
 
     def _reports(self, method: Method, progress: Progress) -> tuple[Any, Any]:
-        run, totals = (
-            self._snapshot(method, self.objective(progress.key_data), progress),
-            _tally.totals(progress.tallies),
-        )
-        return jax.tree.map(lambda monitor, own: monitor.report(run, own), self.monitors, totals, is_leaf=is_monitor)
+        run = self._snapshot(method, self.objective(progress.key_data), progress)
+
+        def report(monitor: Monitor, tally: PyTree) -> Any:
+            return vetted(monitor.report(run, _tally.totals(tally)), run, tally, progress.ok, progress.landmark)
+
+        with nx.promoting():
+            return jax.tree.map(report, self.monitors, progress.tallies, is_leaf=is_monitor)
 
     @jax.jit
     def advance(self, method: Method, progress: Progress, start: Array, offsets: Array, wanted: Array) -> Result:
@@ -122,7 +146,10 @@ class Program(Settings):
         `start` repeats `progress.step`, so that a batch of runs can share one loop counter. Readings at
         the offsets that are not `wanted` cost nothing and are zeros, so one program serves every chunk of a run.
         """
-        stops = start + offsets
+        with self._precision():
+            return self._advance(method, self._with_monitors(method, progress), start, start + offsets, wanted)
+
+    def _advance(self, method: Method, progress: Progress, start: Array, stops: Array, wanted: Array) -> Result:
         if not self.records:
             progress = self._run(method, progress, start, stops[-1])
             regret, certificate = _only_if(wanted[-1], functools.partial(self._reports, method), progress)

@@ -34,6 +34,7 @@ class Progress(NamedTuple):
         origin: The point that the monitors measure from, if there are any monitors.
         key_data: The raw data of the run's key.
         steps_made: The number of steps made, or None if `state.step` counts them, as in every built-in method.
+        landmark: The loss at one fixed point, by which a certificate notices that a resumed run has another objective.
     """
 
     state: Any
@@ -42,6 +43,7 @@ class Progress(NamedTuple):
     origin: PyTree
     key_data: Array
     steps_made: Array | None = None
+    landmark: Array | None = None
 
     @property
     def step(self) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from o2bjax._inputs import require_seed
 from o2bjax._settings import PyTree, is_traced, require_count
 from o2bjax.conversions import Method
 from o2bjax.engine._objective import LossFunction
@@ -127,7 +128,7 @@ def plan_sweep(
     methods, grid_shape = _flatten_grid(grid)
     keys = _keys(seed_numbers(seeds))
     shape = (*grid_shape, len(keys))
-    program, start, offsets = prepare(loss, source, methods[0], jax.random.key_impl(keys), options)
+    program, start, offsets = prepare(loss, x0, source, methods, jax.random.key_impl(keys), options)
     # NumPy does the host's bookkeeping without compiling anything.
     xp: Any = jnp if is_traced(methods) else np
     settings = jax.tree.map(lambda *leaves: xp.stack(leaves), *methods)
@@ -136,6 +137,8 @@ def plan_sweep(
         progress = _begin(program, settings, x0, jax.random.key_data(keys), grid_shape)
     elif resume.ok.shape != shape:
         raise ValueError(f"resume holds runs of shape {resume.ok.shape}, but this grid and these seeds make {shape}")
+    elif not is_traced((keys, resume)) and np.any(np.asarray(jax.random.key_data(keys)) != resume.progress.key_data):
+        raise ValueError("resume holds runs with other seeds; pass the same seeds, in the same order")
     else:
         progress = resume.progress
 
@@ -181,7 +184,7 @@ def seed_numbers(seeds: int | Sequence[int]) -> np.ndarray:
     if np.ndim(seeds) == 0:
         return np.arange(require_count("seeds", seeds))
     require_count("the number of seeds", np.size(seeds))
-    return np.array([require_count("each of seeds", seed, 0) for seed in np.asarray(seeds)])
+    return np.array([require_seed("each of seeds", seed) for seed in np.asarray(seeds)])
 
 
 def _flatten_grid(grid: Method | Sequence[Any]) -> tuple[list[Method], tuple[int, ...]]:

@@ -11,7 +11,7 @@ from o2bjax.driver import digest
 from o2bjax.experiments._trials import Trial, plan_trials, run_trial
 from o2bjax.experiments._wealth import log_wealth
 from o2bjax.experiments.config import Config
-from o2bjax.experiments.output import Curve, Folder, Report, default_path, identity_of, json_bytes
+from o2bjax.experiments.output import Curve, Folder, Report, claimed, default_path, identity_of, json_bytes
 from o2bjax.experiments.problems import ExperimentProblem, PortfolioProblem, load_problem
 
 _UPGRADED = (
@@ -35,7 +35,12 @@ def run_experiment(config: Config, name: str, out: Path | None) -> None:
     for note in problem.table.notes:
         print(f"note: {note}", file=sys.stderr)
     identity = _identity(config, problem)
-    folder = Folder(out or default_path(name, identity), identity)
+    path = out or default_path(name, identity)
+    with claimed(path):
+        _fill(Folder(path, identity), config, problem)
+
+
+def _fill(folder: Folder, config: Config, problem: ExperimentProblem) -> None:
     if folder.was_upgraded:
         print(f"note: {folder.path} {_UPGRADED}", file=sys.stderr)
     problem.references = folder.references  # A resumed run must measure against the same bits.

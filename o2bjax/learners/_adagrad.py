@@ -92,7 +92,7 @@ class AdaGrad(_AdaGrad):
 
     def update(self, state: AdaGradState, grad: PyTree, weight: Scalar = 1.0) -> AdaGradState:
         grad = nx.cast_like(nx.scale(weight, grad), state.x)
-        root = jax.tree.map(nx.hypot, state.root, grad)
+        root = jax.tree.map(lambda r, g: nx.grow_root(r, g, state.step), state.root, grad)
         sides = self.feasible_set.sides(state.x)
         move = jax.tree.map(lambda g, r, side: self._scale(side) * nx.divide(g, r), grad, root, sides)
         return AdaGradState(state.step + 1, self.feasible_set.project(nx.add_scaled(state.x, -1, move)), root)

@@ -1,19 +1,24 @@
 """What every online learner offers."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Scalar, Settings
 from o2bjax._tally import Largest
 from o2bjax.domains import Domain, Unconstrained
 
 StepSize: TypeAlias = Scalar | Callable[[Array], ArrayLike]
 """A number, or an Optax-style schedule: a function of the number of updates made so far."""
+
+_SCHEDULE_ROUNDING = 1e-6  # A relative change this small in a schedule may be rounding alone.
 
 
 class Learner(Settings, abc.ABC):
@@ -59,6 +64,20 @@ class Learner(Settings, abc.ABC):
     def has_regret_bound(self) -> bool:
         """Whether `regret_bound` holds for these settings."""
         return type(self).regret_bound is not Learner.regret_bound
+
+    @property
+    def has_penalty(self) -> bool:
+        """Whether the learner adds a lasting penalty of its own to the losses, which a certificate cannot see."""
+        return False
+
+    @property
+    def takes_hints(self) -> bool:
+        """Whether `hint` has any effect."""
+        parts = [node for node in jax.tree.leaves(list(vars(self).values()), _is_learner) if _is_learner(node)]
+        return type(self).hint is not Learner.hint and (not parts or any(part.takes_hints for part in parts))
+
+    def check_start(self, x0: PyTree) -> None:
+        """Raises `ValueError` if the settings make no sense for points shaped like `x0`, whose values may be traced."""
 
     def bound_terms(self, state: Any, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
         """This round's contribution to the sums that the bound needs and the state does not keep.
@@ -125,14 +144,30 @@ class Learner(Settings, abc.ABC):
             self._require_positive(name)
 
 
+def _is_learner(node: Any) -> bool:
+    return isinstance(node, Learner)
+
+
 def step_size_at(step_size: StepSize, count: Array) -> Array:
-    return jnp.asarray(step_size(count) if callable(step_size) else step_size)
+    """The step size after `count` updates. A schedule that has turned negative gives NaN, which fails the run."""
+    if not callable(step_size):
+        return jnp.asarray(step_size)
+    size, earlier = (jnp.asarray(_scheduled(step_size, each)) for each in (count, count // 2))
+    return jnp.where(size < -_SCHEDULE_ROUNDING * jnp.abs(earlier), jnp.nan, jnp.maximum(size, 0))
+
+
+def _scheduled(schedule: StepSize, count: Array) -> ArrayLike:
+    # Optax gives a schedule an integer count, which most schedules mix with floats.
+    with nx.promoting():
+        return schedule(count) * 1.0 if callable(schedule) else schedule
 
 
 def schedule_rises(step_size: StepSize, count: Array) -> Largest:
     """A term for `bound_terms` that totals 1 if the step size ever rose by more than rounding, and else 0."""
-    now, before = step_size_at(step_size, count), step_size_at(step_size, jnp.maximum(count - 1, 0))
-    return Largest(jnp.asarray(now > before * (1 + 1e-6), float))
+    # A slow rise is lost in the rounding of a single step, so two longer spans are compared as well.
+    earlier = jnp.maximum(count - 1, 0), count - count // 8, jnp.zeros_like(count)
+    lowest = functools.reduce(jnp.minimum, (_scheduled(step_size, each) for each in earlier))
+    return Largest(jnp.asarray(step_size_at(step_size, count) > lowest * (1 + _SCHEDULE_ROUNDING), float))
 
 
 def regularisation_cost(penalty: Array, step_size: Array, rose: Array) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from o2bjax import _numerics as nx
-from o2bjax._settings import PyTree, Scalar, static
+from o2bjax._settings import PyTree, Scalar, is_traced, static
 from o2bjax._tally import Largest
 from o2bjax.domains import Ball, Domain, Unconstrained
 from o2bjax.learners._adagrad import AdaGradNorm
@@ -40,6 +40,14 @@ class _Combinator(Learner):
     @property
     def _accepts_growing_bound(self) -> bool:
         return all(part._accepts_growing_bound for part in self._parts.values())
+
+    @property
+    def has_penalty(self) -> bool:
+        return any(part.has_penalty for part in self._parts.values())
+
+    def check_start(self, x0: PyTree) -> None:
+        for name, part in self._parts.items():
+            part.check_start(0.0 if name == "magnitude" else x0)
 
     @property
     def has_regret_bound(self) -> bool:
@@ -213,8 +221,7 @@ class Constrained(_Combinator):
     pushes that point further out. This never lengthens a gradient, nor on a box any of its entries.
 
     Attributes:
-        learner: It may have a domain of its own, which should enclose `domain`. Against a point outside it,
-            the bound is infinite.
+        learner: It may have a domain of its own, which must enclose `domain`.
         domain: The set to stay in.
     """
 
@@ -229,7 +236,21 @@ class Constrained(_Combinator):
     def _parts(self) -> dict[str, Learner]:
         return {"learner": self.learner}
 
+    def check_start(self, x0: PyTree) -> None:
+        super().check_start(x0)
+        inner = self.learner.feasible_set
+        if (
+            not isinstance(inner, Unconstrained)
+            and not is_traced((inner, self.domain))
+            and not inner.encloses(self.domain, x0)
+        ):
+            raise ValueError(
+                f"Constrained: the learner stays in {inner}, which does not enclose {self.domain}, so it "
+                "cannot reach every point of that set. Give it a larger domain, or none."
+            )
+
     def init(self, x0: PyTree) -> ConstrainedState:
+        self.check_start(x0)
         return ConstrainedState(nx.zero_count(), self.learner.init(self.domain.project(nx.widen(x0))))
 
     def iterate(self, state: ConstrainedState) -> PyTree:
@@ -260,8 +281,9 @@ class Constrained(_Combinator):
         bound = self.learner.regret_bound(state.inner, inner_totals, x0, comparator)
         if isinstance(self.learner.feasible_set, Unconstrained):
             return bound
-        outside = nx.norm(nx.subtract(self.learner.feasible_set.project(comparator), comparator))
-        return jnp.where((outside > _rounding_at(comparator)) | (displaced > _rounding_at(x0)), jnp.inf, bound)
+        # `check_start` cannot see traced domains, so what the bound needs of the two is checked again.
+        is_covered = self.learner.feasible_set.contains(comparator) & (displaced <= _rounding_at(x0))
+        return jnp.where(is_covered, bound, jnp.inf)
 
 
 class GrowingBall(NamedTuple):

@@ -153,7 +153,7 @@ def _project_in_norm(project: Callable[[Array], Array], factor: Array, target: A
             return feasible - target + _matmul(metric, w - feasible)
 
         def refine(w: Array) -> tuple[Array, Array]:
-            candidates = w - jnp.outer(step_lengths, jnp.linalg.solve(jax.jacfwd(error)(w), error(w)))
+            candidates = w[None] - jnp.outer(step_lengths, jnp.linalg.solve(jax.jacfwd(error)(w), error(w)))
             errors = jnp.square(jax.vmap(error)(candidates)).sum(axis=1)
             best = candidates[jnp.argmin(errors)]
             rounding = 4 * jnp.finfo(w.dtype).eps * (jnp.abs(target).max() + _matmul(jnp.abs(metric), jnp.abs(w)).max())

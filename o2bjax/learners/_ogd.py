@@ -41,7 +41,7 @@ class OGD(Learner):
         return state.x
 
     def update(self, state: OGDState, grad: PyTree, weight: Scalar = 1.0) -> OGDState:
-        moved = nx.add_scaled(state.x, -weight * step_size_at(self.step_size, state.step), grad)
+        moved = nx.add_scaled(state.x, nx.scale(-weight, step_size_at(self.step_size, state.step)), grad)
         return OGDState(state.step + 1, self.feasible_set.project(moved))
 
     @property

@@ -33,6 +33,7 @@ class FTRLProximal(Learner):
 
     The bound controls the linearised regret plus `Σ α (ψ(x_t) − ψ(u))`, so `classic` minimises `F + ψ`.
     That argument needs gradients taken at the iterates: it does not survive `anytime` or `schedule_free`.
+    A certificate cannot see the penalty, and so is refused.
 
     Attributes:
         step_size: a.
@@ -77,7 +78,7 @@ class FTRLProximal(Learner):
 
     def _grown(self, state: ProximalState, grad: PyTree) -> tuple[PyTree, PyTree]:
         """The new roots, and the stiffness σ that the round adds, found without subtracting them."""
-        root = jax.tree.map(nx.hypot, state.root, grad)
+        root = jax.tree.map(lambda r, g: nx.grow_root(r, g, state.step), state.root, grad)
         return root, jax.tree.map(lambda g, a, b: g * nx.divide(g, a + b) / self.step_size, grad, root, state.root)
 
     def update(self, state: ProximalState, grad: PyTree, weight: Scalar = 1.0) -> ProximalState:
@@ -93,6 +94,11 @@ class FTRLProximal(Learner):
     def coordinatewise(self) -> bool:
         penalties = self.l1, self.l2
         return self.penalize_once or not (is_traced(penalties) or any(map(np.any, penalties)))
+
+    @property
+    def has_penalty(self) -> bool:
+        penalties = self.l1, self.l2
+        return not self.penalize_once and not is_traced(penalties) and any(map(np.any, penalties))
 
     @property
     def _bounds_linearised_regret(self) -> bool:

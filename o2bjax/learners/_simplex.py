@@ -101,7 +101,9 @@ class AdaHedge(_ExponentialWeights):
 
     def _masses(self, state: ExponentialWeightsState, temperature: Array) -> PyTree:
         def mass(prior: Array, lag: Array) -> Array:
-            return prior * jnp.where(temperature > 0, jnp.exp(-nx.divide(lag, temperature)), lag == 0)
+            return prior * jnp.where(
+                temperature > 0, jnp.exp(-nx.divide(lag, temperature)), (lag == 0).astype(lag.dtype)
+            )
 
         return nx.cast_like(jax.tree.map(mass, state.prior, state.lag), state.prior)
 

@@ -79,7 +79,7 @@ class VarianceReduction(Settings):
         slopes = _Slopes(memory.slopes, row_of(memory.slopes, order[0]))
 
         def draw(numbers: Array) -> Array:
-            return order.at[(numbers - start)[:, None] + jnp.arange(2)].get(mode="clip")
+            return order.at[(numbers - start)[:, None] + jnp.arange(2)[None]].get(mode="clip")
 
         def dense_step(carry: PyTree, ticket: Array) -> PyTree:
             state, columns, slopes = carry

@@ -39,7 +39,8 @@ class OptaxLearner(Learner):
         return state.x
 
     def update(self, state: OptaxLearnerState, grad: PyTree, weight: Scalar = 1.0) -> OptaxLearnerState:
-        move, opt_state = self.tx.update(nx.cast_like(nx.scale(weight, grad), state.x), state.opt_state, state.x)
+        with nx.promoting():
+            move, opt_state = self.tx.update(nx.cast_like(nx.scale(weight, grad), state.x), state.opt_state, state.x)
         return OptaxLearnerState(state.step + 1, self.feasible_set.project(nx.add_scaled(state.x, 1, move)), opt_state)
 
 

@@ -75,7 +75,7 @@ def schedule_free_adamw(
     OptimiserSettings(b1, b2, eps, weight_decay, learning_rate, warmup)
 
     def warmed(update_number: Array) -> Array:
-        return jnp.minimum(update_number / jnp.maximum(warmup, 1.0), 1)
+        return jnp.minimum(jnp.asarray(update_number, float) / jnp.maximum(jnp.asarray(warmup, float), 1.0), 1)
 
     direction = optax.chain(
         optax.scale_by_rms(b2, eps, eps_in_sqrt=False, bias_correction=True),
@@ -121,6 +121,7 @@ def _widened(tx: optax.GradientTransformation) -> optax.GradientTransformation:
 
     def update(grads: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
         params = nx.widen(trained_part(params, grads))
-        return tx.update(nx.cast_like(grads, params), state, params)
+        with nx.promoting():
+            return tx.update(nx.cast_like(grads, params), state, params)
 
     return optax.GradientTransformation(lambda params: tx.init(nx.widen(params)), update)  # type: ignore[arg-type]

@@ -55,6 +55,7 @@ def as_optax(method: Method) -> optax.GradientTransformationExtraArgs:
         return MethodState(with_dtypes(inner, None), None if _is_plain_mean(method) else method.average(inner))
 
     def init(params: PyTree) -> MethodState:
+        method.learner.check_start(unbox(params))
         return jax.tree.map(jnp.copy, unbox_groups(pack(method.init(params))))  # a buffer can be donated only once
 
     def update(grads: PyTree, state: MethodState, params: PyTree = None, **_: Any) -> tuple[PyTree, MethodState]:
@@ -93,6 +94,11 @@ def averaged_params(opt_state: optax.OptState, params: PyTree) -> PyTree:
             "opt_state holds no average: it must come from an optimiser built with o2bjax, and a checkpoint "
             "must be restored into the structure that its `init` returns"
         )
+    if _is_masked_later(opt_state):
+        raise ValueError(
+            "a masked transformation, such as optax.freeze, follows the o2bjax optimiser in a chain, so the average "
+            "has moved leaves that are frozen. Use optax.selective_transform(tx, freeze_mask=mask) instead."
+        )
     current = _by_name(unbox(params))
     averages: dict[str, Array] = {}
     for state in unbox(states):
@@ -112,6 +118,24 @@ def trained_part(params: PyTree, grads: PyTree) -> PyTree:
 
 def _is_method_state(node: Any) -> bool:
     return isinstance(node, MethodState)
+
+
+def _is_masked_later(node: Any) -> bool:
+    """Whether, in some chain, an average of all the chain's leaves is followed by a stateless mask on the updates."""
+
+    def holds(tree: Any, wanted: type) -> list[Any]:
+        nodes = jax.tree.leaves(tree, lambda each: isinstance(each, MethodState | optax.MaskedState))
+        return [each for each in nodes if isinstance(each, wanted)]
+
+    if _is_method_state(node) or jax.tree_util.all_leaves([node]):
+        return False
+    children = jax.tree.leaves(node, lambda each: each is not node)
+    if type(node) is tuple:  # The state of a chain is a plain tuple.
+        for place, child in enumerate(children):
+            masks = holds(children[place + 1 :], optax.MaskedState)
+            if holds(child, MethodState) and any(not jax.tree.leaves(mask) for mask in masks):
+                return True
+    return any(map(_is_masked_later, children))
 
 
 def _is_plain_mean(method: Method) -> bool:

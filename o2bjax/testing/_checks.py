@@ -16,7 +16,9 @@ from o2bjax._settings import PyTree, Settings, require_count
 from o2bjax.learners import Learner
 from o2bjax.testing._games import DISTANCES, SEQUENCES, Games, Matchup, Transcript, flat
 
-_SHORT = 8  # rounds in the checks that replay part of a game
+_SHORT = 8  # The checks that replay part of a game take this many rounds.
+_FAR = 1e6  # From a start this many times as far out, float32 swallows a learner's small steps.
+_TINY = 1e-10  # Gradients this much smaller fall below the constants that often guard a division.
 
 
 @dataclasses.dataclass
@@ -104,7 +106,8 @@ def _check_traced_settings(subject: _Subject) -> None:
 def _check_dtypes(subject: _Subject) -> None:
     def one_round(x0: PyTree) -> tuple[Any, Any]:
         learner, state = subject.learner, subject.learner.init(x0)
-        return state, learner.hint(learner.update(state, x0, jnp.ones(())), x0)
+        with nx.promoting():
+            return state, learner.hint(learner.update(state, x0, jnp.ones(())), x0)
 
     for x0 in subject.x0, jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), subject.x0):
         before, after = _layout(jax.eval_shape(one_round, x0))
@@ -130,6 +133,10 @@ def _check_jit_and_vmap(subject: _Subject) -> None:
     transcript = subject.transcript
     for matchup in list(SEQUENCES).index("biased"), -1:
         _, learner, x0, _ = subject.games.matchups[matchup]
+        try:
+            learner.check_start(x0)
+        except ValueError:
+            continue  # Varying the settings has made them disagree, and the check `start` covers the given ones.
         state, unravel = learner.init(jax.tree.map(jnp.asarray, x0)), ravel_pytree(x0)[1]
         for t in range(2):
             state = learner.update(state, unravel(transcript.grads[t, matchup]))
@@ -142,6 +149,7 @@ def _check_jit_and_vmap(subject: _Subject) -> None:
 
 
 def _check_start(subject: _Subject) -> None:
+    subject.learner.check_start(subject.x0)
     for matchup in 0, len(SEQUENCES):
         x0, first = subject.games.matchups[matchup].x0, np.asarray(subject.games.first)[matchup]
         wanted = np.asarray(flat(subject.learner.feasible_set.project(x0)))
@@ -212,6 +220,40 @@ def _check_regret(subject: _Subject) -> None:
     )
 
 
+def _require_explained(subject: _Subject) -> None:
+    """Fails where a run would have to report an infinite bound, because the learner's formula has been exceeded."""
+    outcomes = subject.transcript.outcomes
+    subject.require_always(
+        np.isfinite(outcomes.reported) | np.isposinf(outcomes.bound),
+        lambda t, i, u: (
+            f"the regret {outcomes.bounded[t, i, u]:.6g} exceeds the bound {outcomes.bound[t, i, u]:.6g} by more than "
+            "rounding can explain"
+        ),
+    )
+
+
+def _check_far_start(subject: _Subject) -> None:
+    _require_explained(dataclasses.replace(subject, x0=jax.tree.map(lambda leaf: leaf * _FAR, subject.x0)))
+
+
+def _check_tiny_gradients(subject: _Subject) -> None:
+    faint = dataclasses.replace(subject, gradient_norm=subject.gradient_norm * _TINY)
+    _check_finite(faint)
+    _require_explained(faint)
+
+
+def _check_failure(subject: _Subject) -> None:
+    if subject.learner.hides_non_finite:
+        return
+    for spoiled in np.nan, np.inf:
+        _, grads, weights, hints, _ = subject.transcript
+        game, _ = subject.games.replay(subject.games.opening, np.full_like(grads[:1], spoiled), weights[:1], hints[:1])
+        first_state = jax.tree.map(lambda leaf: leaf[0], game.state)
+        _require(
+            not nx.all_finite(first_state), f"hides_non_finite is False, but the state stays finite after {spoiled}"
+        )
+
+
 _CHECKS = {
     "pytree": _check_pytree,
     "pickling": _check_pickling,
@@ -226,6 +268,9 @@ _CHECKS = {
     "resuming": _check_resuming,
     "coordinatewise": _check_coordinatewise,
     "regret": _check_regret,
+    "far_start": _check_far_start,
+    "tiny_gradients": _check_tiny_gradients,
+    "failure": _check_failure,
 }
 
 
@@ -248,13 +293,16 @@ def check_learner(
     | `dtypes` | An update keeps the state's shapes and dtypes, also from a bfloat16 start. |
     | `donation` | `init` copies its argument and uses no array twice. |
     | `jit_and_vmap` | A compiled stack of learners with different settings plays as each does alone. |
-    | `start` | The first iterate is the start, or the nearest point of the domain. |
+    | `start` | The first iterate is the start or the nearest point of the domain, and nested domains agree. |
     | `zero_gradients` | They leave the iterate where it is. |
     | `finite` | No sequence, a constant one included, puts inf or NaN into the state. |
     | `domain` | Every iterate is in `feasible_set`. |
     | `resuming` | A saved and restored state goes on with the same bits. |
     | `coordinatewise` | If the learner claims that, it is true. |
     | `regret` | `bounded_regret ≤ regret_bound` after every round of random and adversarial sequences. |
+    | `far_start` | From a start where float32 swallows steps, the bound is off by no more than that explains. |
+    | `tiny_gradients` | The state stays finite and the bound holds when the gradients are 10⁻¹⁰ times as long. |
+    | `failure` | If the learner claims that it never hides a NaN or an infinite gradient, that is true. |
 
     Args:
         learner: The learner, with the settings to try.

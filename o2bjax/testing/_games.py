@@ -72,16 +72,18 @@ class GameState(NamedTuple):
     state: Any
     first: PyTree
     tally: PyTree
+    rounds: Array
 
 
 class Outcome(NamedTuple):
-    """One round's result. The last three have one entry a comparator."""
+    """One round's result. The last four have one entry a comparator: `bound` is the formula, and `reported` a run's."""
 
     x: Array
     outside: Array
     finite: Array
     bounded: Array
     bound: Array
+    reported: Array
     distance: Array
 
 
@@ -105,7 +107,7 @@ def _open(learner: Learner, x0: PyTree) -> tuple[GameState, Array]:
     state = learner.init(x0)
     first = learner.iterate(state)
     terms = jax.eval_shape(RegretTerms.of_round, learner, first, state, x0, 1.0)
-    return GameState(state, first, _tally.empty(terms)), flat(first)
+    return GameState(state, first, _tally.empty(terms), nx.zero_count()), flat(first)
 
 
 @_jit
@@ -118,17 +120,19 @@ def _round(learner: Learner, game: GameState, grad: Array, weight: Array, hint: 
     totals = _tally.totals(tally)
     losses = totals.losses
 
-    def against(reach: Array) -> tuple[Array, Array, Array]:
+    def against(reach: Array) -> tuple[Any, ...]:
         if not learner.has_regret_bound:
-            return jnp.zeros(()), jnp.zeros(()), jnp.zeros(())
+            return (jnp.zeros(()),) * 4
         u = domain.project(nx.add_scaled(first, -nx.divide(reach, jnp.linalg.norm(flat(losses.grad))), losses.grad))
-        regret = totals.read(learner, first, state, u)
-        return regret.bounded, regret.bound, jnp.linalg.norm(flat(u) - flat(first))
+        with nx.promoting():
+            stated = totals.as_stated(learner, first, state, u)
+            reported = totals.paid_for(stated, learner, first, game.rounds + 1)
+        return stated.bounded, stated.bound, reported.bound, jnp.linalg.norm(flat(u) - flat(first))
 
     x = learner.iterate(state)
     outside = jnp.abs(flat(domain.project(x)) - flat(x)).max()
     outcome = Outcome(flat(x), outside, nx.all_finite((state, x)), *jax.vmap(against)(jnp.array(DISTANCES)))
-    return GameState(state, first, tally), outcome
+    return GameState(state, first, tally, game.rounds + 1), outcome
 
 
 class Games:

@@ -27,6 +27,7 @@ def sweep(certificate, loss=LOGISTIC, method=METHOD, **options):
     return o2b.sweep(loss, np.full(4, 0.5, np.float32), (X, Y), method, certificate=certificate, **options)
 
 
+@pytest.mark.slow
 def test_independent_samples():
     runs = sweep([FromRegret(), LowerModel(), HighProbability(1.0, horizon=2000)])
     gaps, (regret, model, likely) = true_gaps(runs.history.values), runs.history.certificate
@@ -57,12 +58,13 @@ def test_high_probability_covers_where_the_regret_alone_does_not():
     [("shuffle", 1), *(pytest.param(*each, marks=pytest.mark.slow) for each in [("shuffle", 7), ("sequential", 6)])],
 )
 def test_the_lower_model_always_holds_for_passes_even_in_mid_epoch(sampling, batch_size):
-    runs = sweep(LowerModel(), sampling=sampling, batch_size=batch_size)
+    runs = sweep(LowerModel(), sampling=sampling, batch_size=batch_size, seeds=20)
     assert runs.certificate.holds == "always"
     assert np.all(runs.history.certificate.gap >= true_gaps(runs.history.values))
     assert runs.certificate.gap.max() < 0.02
 
 
+@pytest.mark.slow
 def test_strong_convexity_replaces_a_domain():
     loss = lambda x, example: LOGISTIC(x, example) + 0.05 * x @ x
     method = o2b.classic(o2b.learners.StronglyConvexOGD(0.1), o2b.weights.Polynomial(1))

@@ -74,7 +74,7 @@ def test_zero_total_weight_gives_a_finite_point(weights):
 def test_low_precision_stays_out_of_the_bookkeeping(dtype):
     method = o2b.schedule_free(OGD(lambda count: 1e-3 * 0.999**count), Uniform())
     state, (_, queries, averages) = drive(method, jnp.ones((), dtype), jnp.ones(5000, dtype))
-    assert state.step == state.average.total.value == 5000
+    assert state.step == 5000 == state.average.total.value
     assert queries.dtype == averages.dtype == dtype
     assert float(averages[-1]) == pytest.approx((0.999 ** np.arange(5000)).mean(), abs=2e-3)
 
@@ -88,3 +88,16 @@ def test_parameters_and_a_fresh_state_can_be_donated():
     method, x0 = o2b.schedule_free(OGD(0.5)), jnp.ones(3)
     step = jax.jit(lambda x, state: (x + 1, method.update(state, x)), donate_argnums=(0, 1))
     np.testing.assert_array_equal(step(x0, method.init(x0))[1].learner.x, 0.5)
+
+
+@pytest.mark.parametrize(("hint", "factor"), [(True, 1.0), (jnp.negative, -1.0)])
+def test_hints_reach_an_optimistic_learner_with_the_coming_weight(hint, factor):
+    method = o2b.classic(o2b.learners.OptimisticOGD(0.01), o2b.weights.Polynomial(1), hint=hint)
+    anchor, guess, played = 0.0, 0.0, []
+    for t in range(1, 21):
+        played.append(anchor - 0.01 * t * guess)
+        anchor, guess = anchor - 0.01 * t * (played[-1] - 1), factor * (played[-1] - 1)
+    result = o2b.minimize(lambda x, _: (x - 1) ** 2 / 2, 0.0, None, method, steps=20)
+    assert result.x == pytest.approx(np.average(played, weights=range(1, 21)), rel=1e-5)
+    with pytest.raises(ValueError, match="OGD ignores them"):
+        o2b.classic(o2b.learners.OGD(0.1), hint=hint)

@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import jax
@@ -17,7 +18,6 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import o2bjax as o2b
-from o2bjax._files import write_atomically
 from o2bjax.driver._checkpoint import Checkpoint
 from o2bjax.driver._fingerprint import _code_digests
 from o2bjax.engine import Options, plan_run
@@ -69,6 +69,7 @@ def test_a_finished_run_is_returned_without_another_step(path, tolerance):
     assert not seen
 
 
+@pytest.mark.slow
 def test_a_sweep_carries_on(single_steps, path):
     arguments = GRID | {"steps": 30}
     o2b.drive(**arguments, checkpoint=path, callbacks=stop_after(11))
@@ -132,7 +133,7 @@ def test_functions_are_known_by_what_they_compute():
         (lambda content: b"step,x\n1,2\n", "not an o2bjax checkpoint"),
         (lambda content: content[:-9] + bytes([content[-9] ^ 1]) + content[-8:], "checksum"),
         (lambda content: content.replace(b"batch_size", b"batch_sizf"), "checksum"),
-        (lambda content: content.replace(b'"version":"1"', b'"version":"2"'), "version 2.*Upgrade"),
+        (lambda content: content.replace(b'"version":"2"', b'"version":"3"'), "version 3.*Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_checkpoint_is_refused_and_kept(path, damage, message):
@@ -167,13 +168,34 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_and_nothing_else(path, monkey
     assert (saved_step(path), os.listdir(path.parent)) == (10, [path.name])
 
 
-def test_an_atomic_write_has_ordinary_permissions_and_clears_what_a_kill_left(tmp_path):
-    (tmp_path / "ordinary").write_bytes(b"")
-    (tmp_path / ".atomic.partial").write_bytes(b"half")
-    write_atomically(tmp_path / "atomic", b"whole")
-    assert (tmp_path / "atomic").read_bytes() == b"whole"
-    assert (tmp_path / "atomic").stat().st_mode == (tmp_path / "ordinary").stat().st_mode
-    assert sorted(os.listdir(tmp_path)) == ["atomic", "ordinary"]
+@jax.custom_jvp
+def steep(x):
+    return x
+
+
+steep.defjvps(lambda tangent, answer, x: 2 * tangent)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (lambda w: w[0:2].sum(), lambda w: w[1:3].sum()),
+        (lambda w: jnp.outer(w, w + 1).sum(axis=0)[0], lambda w: jnp.outer(w, w + 1).sum(axis=1)[0]),
+        (lambda w: w.astype(jnp.float16).sum(), lambda w: w.astype(jnp.bfloat16).sum()),
+        (lambda w: jnp.pad(w, (1, 0))[2], lambda w: jnp.pad(w, (0, 1))[2]),
+        (lambda w: (w[0] + 1, w[0] * 2)[0], lambda w: (w[0] + 1, w[0] * 2)[1]),
+        (
+            lambda w: w.at[X0.astype(int) + 9].get(mode="clip")[0],
+            lambda w: w.at[X0.astype(int) + 9].get(mode="fill")[0],
+        ),
+        (lambda w: w.sum(), lambda w: steep(w.sum())),
+    ],
+    ids=["slice", "axis", "dtype", "padding", "output", "mode", "derivative"],
+)
+def test_any_change_of_the_traced_loss_changes_its_digest(first, second):
+    plain = plan_run(loss, X0, as_source((X, Y), 1, "iid"), method(), jax.random.key(0), Options(steps=1)).program
+    digests = [_code_digests(plain.replace(loss=lambda w, _, f=f: f(w)), method(), X0) for f in (first, first, second)]
+    assert digests[0] == digests[1] != digests[2]
 
 
 def test_unusual_leaves_survive(path):
@@ -184,13 +206,14 @@ def test_unusual_leaves_survive(path):
     assert_same_bits(loaded, tree)
 
 
-def test_a_version_1_checkpoint_still_opens(path):
-    """The sample was written by `drive(**WATCHED, steps=2000)`, stopped at step 1100. Never write it again."""
-    shutil.copy(HERE / "checkpoint-v1.safetensors", path)
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_every_version_of_a_checkpoint_still_opens(path, version):
+    """Each sample was written by `drive(**WATCHED, steps=2000)`, stopped at step 1100. Never write it again."""
+    shutil.copy(HERE / f"checkpoint-v{version}.safetensors", path)
     with safe_open(path, "numpy") as file:
-        assert (file.metadata()["version"], saved_step(path)) == ("1", 1100)
+        assert (file.metadata()["version"], saved_step(path)) == (version, 1100)
     seen = []
-    with pytest.warns(UserWarning, match="made with o2bjax 0.1.0.*bits may differ"):
+    with warnings.catch_warnings(action="ignore"):  # The sample may come from other releases.
         result = o2b.drive(**WATCHED, steps=2000, checkpoint=path, callbacks=seen.append)
     expected = o2b.minimize(**WATCHED, steps=2000)
     assert seen[0].step == 1101

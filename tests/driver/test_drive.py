@@ -21,6 +21,7 @@ def test_the_result_is_that_of_minimize(arguments, steps):
     assert_same_bits(o2b.drive(**arguments, steps=steps), o2b.minimize(**arguments, steps=steps))
 
 
+@pytest.mark.slow
 def test_the_result_is_that_of_sweep():
     result = o2b.drive(**GRID, steps=20_000)
     assert_same_bits(result, o2b.sweep(**GRID, steps=20_000))
@@ -48,7 +49,11 @@ def test_it_goes_on_from_an_earlier_result():
     )
 
 
-@pytest.mark.parametrize(("whole", "arguments"), [(o2b.minimize, WATCHED), (o2b.sweep, GRID)], ids=["run", "sweep"])
+@pytest.mark.parametrize(
+    ("whole", "arguments"),
+    [(o2b.minimize, WATCHED), pytest.param(o2b.sweep, GRID, marks=pytest.mark.slow)],
+    ids=["run", "sweep"],
+)
 def test_chunks_compile_nothing_new(single_steps, path, compilations, whole, arguments):
     arguments = arguments | {"loss": lambda w, example: loss(w, example)}  # No other test has compiled this loss.
     whole(**arguments, steps=10)
@@ -105,6 +110,7 @@ def test_it_stops_at_the_first_check_with_a_true_gap_within_the_tolerance():
     assert objective(result.x) - best.fun <= result.certificate.gap
 
 
+@pytest.mark.slow
 def test_a_sweep_stops_when_every_run_is_within_the_tolerance():
     result = o2b.drive(**GRID, steps=10**8, tolerance=0.9)
     assert result.certificate.gap.max() <= 0.9
@@ -149,6 +155,7 @@ def test_a_failed_run_names_the_step_and_the_cause(path):
         o2b.drive(**PLAIN | {"x0": np.full(5, np.nan, np.float32)}, steps=10)
 
 
+@pytest.mark.slow
 def test_divergence_is_reported_for_each_seed_of_a_sweep():
     too_long = jax.tree.map(lambda number: np.inf if number == 0.01 else number, GRID["method"])
     with pytest.warns(RuntimeWarning, match=r"3 of 9 runs .* seed 4 of method\[1\], seed 9 of method\[1\], seed 2 "):

@@ -71,6 +71,7 @@ def test_other_numbers_compile_nothing(compilations):
     assert compilations == []
 
 
+@pytest.mark.slow
 def test_memory_is_flat_in_the_number_of_steps():
     def footprint(steps):
         program = jax.jit(lambda key: run(key=key, steps=steps, sampling="shuffle", record=objective).history)
@@ -126,7 +127,7 @@ def test_failures_are_reported():
     ("loss", "shape", "batch_size"),
     [
         (lambda x, example: x @ x + x.sum(), 45, 1),
-        (lambda x, example: x @ example[0] + 0 * example[1].astype(int), 45, 1),
+        (lambda x, example: x @ example[0] + (0 * example[1].astype(int)).astype(float), 45, 1),
         (lambda x, example: jnp.square(example[0] @ x - 1).sum(), (45, 3), 8),
         (lambda x, example: x @ example[0], 45, 128),
         (lambda x, example: x @ (example[0] - jnp.asarray(TABLE).mean(axis=0)), 45, 1),

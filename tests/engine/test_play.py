@@ -33,3 +33,11 @@ def test_the_length_must_be_known():
         o2b.play(jnp.multiply, 0.0, lambda memory, x: (memory, x), LEARNER)
     with pytest.raises(ValueError, match="only 3 rows"):
         o2b.play(jnp.multiply, 0.0, np.ones(3), LEARNER, rounds=4)
+
+
+def test_one_comparator_a_round_gives_the_dynamic_regret():
+    targets = np.random.default_rng(0).normal(size=(20, 2))
+    game = o2b.play(lambda x, z: jnp.sum((x - z) ** 2), np.zeros(2), targets, LEARNER, comparator=targets)
+    np.testing.assert_allclose(game.regret, np.cumsum(game.losses), rtol=1e-5)
+    np.testing.assert_allclose(game.linearised_regret, 2 * np.cumsum(game.losses), rtol=1e-5)
+    assert game.bound is None

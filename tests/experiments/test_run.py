@@ -55,6 +55,7 @@ def test_version_1_of_the_formats_still_holds(run):
     assert ",".join(curve()[0]).startswith("method,varied,horizon,seeds,diverged,gap,gap_low,gap_high,regret,bound,")
 
 
+@pytest.mark.slow
 def test_files_give_the_result_of_the_same_rows(run):
     features, above = diabetes()
     dump_svmlight_file(features, above.astype(int), "rows.svm", zero_based=False)

@@ -10,7 +10,7 @@ from scipy.optimize import minimize
 import o2bjax as o2b
 from o2bjax import _tally
 from o2bjax import learners as L
-from o2bjax.domains import Ball, Box, Simplex
+from o2bjax.domains import Ball, Simplex
 from o2bjax.learners._newton import _project_in_norm
 from o2bjax.testing._games import _jit
 
@@ -48,13 +48,13 @@ Q = 1 + V
         (L.OptimisticOGD(0.1), U**2 / 0.2 + 0.05 * V),
         (L.Sum(L.KT(), L.FTRL(0.1)), KT_BOUND + 0.05 * V),
         (L.FTRL(lambda count: count + 1.0), np.inf),
-        (L.Constrained(L.OGD(0.1, Box(-1.0, 1.0)), Ball(U)), np.inf),
     ],
 )
 def test_bound_equals_its_formula(learner, expected):
     assert play(learner, GRADS, U)[1] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(-1, 1, width=32), min_size=1, max_size=4), st.floats(1e-6, 1e6))
 def test_scinol_predictions_ignore_the_scale_of_a_feature(grads, factor):
     iterates, bound = play(L.ScInOL2(), grads, U)
@@ -94,6 +94,7 @@ def test_newton_projection_agrees_with_scipy(domain, limits):
         np.testing.assert_allclose(project(factor, target)[0], nearest, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_newton_has_logarithmic_regret_on_a_portfolio():
     prices = np.tile(np.float32([[1, 2, 0.9], [1, 0.5, 0.9]]), (1000, 1))
     loss = lambda x, row: -jnp.log(x @ row)

@@ -60,6 +60,7 @@ def test_a_constant_gradient_overflows_nothing():
     np.testing.assert_allclose(averages["KT"], [-0.6e12, 0.8e12], rtol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [2.0**-70, 2.0**70])
 def test_scale_free_learners_ignore_the_scale_of_the_gradients(straight, factor):
     _, iterates, _ = run(factor * NOISE)
@@ -86,6 +87,7 @@ def test_a_capped_bettor_comes_back():
     np.testing.assert_array_equal(capped, free)
 
 
+@pytest.mark.slow
 def test_cocob_backprop_agrees_with_optax(straight):
     optimiser = optax.contrib.cocob()
 
@@ -97,6 +99,7 @@ def test_cocob_backprop_agrees_with_optax(straight):
     np.testing.assert_allclose(straight[1]["COCOBBackprop"], x, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_vector_bettors_follow_their_float64_recursions(straight):
     total, wealth, squares = np.zeros(2), 1.0, 1.0
     for t, g in enumerate(NOISE.astype(float), start=1):

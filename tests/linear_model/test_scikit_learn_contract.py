@@ -27,6 +27,7 @@ def test_check_estimator(estimator):
     assert {result["check_name"]: result["exception"] for result in results if result["status"] == "failed"} == {}
 
 
+@pytest.mark.slow
 def test_grid_search_compiles_once(compilations):
     search = GridSearchCV(make_pipeline(StandardScaler(), O2BClassifier()), {"o2bclassifier__alpha": [1e-3, 0.1, 1]})
     assert search.set_params(refit=False).fit(X, y).best_score_ > 0.96

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from optax_adapter.training import ROWS, START, loss, reference, train
 
 import o2bjax as o2b
+from o2bjax._numerics import sum_all
 from o2bjax.domains import Ball, Box
 from o2bjax.learners import OGD, AdaGradNorm
 from o2bjax.weights import Polynomial, Suffix
@@ -78,7 +79,7 @@ def test_low_precision_neither_drifts_nor_leaks_into_the_state():
     """Each step is far below what bfloat16 or float16 resolves at 1."""
     start = {dtype: np.ones(2, jnp.dtype(dtype)) for dtype in ("bfloat16", "float16", "float32")}
     tx = optax.apply_if_finite(o2b.as_optax(o2b.classic(OGD(1e-4))), 1)  # which insists on the gradients' dtypes
-    params, state, average = train(tx, start, lambda params, _: optax.tree.sum(params), steps=5000)
+    params, state, average = train(tx, start, lambda params, _: sum_all(params), steps=5000)
     chex.assert_trees_all_equal_dtypes(params, average, start)
     assert optax.tree.get(state.inner_state.inner.learner, "step") == 5000
     for dtype in start:

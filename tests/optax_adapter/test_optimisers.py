@@ -9,6 +9,7 @@ import pytest
 from optax_adapter.training import START, reference, train
 
 import o2bjax as o2b
+from o2bjax._numerics import sum_all
 
 OPTIMISERS = {"adamw": functools.partial(o2b.schedule_free_adamw, 0.1), "prodigy": o2b.schedule_free_prodigy}
 each_optimiser = pytest.mark.parametrize("build", OPTIMISERS.values(), ids=OPTIMISERS)
@@ -70,7 +71,7 @@ def test_zero_gradients_leave_the_start(build):
 def test_bfloat16_parameters_keep_the_state_of_float32_ones(build):
     fading = np.float32((-1) ** np.arange(5000) / 2 ** (np.arange(5000) // 1000))  # exact in bfloat16
     start = {"narrow": np.ones(1, jnp.bfloat16), "wide": np.ones(1, np.float32)}
-    _, state, average = train(build(), start, lambda params, size: size * optax.tree.sum(params), fading)
+    _, state, average = train(build(), start, lambda params, size: size * sum_all(params), fading)
     pairs = [node for node in jax.tree.leaves(state, lambda node: isinstance(node, dict)) if isinstance(node, dict)]
     assert len(pairs) >= 4
     for pair in pairs:

@@ -1,9 +1,19 @@
 import chex
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from optax_adapter.training import ROWS, START, loss, reference, train
 
 import o2bjax as o2b
+
+
+@pytest.fixture(autouse=True)
+def mixed_dtypes():
+    """Optax's own wrappers mix counts, flags and floats."""
+    with jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def optimiser(rate=0.1, interpolation=0.9, domain=None):
@@ -51,3 +61,16 @@ def test_partition_with_two_averages_a_frozen_leaf_and_none_leaves_all_wrapped_a
 def test_a_later_transformation_moves_params_but_not_the_method():
     params, _, average = train(optax.chain(optimiser(1.0, 0.0), optax.scale(0.0)), np.float32(0), lambda x, _: x)
     assert (params, average) == (0, -5.5)
+
+
+def test_leaves_frozen_later_in_a_chain_are_refused_and_the_remedy_works():
+    params, mask, tx = {"w": jnp.ones(2), "b": jnp.ones(())}, {"w": False, "b": True}, o2b.schedule_free_adamw(0.1)
+    with pytest.raises(ValueError, match="selective_transform"):
+        o2b.averaged_params(optax.MultiSteps(optax.chain(tx, optax.freeze(mask)), 2).init(params), params)
+    for sound in optax.selective_transform(tx, freeze_mask=mask), optax.chain(optax.freeze(mask), tx):
+        state, trained, update = sound.init(params), params, jax.jit(sound.update)
+        for _ in range(3):
+            updates, state = update(trained, state, trained)
+            trained = optax.apply_updates(trained, updates)
+        average = o2b.averaged_params(state, trained)
+        assert average["b"] == 1 and np.all(average["w"] < 1)

@@ -53,14 +53,18 @@ def test_the_engine_still_offers_the_driver():
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_checkpoint_is_recognised_and_its_tensors_keep_their_names(frozen, name, tmp_path, monkeypatch):
-    """The run is cut short once the checkpoint has been accepted, so that its loop is never compiled."""
+    """The run is cut short once the checkpoint has been accepted, and without jit the cases share their compiling."""
 
     def cut_short(plan):
         raise InterruptedError(plan.progress)
 
     monkeypatch.setattr(Position, "first", cut_short)
     (tmp_path / "run").write_bytes(content := (frozen / "checkpoints" / name).read_bytes())
-    with pytest.warns(UserWarning, match="bits may differ"), pytest.raises(InterruptedError) as caught:
+    with (
+        pytest.warns(UserWarning, match="bits may differ"),
+        pytest.raises(InterruptedError) as caught,
+        jax.disable_jit(),
+    ):
         o2b.drive(**RUNS[name], steps=cases.LAST_STEP, checkpoint=tmp_path / "run")
     stored = {key: tensor for key, tensor in load(content).items() if key.startswith("progress")}
     now = {
@@ -122,6 +126,7 @@ def test_an_optax_state_carries_on(frozen, name):
     np.testing.assert_allclose(o2b.averaged_params(state, params), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_unfinished_results_folder_is_found_and_carries_on(frozen, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (stored,) = (frozen / "folder" / "results").iterdir()

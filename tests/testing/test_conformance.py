@@ -13,8 +13,8 @@ from o2bjax.testing._checks import _CHECKS
 
 
 def slow_unless_quick(names):
-    """Each learner takes seconds to compile, so the quick tests take one of each family."""
-    quick = "OGD", "FTRL", "FTRLProximal", "AdaGrad", "ExponentiatedGradient", "OptimisticFTRL", "KT", "DoG", "Clipped"
+    """Each learner takes seconds to compile, so the quick tests take only a few."""
+    quick = "OGD", "FTRL", "AdaGrad", "KT"
     return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in names]
 
 
@@ -44,6 +44,7 @@ def test_bound_survives_a_low_cap(name):
     check_learner(CATALOGUE[name].replace(max_wealth=3.0), rounds=100, **only("regret"))
 
 
+@pytest.mark.slow
 def test_bound_survives_a_low_cap_that_grows_or_limits_steps():
     clipped = L.Clipped(L.Constrained(L.FreeGrad(max_wealth=0.5), BOX), 1e-5)
     for learner in clipped, L.DoG(max_distance=1e-5):
@@ -139,6 +140,28 @@ class Faulty(Descent):
         return (1 - self.boast) * super().regret_bound(state, totals, x0, comparator)
 
 
+class Guarded(L.AdaGradNorm):
+    """Adds a constant to its root, and forgets it in its bound."""
+
+    def update(self, state, grad, weight=1.0):
+        root = state.root.add_in_quadrature(weight * jnp.linalg.norm(grad))
+        x = self.domain.project(state.x - 4 * weight * grad / (root.value + 1e-7))
+        return state._replace(step=state.step + 1, x=x, root=root)
+
+
+class Capped(Descent):
+    """Keeps its iterate finite by a cap that its bound does not know of."""
+
+    def update(self, state, grad, weight=1.0):
+        state = super().update(state, grad, weight)
+        return state._replace(x=jnp.clip(state.x, -1e5, 1e5))
+
+
+class Concealing(L.OGD):
+    def update(self, state, grad, weight=1.0):
+        return super().update(state, jnp.nan_to_num(grad, posinf=0.0), weight)
+
+
 @pytest.mark.parametrize(
     ("learner", "check"),
     [
@@ -154,6 +177,9 @@ class Faulty(Descent):
         (Faulty(domain=Box(-3.0, 3.0)), "domain"),
         (Faulty(coupling=0.1), "coordinatewise"),
         (Faulty(boast=0.02), "regret"),
+        (Capped(), "far_start"),
+        (Guarded(domain=BOX), "tiny_gradients"),
+        (Concealing(0.1), "failure"),
     ],
 )
 def test_a_broken_learner_is_caught(learner, check):

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from o2bjax._inputs import checked_arrays
+from o2bjax._numerics import promoting
 from o2bjax._settings import PyTree
 from o2bjax.driver._fingerprint import digest
 from o2bjax.driver.readers._window import Columns, WindowReader
@@ -55,7 +57,7 @@ class IteratorReader(WindowReader):
         for leaf, (shape, dtype) in zip(leaves, self.row_types, strict=True):
             if leaf.shape[1:] != shape:
                 raise ValueError(f"batch {number} of data has rows of shape {leaf.shape[1:]}, but the first of {shape}")
-            if leaf.dtype != dtype and jnp.result_type(jax.dtypes.canonicalize_dtype(leaf.dtype), dtype) != dtype:
+            if leaf.dtype != dtype and not _can_hold(dtype, leaf):
                 raise TypeError(f"batch {number} of data holds {leaf.dtype}, which the first's {dtype} cannot hold")
         self.taken += len(leaves[0])
         return leaves
@@ -90,6 +92,12 @@ class IteratorReader(WindowReader):
         return None
 
 
+def _can_hold(dtype: Any, leaf: np.ndarray) -> bool:
+    """Whether a later batch may be stored in the dtype of the first."""
+    with promoting():
+        return jnp.result_type(leaf.dtype, dtype) == dtype
+
+
 def _arrays(number: int, batch: PyTree) -> PyTree:
     """The batch as NumPy arrays, or None if it has no rows."""
     leaves = jax.tree.leaves(batch)
@@ -97,6 +105,6 @@ def _arrays(number: int, batch: PyTree) -> PyTree:
         return None
     try:
         count_rows(batch)
+        return jax.tree.map(np.asarray, checked_arrays("data", batch))
     except (TypeError, ValueError) as error:
         raise type(error)(f"in batch {number} of the iterator, {error}") from None
-    return jax.tree.map(np.asarray, batch)

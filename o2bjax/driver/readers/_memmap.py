@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.lib.array_utils import byte_bounds
 
+from o2bjax._inputs import host_array
 from o2bjax._settings import PyTree
 from o2bjax.driver._fingerprint import digest
 from o2bjax.driver.readers._window import WINDOW_BYTES, Columns, WindowReader
@@ -40,6 +41,15 @@ def _release(part: np.ndarray) -> None:
     mapping.madvise(mmap.MADV_DONTNEED, low, high + _MARGIN - low)
 
 
+def _scattered(column: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Copies a few rows that lie far apart, and gives the pages of each back before it reads the next."""
+    copies = []
+    for row in rows:
+        copies.append(np.array(host_array("data", column[row : row + 1])))
+        _release(column[row : row + 1])
+    return np.concatenate(copies)
+
+
 @jax.jit
 def _draw(order: Rows, key: Array, steps: Array) -> Array:
     return order.draw(key, steps).ravel()
@@ -53,7 +63,8 @@ class MemmapReader(WindowReader):
         if sampling != "sequential" and count > np.iinfo(np.int32).max:
             raise ValueError(f'sampling="{sampling}" draws from fewer than 2³¹ rows, not {count:,}; use "sequential"')
         data = jax.tree.map(np.asanyarray, data)
-        super().__init__(data, Rows(batch_size, None, count, sampling))
+        order = Rows(batch_size, None, count, sampling)
+        super().__init__(data, order, jax.tree.map(lambda column: _scattered(column, order.probe_rows()), data))
         self.columns: Columns = jax.tree.leaves(data)
         row_bytes = sum(max(abs(column.strides[0]), column[:1].nbytes) for column in self.columns)
         # The pages of at most this many rows are resident at once.
@@ -83,7 +94,7 @@ class MemmapReader(WindowReader):
         for group in np.split(places, np.flatnonzero(np.diff(rows[places] // self.span)) + 1):
             chosen = rows[group]
             for gathered, column in zip(batch, self.columns, strict=True):
-                gathered[group] = column[chosen]
+                gathered[group] = host_array("data", column[chosen])
                 _release(column[chosen[0] : chosen[-1] + 1])
         return batch
 

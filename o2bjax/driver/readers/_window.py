@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from o2bjax._inputs import host_array
 from o2bjax._numerics import aligned_zeros
 from o2bjax._settings import PyTree, static
 from o2bjax.driver.readers._base import Reader
@@ -31,10 +32,12 @@ class Window(Source):
     Attributes:
         rows: The rows in memory, which are taken in order.
         order: How many rows the user's data has and how they are sampled. It holds no arrays.
+        probes: The rows on which a certificate tests the loss, if the data can be read again.
     """
 
     rows: Rows
     order: Rows = static()
+    probes: PyTree = None
 
     @property
     def arrays(self) -> PyTree:
@@ -54,6 +57,9 @@ class Window(Source):
     def fetch(self, ticket: Array) -> PyTree:
         return self.rows.fetch(ticket)
 
+    def probe_batch(self) -> PyTree:
+        return self.probes
+
 
 class FilledWindow(NamedTuple):
     """A window, the host arrays behind it, and the first step for which it has no batch."""
@@ -66,7 +72,8 @@ class FilledWindow(NamedTuple):
 class WindowReader(Reader, abc.ABC):
     """Copies batches of any length into windows, one window ahead of the run."""
 
-    def __init__(self, batch: PyTree, order: Rows) -> None:
+    def __init__(self, batch: PyTree, order: Rows, probes: PyTree = None) -> None:
+        self._probes = jax.device_put(probes)
         leaves, self.structure = jax.tree.flatten(batch)
         self.order, self.batch_size = order, order.batch_size
         self.row_types = [(leaf.shape[1:], jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves]
@@ -113,7 +120,9 @@ class WindowReader(Reader, abc.ABC):
 
     def _window(self, columns: Columns) -> Window:
         arrays = jax.tree.unflatten(self.structure, jax.device_put(columns))
-        return Window(self.batch_size, Rows(self.batch_size, arrays, len(columns[0]), "sequential"), self.order)
+        return Window(
+            self.batch_size, Rows(self.batch_size, arrays, len(columns[0]), "sequential"), self.order, self._probes
+        )
 
     def _filled_windows(self, batches: Iterator[Columns], step: int) -> Iterator[FilledWindow]:
         size, capacity = self.batch_size, self.window_steps * self.batch_size
@@ -135,7 +144,7 @@ class WindowReader(Reader, abc.ABC):
                     place = row % capacity
                     count = min(length - used, capacity - place)
                     for column, leaf in zip(columns, batch, strict=True):
-                        column[place : place + count] = leaf[used : used + count]
+                        column[place : place + count] = host_array("data", leaf[used : used + count])
                     used, row = used + count, row + count
                     if row % capacity == 0:
                         yield from hand_over()

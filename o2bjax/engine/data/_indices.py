@@ -19,7 +19,7 @@ def _random_words(salt: Array, steps: Array, slots: Array) -> Array:
     steps = steps.astype(jnp.uint32)
     # One chain alone would be a permutation of the steps, and so would never repeat a word.
     first, second = (_scramble(_scramble(steps ^ salt[i]) + salt[i + 1]) for i in (0, 2))
-    return _scramble(_scramble(first + slots) ^ second)
+    return _scramble(_scramble(first + slots[None]) ^ second)
 
 
 def _top_word(a: Array, b: Array) -> Array:
@@ -31,12 +31,12 @@ def _top_word(a: Array, b: Array) -> Array:
 
 def independent_rows(key: Array, steps: Array, batch_size: int, rows: int) -> Array:
     """Uniform row numbers of shape `(len(steps), batch_size)`."""
-    salt, slots = jax.random.bits(key, (4,), jnp.uint32), 2 * jnp.arange(batch_size, dtype=jnp.uint32)
+    salt, slots = jax.random.bits(jax.random.clone(key), (4,), jnp.uint32), 2 * jnp.arange(batch_size, dtype=jnp.uint32)
     high, low = (_random_words(salt, steps[:, None], slots + half) for half in (0, 1))
     # The top word of a 64-bit fraction times `rows`. A 32-bit remainder would favour some rows of a large table.
     count = jnp.uint32(rows)
     middle = high * count
-    return (_top_word(high, count) + (middle + _top_word(low, count) < middle)).astype(jnp.int32)
+    return (_top_word(high, count) + (middle + _top_word(low, count) < middle).astype(jnp.uint32)).astype(jnp.int32)
 
 
 def first_position(steps: Array, batch_size: int, rows: int) -> tuple[Array, Array]:
@@ -45,7 +45,7 @@ def first_position(steps: Array, batch_size: int, rows: int) -> tuple[Array, Arr
     one = (steps // rows).astype(jnp.uint32), (steps % rows).astype(jnp.uint32)
 
     def add(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        wraps = a[1] + b[1] >= count
+        wraps = (a[1] + b[1] >= count).astype(jnp.uint32)
         return a[0] + b[0] + wraps, a[1] + b[1] - wraps * count
 
     total = one
@@ -58,7 +58,7 @@ def first_position(steps: Array, batch_size: int, rows: int) -> tuple[Array, Arr
 def positions(steps: Array, batch_size: int, rows: int) -> tuple[Array, Array]:
     """The epoch of each slot of each batch, and its place in that epoch. Batches run on across epochs."""
     epoch, place = first_position(steps, batch_size, rows)
-    places = place[..., None] + jnp.arange(batch_size, dtype=jnp.uint32)
+    places = place[..., None] + jax.lax.broadcasted_iota(jnp.uint32, (*place.shape, batch_size), place.ndim)
     return epoch[..., None] + places // rows, places % rows
 
 
@@ -70,7 +70,7 @@ def shuffled_rows(key: Array, epoch: Array, place: Array, rows: int) -> Array:
     """
     height = math.isqrt(rows - 1) + 1
     width = -(-rows // height)
-    salt = jax.random.bits(key, (2,), jnp.uint32)
+    salt = jax.random.bits(jax.random.clone(key), (2,), jnp.uint32)
     epoch_key = _scramble(_scramble(epoch ^ salt[0]) + salt[1])
 
     def double_round(number: Array, cell: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Where examples come from: rows of arrays, a sampling function, or nowhere."""
 
 import abc
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from o2bjax._inputs import checked_arrays
 from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Settings, require_count, static
 from o2bjax.engine.data import _indices
@@ -16,6 +18,8 @@ from o2bjax.engine.data._shards import Layout, ShardedBatch, ShardedData, as_sha
 
 Sampling: TypeAlias = Literal["iid", "shuffle", "sequential"]
 Regime: TypeAlias = Literal["exact", "iid", "epochs"]
+
+_PROBE_EXAMPLES = 128  # A certificate evaluates these a few hundred times, which must stay cheap.
 
 
 class Source(Settings, abc.ABC):
@@ -39,6 +43,10 @@ class Source(Settings, abc.ABC):
     def fetch(self, ticket: PyTree) -> PyTree:
         """The example for a ticket, or a stack of examples if `batch_size` is above 1."""
         return ticket
+
+    def probe_batch(self) -> PyTree:
+        """A stack of examples that depends on the data alone, on which a certificate tests the loss."""
+        raise NotImplementedError(f"{type(self).__name__} has no examples to test a loss on")
 
     def each(self, function: Callable[[PyTree, PyTree], Array], x: PyTree, batch: PyTree) -> Array:
         """`function(x, example)` for each example of a stack."""
@@ -82,6 +90,9 @@ class Sampler(Source):
 
         return jax.vmap(batch)(steps)
 
+    def probe_batch(self) -> PyTree:
+        return jax.vmap(self.sample)(jax.random.split(jax.random.key(0), _PROBE_EXAMPLES))
+
 
 class Rows(Source):
     """Examples from the first `count` rows of a pytree of arrays."""
@@ -122,6 +133,13 @@ class Rows(Source):
         if self.sampling == "sequential" and self.batch_size == self.count:
             return jax.tree.map(lambda leaf: leaf[: self.count], self.arrays)
         return self.take(ticket)
+
+    def probe_rows(self) -> np.ndarray:
+        """Evenly spaced row numbers."""
+        return np.linspace(0, self.count - 1, min(self.count, _PROBE_EXAMPLES)).astype(np.int64)
+
+    def probe_batch(self) -> PyTree:
+        return self.take(jnp.asarray(self.probe_rows(), jnp.int32))
 
     def take(self, rows: Array) -> PyTree:
         return jax.tree.map(lambda leaf: leaf.at[rows].get(mode="promise_in_bounds"), self.arrays)
@@ -195,7 +213,8 @@ def shard_rows(data: PyTree, devices: Sequence[Any] | None = None) -> ShardedDat
         >>> round(float(o2b.minimize(lambda x, row: (x - row) ** 2, 0.0, rows, method, **options).x), 1)
         2.0
     """
-    return deal(data, count_rows(data), jax.devices() if devices is None else devices)
+    count = count_rows(data)
+    return deal(checked_arrays("data", data), count, jax.devices() if devices is None else devices)
 
 
 def as_source(data: Any, batch_size: int, sampling: Sampling) -> Source:
@@ -205,6 +224,8 @@ def as_source(data: Any, batch_size: int, sampling: Sampling) -> Source:
     batch_size = require_count("batch_size", batch_size)
     require_sampling(sampling)
     if data is None:
+        if batch_size != 1 or sampling == "shuffle":
+            warnings.warn("batch_size and sampling have no effect with data=None", stacklevel=3)
         return NoData(1)
     if callable(data):
         if sampling != "iid":
@@ -212,7 +233,7 @@ def as_source(data: Any, batch_size: int, sampling: Sampling) -> Source:
         return Sampler(batch_size, data)
     if not isinstance(data, ShardedData):
         count = count_rows(data)
-        arrays = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jnp.asarray(np.asarray(leaf)), data)
+        arrays = jax.tree.map(jnp.asarray, checked_arrays("data", data))
         data = as_sharded(arrays, count)
         if data is None:
             return Rows(batch_size, arrays, count, sampling)

@@ -62,7 +62,7 @@ def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:
     @jax.custom_batching.custom_vmap
     def tuned(*arguments: PyTree) -> PyTree:
         plain = jax.jit(loop)
-        if not all(map(_fits_in_kernel, _equations(plain.trace(*arguments).jaxpr.jaxpr))):
+        if not all(map(_fits_in_kernel, equations(plain.trace(*arguments).jaxpr.jaxpr))):
             return plain(*arguments)
         return jax.lax.platform_dependent(*arguments, cpu=hinted, default=plain)
 
@@ -76,11 +76,12 @@ def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return tuned
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every equation of `jaxpr` and of the jaxprs inside it."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+            yield from equations(inner)
 
 
 def _fits_in_kernel(equation: Any) -> bool:

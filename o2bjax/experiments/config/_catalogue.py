@@ -21,6 +21,7 @@ _FAMILIES: dict[type, tuple[str, Any]] = {
     Monitor: ("certificate", certificates),
     conversions.Method: ("conversion", conversions),
 }
+_CAPS = ".max_wealth", ".max_distance"  # For these, a number too large for float32 simply means no cap.
 
 
 def catalogue(family: type) -> dict[str, Callable[..., Any]]:
@@ -68,6 +69,8 @@ def build(family: type, part: Any, variables: Variables, place: str, **built: An
     arguments = {
         key: _setting(value, hints[key], variables, f"{place}.{key}", shift) for key, value in settings.items()
     }
+    for key, value in arguments.items():
+        _require_float32(value, f"{place}.{key}")
     arguments |= built
     if missing := [key for key, p in parameters.items() if p.default is p.empty and key not in arguments]:
         raise ConfigError(f"{place}: {title} needs {' and '.join(missing)}")
@@ -82,6 +85,18 @@ def build_method(config: MethodConfig, variables: Variables, place: str) -> conv
     if config.weights is not None:
         parts["weights"] = build(weights.Weights, config.weights, variables, f"{place}.weights")
     return build(conversions.Method, config.conversion, variables, f"{place}.conversion", **parts)
+
+
+def _require_float32(value: Any, place: str) -> None:
+    """Refuses a number that the loop, which runs in float32, would take for infinity or for 0."""
+    if not isinstance(value, int | float | np.ndarray) or place.endswith(_CAPS):
+        return
+    smallest, largest = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+    for number in np.ravel(value).tolist():
+        if 0 < abs(number) < smallest or largest < abs(number) < np.inf:
+            raise ConfigError(
+                f"{place}: is beyond float32, whose numbers run from {smallest:.2g} to {largest:.2g} in size"
+            )
 
 
 def _mentioned(hint: Any) -> Iterator[Any]:

@@ -13,6 +13,8 @@ from o2bjax.experiments.config._spelling import suggestion
 VERSION = 1
 MAX_STEPS = 2**31 - 1
 MAX_SEEDS = 100_000
+MAX_BYTES = 1 << 20  # A longer file is data that was passed as a config by mistake.
+MAX_DEPTH = 20  # Building parts that are nested more deeply could exhaust Python's stack.
 
 
 class ConfigError(ValueError):
@@ -51,7 +53,7 @@ class ProblemConfig(_Section):
     data: str | None = None
     dataset: Annotated[Literal["diabetes", "spectrum"], _ANY_CASE] = "diabetes"
     loss: Part = {"name": "Hinge"}
-    l2: Annotated[float, Field(ge=0)] = 0.0
+    l2: Annotated[float, Field(ge=0, le=1e38)] = 0.0
     standardize: bool = False
     label: str | int | None = None
     header: bool | None = None
@@ -154,18 +156,30 @@ def load_config(
 
 
 def _read(path: Path) -> dict[str, Any]:
+    too_deep = ConfigError(f"{path} nests its tables and lists more than {MAX_DEPTH} deep")
+    if path.stat().st_size > MAX_BYTES:
+        raise ConfigError(f"{path} is longer than a config may be, {MAX_BYTES:,} bytes. A data file goes after --data.")
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except RecursionError:
+        raise too_deep from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         hint = "" if path.suffix.lower() == ".toml" else " A data file goes after --data."
         raise ConfigError(f"{path} is not a TOML config: {error}.{hint}") from None
+    if _nests_deeper(table, MAX_DEPTH):
+        raise too_deep
     if not table:
         raise ConfigError(f"{path} holds no settings")
     if isinstance(version := table.get("version"), int) and version != VERSION:
         raise ConfigError(f"{path} has version {version}, and this o2bjax reads version {VERSION}")
     return table
+
+
+def _nests_deeper(value: Any, depth: int) -> bool:
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(depth == 0 or _nests_deeper(each, depth - 1) for each in inside)
 
 
 def _complaint(error: Any) -> str:

@@ -17,6 +17,8 @@ Variables: TypeAlias = Mapping[str, Callable[[], float]]
 
 ROUND = "t"
 _MAX_LENGTH = 200
+_CHECKED_ROUNDS = 1000  # Checking a schedule at every round of a long run would take as long as the run.
+_ROUNDING = 1e-12  # A schedule that ends at 0 may miss it by this share of its first value.
 _OPERATORS = {
     ast.Add: "add",
     ast.Sub: "subtract",
@@ -64,9 +66,19 @@ def evaluate(text: str, variables: Variables, shift: int = 1) -> float | Schedul
         known = ", ".join(f"{name} = {values[name]:g}" for name in sorted(mentioned))
         raise ValueError(f"{text!r} comes to {first}" + (f" with {known}" if known else ""))
     del values[ROUND]
-    if ROUND in mentioned and first < 0:
-        raise ValueError(f"{text!r} is negative at t = 1")
-    return Schedule(text, values, shift) if ROUND in mentioned else first
+    if ROUND not in mentioned:
+        return first
+    _require_usable(text, values, variables["T"]() if "T" in variables else 1)
+    return Schedule(text, values, shift)
+
+
+def _require_usable(text: str, values: dict[str, float], horizon: float) -> None:
+    """Refuses a schedule that turns negative or stops being a number. One that does so only briefly fails its run."""
+    rounds = np.unique(np.rint([np.geomspace(1, horizon, _CHECKED_ROUNDS), np.linspace(1, horizon, _CHECKED_ROUNDS)]))
+    with np.errstate(all="ignore"):
+        sizes = _walk(_parse(text), {**values, ROUND: rounds}.__getitem__, np)
+    for first in np.flatnonzero(~np.isfinite(sizes) | (sizes < -_ROUNDING * abs(sizes[0])))[:1]:
+        raise ValueError(f"{text!r} is {'negative' if sizes[first] < 0 else sizes[first]} at t = {rounds[first]:,.0f}")
 
 
 def _parse(text: str) -> ast.expr:

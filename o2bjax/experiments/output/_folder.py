@@ -4,9 +4,11 @@ import contextlib
 import glob
 import hashlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import jax
 
 from o2bjax._files import write_atomically
@@ -18,6 +20,7 @@ VERSION = 1
 OUTPUTS = "summary.json", "curve.csv", "convergence.png", "wealth.csv", "wealth.png"
 
 _SOFTWARE = "library versions or device"  # This part of an identity may change while a run goes on.
+_LOCK = ".o2bjax.lock"
 _ELSEWHERE = "Nothing there was changed. Choose another --out, or delete the folder to start over."
 
 
@@ -49,6 +52,27 @@ def default_path(name: str, identity: dict[str, str]) -> Path:
     return Path("results", f"{name}-{checksum(identity | {_SOFTWARE: ''})[:8]}")
 
 
+@contextlib.contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Keeps every other job out of the folder at `path`. A folder that was made for nothing is removed again."""
+    if path.exists() and not path.is_dir():
+        raise ValueError(f"{path} is a file, and --out takes a folder")
+    made = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(path / _LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(f"another job is writing to {path}. Wait for it, or choose another --out.") from None
+    with lock:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                (path / _LOCK).unlink()
+                for folder in made:
+                    folder.rmdir()
+
+
 class Folder:
     """Keeps the finished trials in `progress.json`. The driver keeps the unfinished one in a checkpoint beside it.
 
@@ -65,8 +89,6 @@ class Folder:
         self.answers: dict[str, list[float] | None] = {}
         self.references: dict[str, Reference] = {}
         self._ledger = path / "progress.json"
-        if path.exists() and not path.is_dir():
-            raise ValueError(f"{path} is a file, and --out takes a folder")
         if self._ledger.exists():
             self._load()
         elif found := [name for name in OUTPUTS if (path / name).exists()]:
@@ -100,7 +122,6 @@ class Folder:
         self.save()
 
     def save(self) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
         ledger = {
             "version": VERSION,
             "identity": self.identity,

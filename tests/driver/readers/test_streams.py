@@ -179,6 +179,7 @@ def test_a_faulty_batch_is_named(pieces, message):
         drive(iter(pieces))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sampling", "batch_size"), [("sequential", 1), ("iid", 4)])
 def test_a_memory_map_gives_the_result_of_minimize(mapped, path, sampling, batch_size):
     options = {"sampling": sampling, "batch_size": batch_size, "key": jax.random.key(1)}

@@ -138,3 +138,22 @@ def test_a_bad_config_gets_a_short_message_and_writes_nothing(run, config, messa
     status, _, errors = run(config=config)
     assert status == 1 and message in errors and len(errors) < 300
     assert not Path("results").exists()
+
+
+@pytest.mark.parametrize(
+    ("learner", "message"),
+    [
+        ('{ name = "OGD", step_size = "0.01*(50-t)" }', "is negative at t = 51"),
+        ('{ name = "OGD", step_size = "1/(50-t)" }', "is inf at t = 50"),
+        ('{ name = "OGD", step_size = 1e-60 }', "step_size: is beyond float32"),
+        ('{ name = "AdaGradNorm", domain = { name = "Ball", radius = 1e300 } }', "radius: is beyond float32"),
+        ('{ name = "Clipped", learner = ' * 400 + '"FreeGrad"' + " }" * 400, "more than 20 deep"),
+        ('{ name = "Clipped", learner = ' * 30 + '"FreeGrad"' + " }" * 30, "more than 20 deep"),
+        ('"KT"\n' + "#" * (1 << 20), "longer than a config may be"),
+    ],
+    ids=["negative", "infinite", "tiny", "huge", "400 deep", "30 deep", "long"],
+)
+def test_an_extreme_config_gets_a_short_message_and_leaves_nothing(run, learner, message):
+    status, _, errors = run(config=f"[[methods]]\nlearner = {learner}\n")
+    assert status == 1 and message in errors and len(errors) < 300
+    assert [path.name for path in Path().iterdir()] == ["my.toml"]

@@ -11,7 +11,7 @@ import pytest
 import tqdm
 
 from o2bjax.cli import main
-from o2bjax.experiments.output import Folder
+from o2bjax.experiments.output import Folder, claimed
 
 LONG = "--steps", "500000", "--seeds", "4"
 LAST_CHECKPOINT = Path("out/checkpoint-7.safetensors")
@@ -90,3 +90,10 @@ def test_version_1_of_the_progress_file_loads_and_an_edited_one_does_not(tmp_pat
     (tmp_path / "progress.json").write_text(text.replace('"horizon": 1000', '"horizon": 1001'))
     with pytest.raises(ValueError, match="checksum"):
         Folder(tmp_path, identity)
+
+
+def test_a_folder_takes_one_job_at_a_time(run):
+    with claimed(Path("deep/out")):
+        status, _, errors = run("--out", "deep/out")
+        assert status == 1 and "another job is writing to deep/out" in errors
+    assert os.listdir() == []

@@ -1,0 +1,114 @@
+"""Tests a loss against its own tangents, and measures how much its value is blurred by rounding.
+
+A convex loss lies above every tangent. A point below one proves that the loss is not convex or that its gradient
+is wrong. Finding none proves nothing, but a wrong gradient seldom hides from moves of every length.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from o2bjax import _numerics as nx
+from o2bjax._settings import PyTree, Scalar
+from o2bjax.certificates._monitor import Objective, Snapshot
+from o2bjax.certificates._rounding import ROUNDINGS
+from o2bjax.domains import Domain
+
+CLEAR_MARGIN = 8
+"""Evidence refutes a premise only if it is this many times what rounding could explain."""
+
+_RANDOM_DIRECTIONS = 3
+_LENGTHS = 0.125 ** np.arange(10)  # These are shares of the domain's diameter.
+_UNBOUNDED_REACH = 1000  # On an unbounded domain, the longest move is this many times 1 + |x|.
+_PATTERN_LENGTH = 4099  # A direction repeats after this many entries, which keeps the program's constants small.
+
+
+class Findings(NamedTuple):
+    """What the probes found.
+
+    Attributes:
+        refuted: Whether some point lies clearly below a tangent.
+        blur: How much the loss changes, beyond its tangent, when the answer or the query moves by a few roundings.
+    """
+
+    refuted: Array
+    blur: Array
+
+
+def probe(run: Snapshot, domain: Domain, strong_convexity: Scalar) -> Findings:
+    """Tests the tangents at the start, at the coming query and at the answer, where a run is apt to sit on a kink."""
+    points = (
+        nx.cast_like(run.method.query(run.state), run.origin),
+        nx.cast_like(run.method.average(run.state), run.origin),
+    )
+    arguments = jax.lax.stop_gradient((run.origin, *points, domain, strong_convexity))
+    return jax.lax.stop_gradient(_probe(run.objective, *arguments))
+
+
+def landmark(run: Snapshot) -> Array:
+    """The loss at a point that depends on the start alone. If that changes during a run, so has the objective."""
+    point = run.method.feasible_set.project(nx.add_scaled(run.origin, 1, _direction(run.origin, jnp.zeros((), int))))
+    return jax.lax.stop_gradient(nx.norm(run.objective.probe_losses(point)))
+
+
+def _direction(like: PyTree, number: Array) -> PyTree:
+    """One of a few fixed directions with normal entries."""
+    generator = np.random.default_rng(0)
+
+    def entries(leaf: Array) -> Array:
+        patterns = generator.normal(size=(_RANDOM_DIRECTIONS, min(leaf.size, _PATTERN_LENGTH)))
+        return jnp.resize(jnp.asarray(patterns, leaf.dtype)[number % _RANDOM_DIRECTIONS], leaf.shape)
+
+    return jax.tree.map(entries, like)
+
+
+@jax.jit
+def _probe(objective: Objective, origin: PyTree, query: PyTree, answer: PyTree, domain: Domain, mu: Scalar) -> Findings:
+    eps, travelled = objective.resolution(origin), nx.subtract(answer, origin)
+    # Each move is a direction's number and a signed length. The last number stands for the way that the run has
+    # come, and a length of 0 for a jiggle of each coordinate by a few roundings.
+    lengths = np.concatenate([[0], _LENGTHS, -_LENGTHS]).astype(nx.wide_dtype(origin))
+    moves = tuple(grid.ravel() for grid in np.meshgrid(np.arange(_RANDOM_DIRECTIONS + 1), lengths))
+
+    def mean_and_size(x: PyTree) -> tuple[Array, Array]:
+        losses = objective.probe_losses(x)
+        return losses.mean(), jnp.abs(losses).mean()
+
+    def around(x: PyTree) -> tuple[Array, Array, Array]:
+        (value, size), grad = jax.value_and_grad(mean_and_size, has_aux=True)(x)
+        reach = domain.diameter(x) if domain.bounded else _UNBOUNDED_REACH * (1 + nx.norm(x))
+
+        def dip(move: tuple[Array, Array]) -> tuple[Array, Array]:
+            """How far the loss is below the tangent after a move, and the size of the terms in that difference."""
+            number, length = move
+            random = _direction(x, number)
+            direction = nx.select(number == _RANDOM_DIRECTIONS, travelled, random)
+            moved = domain.project(nx.add_scaled(x, nx.divide(length * reach, nx.norm(direction)), direction))
+            jiggled = nx.add_scaled(x, ROUNDINGS * eps, jax.tree.map(lambda a, b: a * jnp.sign(b), x, random))
+            z = nx.select(
+                length == 0,
+                nx.select(number == _RANDOM_DIRECTIONS, nx.add_scaled(x, -1, nx.subtract(jiggled, x)), jiggled),
+                moved,
+            )
+            there, size_there = mean_and_size(z)
+            offset = nx.subtract(z, x)
+            bend = mu * nx.dot(offset, offset) / 2
+            terms = (
+                size + size_there + bend + nx.dot(nx.absolute(grad), nx.add_scaled(nx.absolute(x), 1, nx.absolute(z)))
+            )
+            return value + nx.dot(grad, offset) + bend - there, terms
+
+        dips, terms = jax.lax.map(dip, moves)
+        # A loss may be undefined just outside its domain, where a jiggle can land.
+        blur = jnp.max(jnp.abs(dips), where=(moves[1] == 0) & jnp.isfinite(dips), initial=0)
+        unexplained = dips - CLEAR_MARGIN * (ROUNDINGS * eps * terms + blur)
+        return jnp.max(unexplained, where=jnp.isfinite(unexplained), initial=0), blur, size
+
+    unexplained, blurs, sizes = jax.lax.map(around, jax.tree.map(lambda *each: jnp.stack(each), origin, query, answer))
+    # A loss that has fallen to almost 0 may still be a difference of numbers as large as it was at the start.
+    return Findings(
+        unexplained.max() > CLEAR_MARGIN * eps * sizes[0] + jnp.finfo(sizes.dtype).tiny / eps, blurs[1:].max()
+    )

@@ -1,0 +1,51 @@
+"""A weighted sum of tangents, which lies below a convex objective."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from o2bjax import _numerics as nx
+from o2bjax._settings import PyTree, Scalar
+from o2bjax.certificates._monitor import Tangent
+from o2bjax.certificates._rounding import Sizes
+from o2bjax.domains import Domain
+
+
+class TangentSum(NamedTuple):
+    """The function `value + ⟨grad, u − x0⟩ + weight × μ |u − x0|²/2` of u, for the strong convexity μ, if any.
+
+    Attributes:
+        lowest_seen: With exact gradients, the least value of the objective at a query inside the domain.
+    """
+
+    weight: Array
+    value: Array
+    grad: PyTree
+    sizes: Sizes
+    lowest_seen: Any = None
+
+    @classmethod
+    def of_one(cls, tangent: Tangent, point: PyTree, x0: PyTree, mu: Scalar | None) -> "TangentSum":
+        """Moves a tangent at `point`, with its curvature, to `x0`, where tangents can be added."""
+        offset, grad = nx.subtract(nx.cast_like(point, x0), x0), nx.cast_like(tangent.grad, x0)
+        value, grad_size = tangent.value - nx.dot(grad, offset), nx.absolute(grad)
+        if mu is not None:
+            curvature = mu * tangent.weight
+            value, grad = value + curvature * nx.dot(offset, offset) / 2, nx.add_scaled(grad, -curvature, offset)
+            grad_size = nx.add_scaled(grad_size, curvature, nx.absolute(offset))
+        return cls(tangent.weight, value, grad, Sizes.of_round(grad_size, point, x0, jnp.abs(tangent.value)))
+
+    def plus(self, other: "TangentSum") -> "TangentSum":
+        return TangentSum(*nx.add_scaled(self[:4], 1, other[:4]), self.lowest_seen)  # type: ignore[call-arg]
+
+    def lowest_point(self, x0: PyTree, domain: Domain, mu: Scalar | None) -> PyTree:
+        downhill = nx.scale(-1 / self.weight, self.grad)
+        return domain.extreme_point(downhill) if mu is None else domain.project(nx.add_scaled(x0, 1 / mu, downhill))
+
+    def mean_at(self, u: PyTree, x0: PyTree, mu: Scalar | None) -> tuple[Array, Array]:
+        """The function over its weight at u, and the size of the terms that make it up."""
+        offset = nx.subtract(nx.cast_like(u, x0), x0)
+        bend = 0.0 if mu is None else mu * nx.dot(offset, offset) / 2
+        size = (jnp.abs(self.value) + self.sizes.against(u, x0, self.grad)) / self.weight
+        return (self.value + nx.dot(self.grad, offset)) / self.weight + bend, size + bend

@@ -1,0 +1,58 @@
+"""What the loop checks for every certificate, a user's own too."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from o2bjax import _tally
+from o2bjax._settings import PyTree
+from o2bjax.certificates._certificate import Certificate, Fault
+from o2bjax.certificates._monitor import Snapshot
+from o2bjax.certificates._probes import landmark
+from o2bjax.conversions import Method
+
+_LANDMARK_ROUNDING = 1e-4  # Another device or release may compute the same loss this differently.
+
+
+def refuse_hidden_penalty(method: Method) -> None:
+    if method.learner.has_penalty:
+        raise ValueError(
+            "a certificate speaks of the loss alone, and this learner minimises the loss plus a penalty of its own. "
+            "Put the penalty in the loss instead."
+        )
+
+
+def first_landmark(run: Snapshot) -> Array | None:
+    """What `vetted` will compare with, after refusing a loss that is too coarse to certify."""
+    if run.objective.resolution(run.method.query(run.state)) > jnp.finfo(jnp.float32).eps:
+        raise ValueError(
+            "a certificate needs float32 arithmetic or better, but x0 is narrower, or the loss rounds it to a narrower "
+            "type or asks for products of less than the highest precision"
+        )
+    # Independent samples may come from fresh data after a resume.
+    return None if run.objective.regime == "iid" else landmark(run)
+
+
+def vetted(report: Any, run: Snapshot, tally: PyTree, ok: Array, earlier_landmark: Array | None) -> Any:
+    """A monitor's report, in which a certificate claims nothing if the run has shown one of its premises false."""
+
+    def vet(certificate: Certificate) -> Certificate:
+        is_bound = certificate.holds != "in expectation"
+        has_no_fault = True if certificate.fault is None else certificate.fault == 0
+        certificate = (
+            certificate.unless(has_no_fault & ~jnp.isfinite(certificate.gap), Fault.NOT_FINITE)
+            .unless(is_bound & (certificate.gap < 0), Fault.NOT_CONVEX)
+            .unless(has_no_fault & (run.step == 0), Fault.NO_STEPS)
+        )
+        if earlier_landmark is not None:
+            change = jnp.abs(landmark(run) - earlier_landmark)
+            certificate = certificate.unless(change > _LANDMARK_ROUNDING * earlier_landmark, Fault.OBJECTIVE_CHANGED)
+        return certificate.unless(~_tally.is_in_range(tally), Fault.OVERFLOW).unless(~ok, Fault.NOT_FINITE)
+
+    return jax.tree.map(lambda node: vet(node) if is_certificate(node) else node, report, is_leaf=is_certificate)
+
+
+def is_certificate(node: Any) -> bool:
+    return isinstance(node, Certificate)
