@@ -6,6 +6,7 @@ theme:
 
 nav:
   - Home: index.md
+  - Solving and certifying: solving.md
   - Concepts and guarantees: guarantees.md
   - Choosing a method: choosing-a-method.md
   - Running a method: running.md

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 COMMANDS = [
+    "solve",
     "loop",
     "learners",
     "seeds",

@@ -41,6 +41,7 @@ LEARNERS = {
     "MagnitudeDirection": L.MagnitudeDirection(),
     "Constrained KT on a ball": L.Constrained(L.KT(), BALL),
     "Clipped FreeGrad": L.Clipped(L.FreeGrad()),
+    "FullMatrixAdaGrad, rank 4 (second order)": L.FullMatrixAdaGrad(rank=4),
     "OnlineNewtonStep (second order)": L.OnlineNewtonStep(1.0),
 }
 

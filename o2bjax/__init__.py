@@ -1,10 +1,11 @@
 """Stochastic optimisation by online-to-batch conversion."""
 
-from o2bjax import certificates, domains, learners, losses, weights
+from o2bjax import certificates, domains, learners, losses, penalties, weights
 from o2bjax.conversions import Method, accelerated, anytime, classic, linear_decay, non_convex, schedule_free
 from o2bjax.driver import CheckpointError, drive
 from o2bjax.engine import PlayResult, Result, SweepResult, minimize, play, shard_rows, sweep
 from o2bjax.optax_adapter import as_optax, averaged_params, from_optax, schedule_free_adamw, schedule_free_prodigy
+from o2bjax.solver import Proof, Solution, certify, solve
 
 __version__ = "0.2.0"
 
@@ -12,13 +13,16 @@ __all__ = [
     "CheckpointError",
     "Method",
     "PlayResult",
+    "Proof",
     "Result",
+    "Solution",
     "SweepResult",
     "accelerated",
     "anytime",
     "as_optax",
     "averaged_params",
     "certificates",
+    "certify",
     "classic",
     "domains",
     "drive",
@@ -28,11 +32,13 @@ __all__ = [
     "losses",
     "minimize",
     "non_convex",
+    "penalties",
     "play",
     "schedule_free",
     "schedule_free_adamw",
     "schedule_free_prodigy",
     "shard_rows",
+    "solve",
     "sweep",
     "weights",
 ]

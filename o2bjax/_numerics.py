@@ -4,12 +4,14 @@ import contextlib
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from o2bjax._settings import PyTree
@@ -73,6 +75,12 @@ def match_prefix(prefix: PyTree, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda value, subtree: jax.tree.map(lambda _: value, subtree), prefix, tree)
 
 
+def paired(prefix: PyTree, tree: PyTree, is_leaf: Callable[[Any], bool]) -> list[tuple[Any, PyTree]]:
+    """Each leaf of `prefix`, with the subtree of `tree` that it stands for."""
+    structure: Any = jax.tree.structure(prefix, is_leaf)
+    return list(zip(jax.tree.leaves(prefix, is_leaf), structure.flatten_up_to(tree), strict=True))
+
+
 def broadcast_like(setting: PyTree, x: PyTree) -> PyTree:
     """Broadcasts a number, or a pytree of numbers and arrays, to the shapes and dtypes of `x`."""
     if isinstance(setting, list | tuple) and isinstance(x, jax.Array):
@@ -125,6 +133,17 @@ def dot(tree: PyTree, other: PyTree) -> Array:
     # Not a matrix product, which accelerators would run in reduced precision.
     with promoting():
         return sum_all(jax.tree.map(jnp.multiply, widen(tree), widen(other)))
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """A matrix product that accelerators do not run in reduced precision."""
+    return jnp.matmul(a, b, precision="highest")
+
+
+def flat(tree: PyTree) -> Array:
+    """All the entries of `tree` in one vector."""
+    with promoting():
+        return ravel_pytree(widen(tree))[0]
 
 
 def divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:

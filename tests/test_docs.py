@@ -9,6 +9,7 @@ import sys
 import types
 from pathlib import Path
 
+import jax
 import matplotlib
 import matplotlib.pyplot as plt
 import pytest
@@ -19,7 +20,18 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 QUICK_PAGES = "README", "extending"  # The other pages make runs of a realistic length.
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-MODULES = ["certificates", "datasets", "domains", "learners", "linear_model", "losses", "models", "testing", "weights"]
+MODULES = [
+    "certificates",
+    "datasets",
+    "domains",
+    "learners",
+    "linear_model",
+    "losses",
+    "models",
+    "penalties",
+    "testing",
+    "weights",
+]
 FENCE = re.compile(r"^```(?P<language>\w*)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -77,7 +89,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
         for code in examples(page):
             if "import nnx" in code and not can_import("flax.nnx"):
                 continue  # It imports private names of JAX, so it can be unusable for a while after a JAX release.
-            exec(compile(code, page, "exec"), vars(script))
+            with jax.numpy_rank_promotion("allow"):  # The examples broadcast, as users' own code does.
+                exec(compile(code, page, "exec"), vars(script))
     finally:
         plt.close("all")
 

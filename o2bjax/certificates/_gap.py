@@ -19,6 +19,7 @@ from o2bjax.domains import Domain
 from o2bjax.weights import Suffix, Uniform
 
 _BLURS = 2  # A gap is a difference of two values of the loss, and each may be blurred.
+_CORRECTED_SIZE = 3  # A gradient under variance reduction is made of three, and may be this many times as long.
 _NORM_ROUNDING = 1e-5  # A gradient may exceed a true bound on its norm by this share, which the gap then pays for.
 
 
@@ -35,6 +36,22 @@ def _concluded(run: Snapshot, excess: Array, allowance: Array, weight: Array, re
     else:
         certificate = Certificate(jnp.maximum(excess, 0) + allowance, "always")
     return certificate.unless(weight == 0, Fault.NO_STEPS).unless(refuted, Fault.NOT_CONVEX)
+
+
+def _penalty_at(run: Snapshot, x: PyTree) -> Scalar:
+    return 0.0 if run.objective.penalty is None else run.objective.penalty.value(x)
+
+
+def _price_of_zeros(run: Snapshot, gradient_bound: Scalar | None) -> Array:
+    """A bound on how much worse the answer is than the average, of which the conversion theorem speaks."""
+    answer, average = run.answer, run.method.average(run.state)
+    after, before = _penalty_at(run, answer), _penalty_at(run, average)
+    if run.objective.finite:
+        after, before = after + run.objective.value(answer), before + run.objective.value(average)
+    else:
+        assert gradient_bound is not None
+        after += (1 + _NORM_ROUNDING) * gradient_bound * nx.norm(nx.subtract(answer, average))
+    return after - before + ROUNDINGS * run.objective.resolution(run.origin) * (jnp.abs(after) + jnp.abs(before))
 
 
 def _refuse_unbounded(monitor: Monitor, domain: Domain, remedy: str) -> None:
@@ -68,24 +85,30 @@ class FromRegret(Monitor):
     """The regret against the best point of the domain, divided by `Σα`.
 
     It holds always with exact gradients, and in expectation with i.i.d. samples. It needs no pass over the data,
-    unless every step makes one.
+    unless every step makes one or the penalty is a sparse one.
 
     Attributes:
         domain: The set whose minimum the answer is compared with; by default the learner's.
     """
 
     domain: Domain | None = None
+    covers_penalty = True
 
     def check(self, method: Method, objective: Objective) -> None:
         _refuse_epochs(self, objective)
         _refuse_unbounded(self, self.domain or method.feasible_set, "Give it or the learner a domain.")
+        if objective.penalty is not None and objective.penalty.makes_zeros and not objective.finite:
+            raise ValueError(
+                "under a sparse penalty FromRegret measures the cost of the answer's zeros by a full pass, so data "
+                "must be arrays in memory. HighProbability bounds that cost instead."
+            )
 
     def terms(self, run: Snapshot, round_: Round) -> _RegretSums:
         can_evaluate = run.objective.regime == "exact" and run.objective.finite
         tangents = LowerModel(domain=self.domain).terms(run, round_) if can_evaluate else None
         return _RegretSums(*theorem_terms(run, round_), tangents)  # type: ignore[arg-type]
 
-    def report(self, run: Snapshot, totals: _RegretSums) -> Certificate:
+    def report(self, run: Snapshot, totals: _RegretSums, gradient_bound: Scalar | None = None) -> Certificate:
         x0, losses, domain = run.origin, totals.losses, self.domain or run.method.feasible_set
         best, findings = losses.best_point(domain), probe(run, domain, 0.0)
         excess, refuted = losses.regret(x0, best) / losses.weight, findings.refuted
@@ -93,6 +116,8 @@ class FromRegret(Monitor):
         if run.objective.regime == "exact":
             # No point of the domain is below the minimum, but an answer outside it may be.
             refuted |= (excess < -CLEAR_MARGIN * allowance) & domain.contains(run.method.average(run.state))
+        if run.zeros is not None:
+            excess += _price_of_zeros(run, gradient_bound)
         certificate = _concluded(run, excess, allowance, losses.weight, refuted)
         if totals.tangents is None:
             return certificate
@@ -111,13 +136,14 @@ class LowerModel(Monitor):
 
     Attributes:
         strong_convexity: A number μ such that the loss of every example is μ-strongly convex, if there is one.
-            The domain may then be unbounded.
+            With that, or with an L2 penalty on every coordinate, the domain may be unbounded.
         domain: The set whose minimum the answer is compared with; by default the learner's.
     """
 
     strong_convexity: Scalar | None = None
     domain: Domain | None = None
     needs_epochs = True
+    covers_penalty = True
 
     def __post_init__(self) -> None:
         if self.strong_convexity is not None:
@@ -128,8 +154,8 @@ class LowerModel(Monitor):
             raise ValueError(f"{type(method).__name__} is for objectives that are not convex, so it has no certificate")
         if not objective.finite:
             raise ValueError("LowerModel evaluates the objective by a full pass, so data must be arrays in memory")
-        if self.strong_convexity is None:
-            remedy = "Give it or the learner a domain, or state the loss's strong_convexity."
+        if self.strong_convexity is None and not (objective.penalty and objective.penalty.is_strongly_convex):
+            remedy = "Give it or the learner a domain, state the loss's strong_convexity, or add an L2 penalty."
             _refuse_unbounded(self, self.domain or method.feasible_set, remedy)
 
     def terms(self, run: Snapshot, round_: Round) -> TangentSum:
@@ -141,28 +167,32 @@ class LowerModel(Monitor):
         if run.objective.regime != "exact":
             return terms
         is_inside = self.domain is None or self.domain.contains(round_.query)
-        return terms._replace(lowest_seen=Smallest(jnp.where(is_inside, round_.value, jnp.inf)))
+        value = round_.value + _penalty_at(run, round_.query)
+        return terms._replace(lowest_seen=Smallest(jnp.where(is_inside, value, jnp.inf)))
 
     def report(self, run: Snapshot, totals: TangentSum) -> Certificate:
         if run.objective.regime == "epochs":
             # The model lies below the objective for certain once every row has had the same total weight.
-            answer = run.method.average(run.state)
+            answer = run.answer
             owed = run.objective.rest_of_epoch(answer, run.step)
             totals = totals.plus(TangentSum.of_one(owed, answer, run.origin, self.strong_convexity))
         mu = 0.0 if self.strong_convexity is None else self.strong_convexity
         return self._conclusion(run, totals, probe(run, self.domain or run.method.feasible_set, mu))
 
     def _conclusion(self, run: Snapshot, model: TangentSum, findings: Findings) -> Certificate:
-        x0, mu, answer = run.origin, self.strong_convexity, run.method.average(run.state)
-        value = run.objective.value(answer)
-        floor, floor_size = model.mean_at(model.lowest_point(x0, self.domain or run.method.feasible_set, mu), x0, mu)
-        allowance, refuted = _allowance(run, jnp.abs(value) + floor_size, findings), findings.refuted
+        x0, mu, answer = run.origin, self.strong_convexity, run.answer
+        domain, penalty = self.domain or run.method.feasible_set, run.objective.penalty
+        value, charged = run.objective.value(answer), _penalty_at(run, answer)
+        floor, floor_size = (
+            model.floor(x0, domain, mu) if penalty is None else model.penalised_floor(x0, domain, mu, penalty, answer)
+        )
+        allowance, refuted = _allowance(run, jnp.abs(value) + charged + floor_size, findings), findings.refuted
         if run.objective.regime != "iid":
             below, size = model.mean_at(answer, x0, mu)
             refuted |= below - value > CLEAR_MARGIN * _allowance(run, jnp.abs(value) + size, findings)
         if model.lowest_seen is not None:
             refuted |= floor - model.lowest_seen > CLEAR_MARGIN * allowance
-        return _concluded(run, value - floor, allowance, model.weight, refuted)
+        return _concluded(run, value + charged - floor, allowance, model.weight, refuted)
 
 
 class HighProbability(Monitor):
@@ -172,8 +202,8 @@ class HighProbability(Monitor):
     stop as soon as it is small. The learner needs a bounded domain.
 
     Attributes:
-        gradient_bound: A bound on the norm of every possible gradient, known before the run. The largest one
-            seen so far will not do. The gap is infinite if the run meets a larger one.
+        gradient_bound: A bound on the norm of every possible gradient of the loss, known before the run. The largest
+            one seen so far will not do. The gap is infinite if the run meets a larger one.
         failure_probability: δ.
         horizon: The last step at which it will be read. Weights other than `Uniform` and `Suffix` need it.
     """
@@ -181,6 +211,7 @@ class HighProbability(Monitor):
     gradient_bound: Scalar
     failure_probability: Scalar = 0.05
     horizon: Scalar | None = None
+    covers_penalty = True
 
     def __post_init__(self) -> None:
         self._require_positive("gradient_bound")
@@ -204,20 +235,27 @@ class HighProbability(Monitor):
 
     def terms(self, run: Snapshot, round_: Round) -> PyTree:
         x0, domain, sums = run.origin, run.method.feasible_set, FromRegret().terms(run, round_)
-        losses, largest_weight = sums.losses, self._largest_weight(run.method)
+        # The penalty adds no noise, so it is left out of the variation.
+        noisy = round_.grad if round_.corrected is None else nx.scale(1 / _CORRECTED_SIZE, round_.corrected)
+        losses = theorem_terms(run, Round(round_.query, round_.value, noisy))
+        largest_weight = self._largest_weight(run.method)
         ends = losses.best_point(domain), domain.extreme_point(losses.grad)
         swing = jnp.maximum(losses.regret(x0, ends[0]), -losses.regret(x0, ends[1]))
         strain = jnp.maximum(nx.norm(round_.grad) / self.gradient_bound, losses.weight / largest_weight)
-        return {"losses": sums, "variation": (swing / largest_weight) ** 2, "strain": Largest(strain)}
+        terms = {"losses": sums, "variation": (swing / largest_weight) ** 2, "strain": Largest(strain)}
+        if round_.corrected is not None:
+            terms["noise_scale"] = Largest(jnp.asarray(_CORRECTED_SIZE, strain.dtype))
+        return terms
 
     def report(self, run: Snapshot, totals: PyTree) -> Certificate:
-        certificate = FromRegret().report(run, totals["losses"])
+        certificate = FromRegret().report(run, totals["losses"], self.gradient_bound)
         if run.objective.regime == "exact":
             return certificate
         span = (1 + _NORM_ROUNDING) ** 2 * self.gradient_bound * run.method.feasible_set.diameter(run.origin)
         bets = 0.5 ** jnp.arange(1, 17, dtype=certificate.gap.dtype)
         price = jnp.log(bets.size / self.failure_probability) * span
         deviation = jnp.min((price + (-jnp.log1p(-bets) - bets) * nx.divide(totals["variation"], span)) / bets)
+        deviation *= totals.get("noise_scale", 1)
         gap = certificate.gap + deviation * self._largest_weight(run.method) / totals["losses"].weight
         certificate = Certificate(gap, "with probability", 1 - self.failure_probability, certificate.fault)
         return certificate.unless(totals["strain"] > 1 + _NORM_ROUNDING, Fault.BOUND_EXCEEDED)

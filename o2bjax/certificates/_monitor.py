@@ -5,8 +5,10 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from jax import Array
 
+from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings
 from o2bjax.conversions import Method
+from o2bjax.penalties import Minorant, Penalty, ZeroEvidence
 
 
 class Objective(Protocol):
@@ -20,8 +22,12 @@ class Objective(Protocol):
     def finite(self) -> bool:
         """Whether the objective can be evaluated by a full pass."""
 
+    @property
+    def penalty(self) -> Penalty | None:
+        """What the objective adds to the mean loss. Everything else here, and in a `Round`, is of the loss alone."""
+
     def value(self, x: PyTree) -> Array:
-        """The objective, by a full pass."""
+        """The mean loss, by a full pass."""
 
     def probe_losses(self, x: PyTree) -> Array:
         """The losses of a few examples, which are the same throughout a run. It makes no full pass."""
@@ -50,6 +56,7 @@ class Snapshot(NamedTuple):
         origin: The learner's first iterate, in float32 or wider. Sums that are centred on it keep more digits.
         state: The method's state.
         step: The number of steps made.
+        zeros: Under a sparse penalty, what the answer's zeros are found from.
     """
 
     method: Method
@@ -57,6 +64,15 @@ class Snapshot(NamedTuple):
     origin: PyTree
     state: Any
     step: Array
+    zeros: ZeroEvidence | None = None
+
+    @property
+    def answer(self) -> PyTree:
+        """The method's average, with exact zeros put in if the penalty is a sparse one."""
+        average, penalty = self.method.average(self.state), self.objective.penalty
+        if self.zeros is None or penalty is None:
+            return average
+        return self.zeros.applied_to(average, penalty, self.method.feasible_set)
 
 
 class Round(NamedTuple):
@@ -68,12 +84,26 @@ class Round(NamedTuple):
         grad: Its gradient.
         by_epoch: Under shuffled or sequential passes, and for a monitor that sets `needs_epochs`, the batch's
             tangent with each row weighted by the number of its epoch.
+        corrected: Under variance reduction, a less noisy estimate of the mean loss's gradient.
+        plane: Under a penalty, the plane below it whose slope the method gets.
     """
 
     query: PyTree
     value: Array
     grad: PyTree
     by_epoch: Tangent | None = None
+    corrected: PyTree = None
+    plane: Minorant | None = None
+
+    @property
+    def estimate(self) -> PyTree:
+        """The best estimate of the mean loss's gradient that the round has."""
+        return self.grad if self.corrected is None else self.corrected
+
+    @property
+    def fed(self) -> PyTree:
+        """The gradient that the method is given."""
+        return self.estimate if self.plane is None else nx.add_scaled(self.plane.slope, 1, self.estimate)
 
 
 class Monitor(Settings, abc.ABC):
@@ -84,6 +114,9 @@ class Monitor(Settings, abc.ABC):
 
     needs_epochs = False
     """Whether `terms` reads `Round.by_epoch` and `report` makes a pass over the data."""
+
+    covers_penalty = False
+    """Whether the report includes `Objective.penalty`. If not, a run with a penalty is refused."""
 
     def check(self, method: Method, objective: Objective) -> None:
         """Raises `ValueError` for a run that the theory behind this monitor does not cover."""
@@ -97,7 +130,7 @@ class Monitor(Settings, abc.ABC):
 
     @abc.abstractmethod
     def report(self, run: Snapshot, totals: PyTree) -> Any:
-        """The `Certificate` for `run.method.average(run.state)`, given the totals of `terms` so far."""
+        """The `Certificate` for `run.answer`, given the totals of `terms` so far."""
 
 
 def is_monitor(node: Any) -> bool:

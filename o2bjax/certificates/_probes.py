@@ -42,7 +42,7 @@ def probe(run: Snapshot, domain: Domain, strong_convexity: Scalar) -> Findings:
     """Tests the tangents at the start, at the coming query and at the answer, where a run is apt to sit on a kink."""
     points = (
         nx.cast_like(run.method.query(run.state), run.origin),
-        nx.cast_like(run.method.average(run.state), run.origin),
+        nx.cast_like(run.answer, run.origin),
     )
     arguments = jax.lax.stop_gradient((run.origin, *points, domain, strong_convexity))
     return jax.lax.stop_gradient(_probe(run.objective, *arguments))

@@ -20,7 +20,8 @@ class Regret(NamedTuple):
     """The regret of a run against one comparator u.
 
     Attributes:
-        linearised: The linearised regret `Σ α_t ⟨g_t, x_t − u⟩` at the learner's iterates x_t.
+        linearised: The linearised regret `Σ α_t ⟨g_t, x_t − u⟩` at the learner's iterates x_t. Under a penalty ψ it is
+            at least that plus `Σ α_t (ψ(x_t) − ψ(u))`.
         total_weight: `Σ α_t`. In expectation, `linearised / total_weight` bounds `F(average) − F(u)`.
         comparator: u.
         bound: The learner's bound on `bounded`, with whatever rounding has cost, or None if it has none for this run.
@@ -110,6 +111,12 @@ class RegretTerms(NamedTuple):
         return regret._replace(bound=learner.regret_bound(state, self.bound, x0, comparator), bounded=bounded)
 
 
+def _penalty_excess(run: Snapshot, round_: Round) -> Array:
+    """How far the penalty at the iterate is above the plane that stood in for it. It is 0 without proximal steps."""
+    assert run.objective.penalty is not None and round_.plane is not None
+    return run.objective.penalty.height_above(round_.plane, run.method.learner.iterate(run.state.learner))
+
+
 def theorem_terms(run: Snapshot, round_: Round) -> LinearLosses:
     """The round's terms in the regret that the conversion theorem speaks of."""
     weight = run.method.theorem_weight(run.state)
@@ -118,13 +125,21 @@ def theorem_terms(run: Snapshot, round_: Round) -> LinearLosses:
             f"the conversion theorem does not cover {type(run.method).__name__}, so its regret gives no certificate. "
             "A method of your own that it does cover says so by writing theorem_weight."
         )
-    return LinearLosses.of_round(run.origin, run.method.learner.iterate(run.state.learner), round_.grad, weight)
+    iterate = run.method.learner.iterate(run.state.learner)
+    losses = LinearLosses.of_round(run.origin, iterate, round_.fed, weight)
+    if round_.plane is None:
+        return losses
+    # The two slopes cancel near the optimum, and their rounding does not.
+    size = nx.scale(weight, nx.add_scaled(nx.absolute(round_.estimate), 1, nx.absolute(round_.plane.slope)))
+    suffered = losses.suffered + weight * _penalty_excess(run, round_)
+    return losses._replace(suffered=suffered, sizes=Sizes.of_round(size, iterate, run.origin))
 
 
 class RegretMonitor(Monitor):
     """Measures regret against `comparator`, or against the best point of the domain if that is None."""
 
     comparator: PyTree = None
+    covers_penalty = True
 
     def check(self, method: Method, objective: Objective) -> None:
         if self.comparator is None and not method.learner.feasible_set.bounded:
@@ -134,15 +149,17 @@ class RegretMonitor(Monitor):
             )
 
     def terms(self, run: Snapshot, round_: Round) -> PyTree:
-        method, fed = run.method, run.method.feedback(run.state, round_.grad)
+        method, fed = run.method, run.method.feedback(run.state, round_.fed)
         if fed is None:
             raise ValueError(f"regret= needs the weight of each round: write {type(method).__name__}.theorem_weight")
         learned = RegretTerms.of_round(method.learner, run.origin, *fed)
         is_covered = method.theorem_weight(run.state) is not None
         # The keys are part of the checkpoint format.
-        terms = {"regret": theorem_terms(run, round_) if is_covered else learned.losses}
+        terms: dict[str, Any] = {"regret": theorem_terms(run, round_) if is_covered else learned.losses}
         if method.learner.has_regret_bound and method.weights_reach_learner:
             terms |= {"learned": learned.losses, "bound": learned.bound}
+            if is_covered and round_.plane is not None:
+                terms["penalty"] = fed.weight * _penalty_excess(run, round_)
         return terms
 
     def report(self, run: Snapshot, totals: PyTree) -> Regret:
@@ -160,4 +177,5 @@ class RegretMonitor(Monitor):
         learned = RegretTerms(totals["learned"], totals["bound"]).read(
             learner, run.origin, run.state.learner, u, run.step
         )
-        return regret._replace(bound=learned.bound, bounded=learned.bounded)
+        bound, bounded = (each + totals.get("penalty", 0) for each in (learned.bound, learned.bounded))
+        return regret._replace(bound=bound, bounded=bounded)

@@ -10,6 +10,7 @@ from o2bjax._settings import PyTree, Scalar
 from o2bjax.certificates._monitor import Tangent
 from o2bjax.certificates._rounding import Sizes
 from o2bjax.domains import Domain
+from o2bjax.penalties import Minorant, Penalty
 
 
 class TangentSum(NamedTuple):
@@ -49,3 +50,27 @@ class TangentSum(NamedTuple):
         bend = 0.0 if mu is None else mu * nx.dot(offset, offset) / 2
         size = (jnp.abs(self.value) + self.sizes.against(u, x0, self.grad)) / self.weight
         return (self.value + nx.dot(self.grad, offset)) / self.weight + bend, size + bend
+
+    def floor(self, x0: PyTree, domain: Domain, mu: Scalar | None) -> tuple[Array, Array]:
+        """`mean_at` the lowest point of the domain."""
+        return self.mean_at(self.lowest_point(x0, domain, mu), x0, mu)
+
+    def penalised_floor(
+        self, x0: PyTree, domain: Domain, mu: Scalar | None, penalty: Penalty, near: PyTree
+    ) -> tuple[Array, Array]:
+        """A floor under the function plus a penalty, which is tight when `near` is their minimiser."""
+        near, curvature = nx.cast_like(near, x0), penalty.strong_convexity(x0)
+        slope = nx.add_scaled(nx.scale(1 / self.weight, self.grad), 0.0 if mu is None else mu, nx.subtract(near, x0))
+        total = curvature if mu is None else curvature + mu
+
+        def under(plane: Minorant) -> tuple[Array, Array]:
+            height = penalty.value(near) - penalty.height_above(plane, near)
+            tangent = Tangent(self.weight, self.weight * height, nx.scale(self.weight, plane.slope))
+            model = self.plus(TangentSum.of_one(tangent, near, x0, curvature))._replace(weight=self.weight)
+            curved = model.floor(x0, domain, total)
+            return nx.select(total > 0, curved, model.floor(x0, domain, None)) if domain.bounded else curved
+
+        # The first plane touches the penalty. The second cancels more of the slope, which matters far from `near`.
+        cancelling = penalty.map(lambda leaf, x, g: leaf.clipped(-g - leaf.l2 * x), near, slope)
+        first, second = under(penalty.minorant(near, slope)), under(penalty.with_norm_slope(near, cancelling))
+        return nx.select(first[0] > second[0], first, second)

@@ -64,7 +64,8 @@ class Checkpoint(NamedTuple):
         if not self.path.exists():
             return None
         metadata, tensors = self._open()
-        theirs = json.loads(metadata["run"])
+        # A run that 0.1.0 began had neither of these options.
+        theirs = dict.fromkeys(("penalty", "variance_reduction"), digest(None)) | json.loads(metadata["run"])
         differing = {name.split(" @ ")[0] for name, ours in self.fingerprint.items() if theirs.get(name, ours) != ours}
         if differing:
             cause = f"belongs to another run, with a different {' and '.join(sorted(differing))}"

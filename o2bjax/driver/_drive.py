@@ -43,6 +43,8 @@ def drive(
     seeds: int | Sequence[int] | None = None,
     batch_size: int = 1,
     sampling: Sampling | None = None,
+    penalty: PyTree = None,
+    variance_reduction: bool = False,
     record: Callable[[PyTree], PyTree] | None = None,
     record_at: RecordAt = None,
     regret: PyTree = None,
@@ -70,7 +72,9 @@ def drive(
         seeds: The seeds of a sweep.
         batch_size: Examples a step, however an iterator's rows arrive.
         sampling: By default `"iid"`. An iterator's rows are always taken in order.
-        record: A function of the average.
+        penalty: What to add to the mean loss.
+        variance_reduction: Whether to correct the gradients by a pass in each epoch. A stream cannot be.
+        record: A function of the answer.
         record_at: When to record.
         regret: The comparator.
         certificate: The certificates.
@@ -110,7 +114,16 @@ def drive(
     reader: Reader
     if (is_iterator(data) or has_memmap(data)) and seeds is not None and len(seed_numbers(seeds)) > 1:
         raise ValueError("a stream is read once, so it serves a grid of methods but not several seeds: pass seeds=1")
-    options = Options(UNTIL_THE_DATA_ENDS if steps is None else steps, record, record_at, regret, certificate, resume)
+    options = Options(
+        UNTIL_THE_DATA_ENDS if steps is None else steps,
+        record,
+        record_at,
+        regret,
+        certificate,
+        resume,
+        penalty,
+        variance_reduction,
+    )
     if is_iterator(data):
         _refuse_for_iterator(key, sampling, options)
         sampling, reader = "sequential", IteratorReader(data, batch_size, to_the_end=steps is None)

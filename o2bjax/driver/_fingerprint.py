@@ -36,6 +36,8 @@ def fingerprint(program: Program, methods: Any, x0: PyTree, data: str, **argumen
         "record": (program.record is None, program.records == 0),
         "regret": regret,
         "certificate": certificate,
+        "penalty": program.penalty,
+        "variance_reduction": program.anchor_every,
     }
     first_method = jax.tree.leaves(methods, is_leaf=lambda node: isinstance(node, Settings))[0]
     digests = {name: digest(value) for name, value in arguments.items()}

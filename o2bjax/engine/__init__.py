@@ -4,10 +4,11 @@ import importlib
 from typing import Any
 
 from o2bjax.engine._minimize import minimize, plan_run
-from o2bjax.engine._objective import LossFunction
+from o2bjax.engine._objective import LossFunction, example_loss, require_loss
 from o2bjax.engine._options import UNTIL_THE_DATA_ENDS, Options, RecordAt
 from o2bjax.engine._plan import Plan
 from o2bjax.engine._play import PlayResult, play
+from o2bjax.engine._precision import resolution
 from o2bjax.engine._program import Program
 from o2bjax.engine._result import History, Progress, Result
 from o2bjax.engine._sweep import Band, SweepResult, plan_sweep, seed_numbers, sweep
@@ -26,10 +27,13 @@ __all__ = [
     "RecordAt",
     "Result",
     "SweepResult",
+    "example_loss",
     "minimize",
     "plan_run",
     "plan_sweep",
     "play",
+    "require_loss",
+    "resolution",
     "seed_numbers",
     "shard_rows",
     "sweep",

@@ -28,6 +28,8 @@ def minimize(
     key: Array | None = None,
     batch_size: int = 1,
     sampling: Sampling = "iid",
+    penalty: PyTree = None,
+    variance_reduction: bool = False,
     record: Callable[[PyTree], PyTree] | None = None,
     record_at: RecordAt = None,
     regret: PyTree = None,
@@ -51,7 +53,11 @@ def minimize(
         batch_size: Examples a step; the gradient is their mean.
         sampling: `"iid"` draws rows with replacement, as the theorem assumes. `"shuffle"` makes passes, each in
             a new order. `"sequential"` cycles through the rows and needs no key.
-        record: A function of the average, whose values go to `result.history`.
+        penalty: One of `o2bjax.penalties`, or a pytree of them with None for the parts to leave alone. F, regret and
+            the certificates then include it, and the answer under a sparse one has exact zeros.
+        variance_reduction: Correct each gradient by a pass over the rows that is made once an epoch (SVRG). The
+            iterates then converge linearly on a smooth, strongly convex problem, and so does a `Suffix` average.
+        record: A function of the answer, whose values go to `result.history`.
         record_at: How many log-spaced records to make (16 by default), or the steps of this call to make them at.
         regret: A point to measure the linearised regret against, shaped like `x0`, or True for the best point
             of the domain.
@@ -67,7 +73,7 @@ def minimize(
         >>> round(float(result.x), 1)
         2.0
     """
-    options = Options(steps, record, record_at, regret, certificate, resume)
+    options = Options(steps, record, record_at, regret, certificate, resume, penalty, variance_reduction)
     return plan_run(loss, x0, as_source(data, batch_size, sampling), method, key, options).finish()
 
 

@@ -13,18 +13,34 @@ from o2bjax._settings import PyTree, Settings
 from o2bjax.certificates import Tangent
 from o2bjax.engine._precision import resolution
 from o2bjax.engine.data import NoData, Regime, Rows, Source, first_position, positions
+from o2bjax.penalties import Penalty
 
 LossFunction: TypeAlias = Callable[[PyTree, PyTree], Array]
 
 _PASS_ROWS = 1024  # A full pass takes this many rows at once, which bounds its memory.
 
 
+def require_loss(loss: LossFunction) -> None:
+    if not callable(loss) or isinstance(loss, type):
+        raise TypeError(f"loss must be a function loss(x, example) or an instance from o2bjax.losses, got {loss!r}")
+
+
+def example_loss(loss: LossFunction, x: PyTree, example: PyTree) -> Array:
+    """`loss(x, example)` in float32 or wider, unless that is not one number."""
+    value = loss(x, example)
+    if not isinstance(value, Array | float) or jnp.shape(value):
+        got = jax.tree.map(jnp.shape, value)
+        raise TypeError(f"loss(x, example) must return one number for one example, got the shape {got}")
+    return nx.widen(value)
+
+
 class SampledObjective(Settings):
-    """`F(x) = E loss(x, example)`, as one run with one key sees it."""
+    """`F(x) = E loss(x, example) + penalty(x)`, as one run with one key sees it."""
 
     loss: LossFunction
     source: Source
     key: Array
+    penalty: Penalty | None = None
 
     @property
     def regime(self) -> Regime:
@@ -35,11 +51,7 @@ class SampledObjective(Settings):
         return isinstance(self.source, Rows | NoData)
 
     def example_loss(self, x: PyTree, example: PyTree) -> Array:
-        value = self.loss(x, example)
-        if not isinstance(value, Array | float) or jnp.shape(value):
-            got = jax.tree.map(jnp.shape, value)
-            raise TypeError(f"loss(x, example) must return one number for one example, got the shape {got}")
-        return nx.widen(value)
+        return example_loss(self.loss, x, example)
 
     def _each(self, x: PyTree, batch: PyTree) -> Array:
         return self.source.each(self.example_loss, x, batch)
@@ -89,6 +101,13 @@ class SampledObjective(Settings):
         if not isinstance(source, Rows):
             return self.example_loss(x, None)
         return self._full_pass(lambda rows, real: nx.dot(real, self._each(x, source.take(rows)))) / source.count
+
+    def gradient(self, x: PyTree) -> PyTree:
+        """The gradient of the mean loss, by a full pass."""
+        source = self.source
+        assert isinstance(source, Rows)
+        total = self._full_pass(lambda rows, real: self._tangent(x, source.take(rows), real.astype(nx.wide_dtype(x))))
+        return nx.scale(1 / source.count, total.grad)
 
     def rest_of_epoch(self, x: PyTree, step: Array) -> Tangent:
         source = self.source

@@ -11,6 +11,7 @@ from o2bjax._inputs import checked_arrays
 from o2bjax._settings import PyTree, require_count
 from o2bjax.certificates import Monitor, RegretMonitor, is_monitor
 from o2bjax.engine._result import Result
+from o2bjax.penalties import as_penalty
 
 RecordAt: TypeAlias = int | Sequence[int] | np.ndarray | None
 
@@ -22,7 +23,7 @@ _DEFAULT_RECORDS = 16
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """How long to run, what to measure on the way, and where to go on from. `minimize` describes each field."""
+    """How long to run, what to add to the loss, what to measure and where to go on from, as in `minimize`."""
 
     steps: Any
     record: Callable[[PyTree], PyTree] | None = None
@@ -30,8 +31,13 @@ class Options:
     regret: PyTree = None
     certificate: PyTree = None
     resume: Result | None = None
+    penalty: PyTree = None
+    variance_reduction: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "penalty", as_penalty(self.penalty))
+        if not isinstance(self.variance_reduction, bool):
+            raise TypeError(f"variance_reduction must be True or False, got {self.variance_reduction!r}")
         if self.record is not None and not callable(self.record):
             raise TypeError(
                 f"record must be a function of the average, got {self.record!r}; record_at chooses the steps"

@@ -11,10 +11,11 @@ from o2bjax._inputs import require_start
 from o2bjax._settings import PyTree, is_traced, require_count
 from o2bjax.certificates import is_certificate, is_monitor, refuse_hidden_penalty
 from o2bjax.conversions import Method
-from o2bjax.engine._objective import LossFunction, SampledObjective
+from o2bjax.engine._objective import LossFunction, SampledObjective, require_loss
 from o2bjax.engine._options import UNTIL_THE_DATA_ENDS, Options
 from o2bjax.engine._program import Program
 from o2bjax.engine._result import Premises, Progress, Result
+from o2bjax.engine._variance_reduction import steps_between_anchors
 from o2bjax.engine.data import Source
 from o2bjax.engine.loop import under_transformation
 
@@ -43,15 +44,14 @@ class Plan(NamedTuple):
 
     def with_premises(self, result: Result) -> Any:
         """Notes on `result` what its certificates assumed, which a run that resumes from it must keep."""
-        return result.replace(_premises=_premises(self.program.source, self.program.monitors[1]))
+        return result.replace(_premises=_premises(self.program))
 
 
 def prepare(
     loss: LossFunction, x0: PyTree, source: Source, methods: list[Method], key_type: Any, options: Options
 ) -> tuple[Program, Array | np.ndarray, np.ndarray]:
     """The parts of a plan that one run and a sweep have in common: its `program`, `start` and `offsets`."""
-    if not callable(loss) or isinstance(loss, type):
-        raise TypeError(f"loss must be a function loss(x, example) or an instance from o2bjax.losses, got {loss!r}")
+    require_loss(loss)
     if options.resume is None:
         require_start(x0)
     monitors = options.monitors
@@ -63,10 +63,15 @@ def prepare(
         if jax.tree.leaves(options.certificate, is_monitor):
             refuse_hidden_penalty(method)
     for monitor in jax.tree.leaves(monitors, is_monitor):
-        monitor.check(methods[0], SampledObjective(loss, source, jax.random.key(0)))
+        if options.penalty is not None and not monitor.covers_penalty:
+            raise ValueError(
+                f"{type(monitor).__name__} does not say that it covers a penalty. Put the penalty in the loss, or "
+                "make the certificate include it and set covers_penalty = True."
+            )
+        monitor.check(methods[0], SampledObjective(loss, source, jax.random.key(0), options.penalty))
 
     count_type = jax.dtypes.canonicalize_dtype(int)
-    start = np.zeros((), count_type) if options.resume is None else _resumed_step(options.resume, source, monitors)
+    start = np.zeros((), count_type) if options.resume is None else _resumed_step(options.resume)
     room = np.iinfo(count_type).max - (0 if is_traced(start) else int(start))
     steps = room if options.steps is UNTIL_THE_DATA_ENDS else require_count("steps", options.steps, 0)
     if steps > room:
@@ -77,27 +82,44 @@ def prepare(
     recorded = options.record_offsets(steps)
     offsets = recorded if steps in recorded else np.append(recorded, steps)
     max_steps = steps if under_transformation() else None
-    program = Program(loss, source, monitors, options.record, len(recorded), key_type, max_steps)
+    anchor_every = steps_between_anchors(source) if options.variance_reduction else None
+    program = Program(
+        loss, source, monitors, options.record, len(recorded), key_type, max_steps, options.penalty, anchor_every
+    )
+    if options.resume is not None:
+        _require_resumable(options.resume, program)
     return program, start, offsets.astype(count_type)
 
 
-def _premises(source: Source, certificate: PyTree) -> Premises | None:
+def _premises(program: Program) -> Premises | None:
+    source, certificate = program.source, program.monitors[1]
     if certificate is None:
         return None
     kinds = tuple(type(monitor).__name__ for monitor in jax.tree.leaves(certificate, is_monitor))
     # Independent batches may change their size. Passes are counted in steps, so theirs may not.
     passes = [getattr(source, name, None) for name in ("sampling", "count", "batch_size") if source.regime == "epochs"]
-    numbers = None if is_traced(certificate) else tuple(np.asarray(n).tobytes() for n in jax.tree.leaves(certificate))
-    return Premises((kinds, source.regime, *passes), numbers)
+    penalty = [] if program.penalty is None else [str(jax.tree.structure(program.penalty))]
+    settings = jax.tree.leaves((certificate, program.penalty))
+    numbers = None if is_traced(settings) else tuple(np.asarray(number).tobytes() for number in settings)
+    return Premises((kinds, source.regime, *passes, *penalty), numbers)
 
 
-def _resumed_step(resume: Result, source: Source, monitors: PyTree) -> Array | np.ndarray:
-    """The step that `resume` has reached, once it is clear that its monitors can go on from there."""
-    counts = [len(jax.tree.leaves(part, is_monitor)) for part in monitors]
+def _require_resumable(resume: Result, program: Program) -> None:
+    """Refuses to go on from a result that lacks what `program` carries from step to step, or that assumed otherwise."""
+    counts = [len(jax.tree.leaves(part, is_monitor)) for part in program.monitors]
     earlier = [int(resume.regret is not None), len(jax.tree.leaves(resume.certificate, is_certificate))]
     if counts != earlier:
         raise ValueError("regret= and certificate= need every step, so they must be the same as in the resumed run")
-    premises = _premises(source, monitors[1])
+    if (resume.progress.anchor is None) != (program.anchor_every is None):
+        raise ValueError("variance_reduction must be the same as in the resumed run")
+    if (resume.progress.zeros is not None) != program.finds_zeros:
+        raise ValueError("a sparse penalty finds its zeros from every step, so resume with the same kind of penalty")
+    premises = _premises(program)
     if resume._premises and premises and not resume._premises.agree_with(premises):
-        raise ValueError("a certificate covers every step, so resume with the same one, sampling and batch_size")
+        raise ValueError(
+            "a certificate covers every step, so resume with the same one, sampling and batch_size, and any penalty"
+        )
+
+
+def _resumed_step(resume: Result) -> Array | np.ndarray:
     return resume.step.ravel()[0] if is_traced(resume.step) else np.asarray(np.asarray(resume.step).flat[0])

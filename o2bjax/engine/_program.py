@@ -17,8 +17,10 @@ from o2bjax.certificates import Monitor, Round, Snapshot, first_landmark, is_mon
 from o2bjax.conversions import Conversion, Method
 from o2bjax.engine._objective import LossFunction, SampledObjective
 from o2bjax.engine._result import History, Progress, Result
+from o2bjax.engine._variance_reduction import Anchor
 from o2bjax.engine.data import Source
 from o2bjax.engine.loop import scan
+from o2bjax.penalties import Minorant, Penalty, ZeroEvidence
 
 
 def _only_if(condition: Array, function: Callable[[Progress], PyTree], progress: Progress) -> PyTree:
@@ -30,6 +32,19 @@ def _only_if(condition: Array, function: Callable[[Progress], PyTree], progress:
     return jax.lax.cond(condition, traced_once, lambda _: jax.tree.map(jnp.zeros_like, shapes), progress)
 
 
+def _penalty_plane(penalty: Penalty, method: Method, state: Any, round_: Round) -> Minorant:
+    """The tangent of the penalty whose slope is added to this round's gradient."""
+    if method.theorem_weight(state) is None:
+        return penalty.minorant(round_.query, round_.estimate)
+    # The penalty at the average is at most its mean over the iterates, so it is charged there and not at the query.
+    learner, fed = method.learner, method.feedback(state, round_.estimate)
+    assert fed is not None
+    with nx.promoting():
+        # A projection after a proximal step is the right step only on a product of intervals.
+        length = learner.step_length(*fed) if learner.feasible_set.separable else None
+    return penalty.minorant(learner.iterate(fed.state), fed.grad, length)
+
+
 class Program(Settings):
     """What is compiled for a run: everything about it but its method, its start and its key.
 
@@ -39,6 +54,7 @@ class Program(Settings):
         records: How many of the stops that `advance` is given are recorded.
         key_type: The implementation of the keys, whose raw data is what a run stores.
         max_steps: A bound on the steps of one call, which reverse-mode differentiation needs, or None.
+        anchor_every: The steps between the anchors of variance reduction, or None if there is none.
     """
 
     loss: LossFunction
@@ -48,17 +64,32 @@ class Program(Settings):
     records: int = static()
     key_type: Any = static()
     max_steps: int | None = static()
+    penalty: Penalty | None = None
+    anchor_every: int | None = static(default=None)
+
+    @property
+    def finds_zeros(self) -> bool:
+        return self.penalty is not None and self.penalty.makes_zeros
 
     def objective(self, key_data: Array) -> SampledObjective:
-        return SampledObjective(self.loss, self.source, jax.random.wrap_key_data(key_data, impl=self.key_type))
+        key = jax.random.wrap_key_data(key_data, impl=self.key_type)
+        return SampledObjective(self.loss, self.source, key, self.penalty)
 
-    def _snapshot(self, method: Method, objective: SampledObjective, progress: Progress) -> Snapshot:
-        return Snapshot(method, objective, progress.origin, progress.state, progress.step)
+    def _snapshot(self, method: Method, progress: Progress) -> Snapshot:
+        objective = self.objective(progress.key_data)
+        return Snapshot(method, objective, progress.origin, progress.state, progress.step, progress.zeros)
 
-    def _observe(self, run: Snapshot, objective: SampledObjective, ticket: PyTree) -> tuple[Round, PyTree]:
+    def _observe(
+        self, method: Method, objective: SampledObjective, progress: Progress, ticket: PyTree
+    ) -> tuple[Round, PyTree]:
         """Takes a gradient, and works out the monitors' terms."""
-        query, batch = run.method.query(run.state), self.source.fetch(ticket)
+        run = Snapshot(method, objective, progress.origin, progress.state, progress.step, progress.zeros)
+        query, batch = method.query(run.state), self.source.fetch(ticket)
         round_ = Round(query, *jax.value_and_grad(objective.batch_loss)(query, batch))
+        if progress.anchor is not None:
+            round_ = round_._replace(corrected=progress.anchor.corrected(round_.grad, objective, batch))
+        if self.penalty is not None:
+            round_ = round_._replace(plane=_penalty_plane(self.penalty, method, run.state, round_))
 
         def terms(monitor: Monitor) -> PyTree:
             seen = round_
@@ -80,6 +111,10 @@ class Program(Settings):
         with self._precision():
             state, steps_made = method.init(x0), None if isinstance(method, Conversion) else nx.zero_count()
             progress = Progress(state, jnp.array(True), self.monitors, None, key_data, steps_made)
+            if self.anchor_every is not None:
+                progress = progress._replace(anchor=Anchor.unset(method.query(state)))
+            if self.finds_zeros:
+                progress = progress._replace(zeros=ZeroEvidence.empty(method.query(state)))
             if not jax.tree.leaves(self.monitors, is_monitor):
                 return progress
             query = method.query(state)
@@ -97,12 +132,11 @@ class Program(Settings):
 
     @jax.jit
     def _blank_monitors(self, method: Method, progress: Progress) -> tuple[PyTree, Array | None]:
-        objective = self.objective(progress.key_data)
-        run = self._snapshot(method, objective, progress)
+        objective, run = self.objective(progress.key_data), self._snapshot(method, progress)
 
         def first_terms() -> PyTree:
             ticket = row_of(self.source.draw(objective.key, progress.step[None]), progress.step)
-            return self._observe(run, objective, ticket)[1]
+            return self._observe(method, objective, progress, ticket)[1]
 
         blank = _tally.empty(jax.eval_shape(first_terms))
         return blank, first_landmark(run) if jax.tree.leaves(self.monitors[1], is_monitor) else None
@@ -111,9 +145,12 @@ class Program(Settings):
         objective = self.objective(progress.key_data)
 
         def step(progress: Progress, ticket: PyTree) -> Progress:
-            round_, terms = self._observe(self._snapshot(method, objective, progress), objective, ticket)
+            round_, terms = self._observe(method, objective, progress, ticket)
+            if progress.zeros is not None and round_.plane is not None:
+                zeros = progress.zeros.add(progress.step, round_.query, round_.estimate, round_.plane)
+                progress = progress._replace(zeros=zeros)
             return progress._replace(
-                state=method.advance(progress.state, round_.grad),
+                state=method.advance(progress.state, round_.fed),
                 ok=progress.ok & jnp.isfinite(round_.value),
                 tallies=_tally.add(progress.tallies, terms),
                 steps_made=None if progress.steps_made is None else progress.steps_made + 1,
@@ -127,11 +164,13 @@ class Program(Settings):
             draw=functools.partial(self.source.draw, objective.key),
             settle=lambda progress: progress._replace(state=method.settle(progress.state)),
             max_steps=self.max_steps,
+            period=self.anchor_every,
+            refresh=lambda progress: progress._replace(anchor=Anchor.at(method.query(progress.state), objective)),
         )
         return progress._replace(ok=progress.ok & nx.all_finite(progress.state))
 
     def _reports(self, method: Method, progress: Progress) -> tuple[Any, Any]:
-        run = self._snapshot(method, self.objective(progress.key_data), progress)
+        run = self._snapshot(method, progress)
 
         def report(monitor: Monitor, tally: PyTree) -> Any:
             return vetted(monitor.report(run, _tally.totals(tally)), run, tally, progress.ok, progress.landmark)
@@ -153,10 +192,10 @@ class Program(Settings):
         if not self.records:
             progress = self._run(method, progress, start, stops[-1])
             regret, certificate = _only_if(wanted[-1], functools.partial(self._reports, method), progress)
-            return Result(method.average(progress.state), None, regret, certificate, progress)
+            return Result(self._snapshot(method, progress).answer, None, regret, certificate, progress)
 
         def read(progress: Progress) -> tuple[PyTree, Any, Any]:
-            values = None if self.record is None else self.record(method.average(progress.state))
+            values = None if self.record is None else self.record(self._snapshot(method, progress).answer)
             return values, *self._reports(method, progress)
 
         def leg(progress: Progress, plan: tuple[Array, Array, Array]) -> tuple[Progress, History]:
@@ -167,4 +206,4 @@ class Program(Settings):
         progress, legs = jax.lax.scan(leg, progress, (jnp.append(start, stops[:-1]), stops, wanted))
         regret, certificate = jax.tree.map(lambda leaf: leaf[-1], (legs.regret, legs.certificate))
         history = jax.tree.map(lambda leaf: leaf[: self.records], legs)
-        return Result(method.average(progress.state), history, regret, certificate, progress)
+        return Result(self._snapshot(method, progress).answer, history, regret, certificate, progress)

@@ -6,6 +6,8 @@ from jax import Array
 
 from o2bjax._settings import PyTree, Settings, static
 from o2bjax.certificates import Regret
+from o2bjax.engine._variance_reduction import Anchor
+from o2bjax.penalties import ZeroEvidence
 
 
 class History(NamedTuple):
@@ -35,6 +37,8 @@ class Progress(NamedTuple):
         key_data: The raw data of the run's key.
         steps_made: The number of steps made, or None if `state.step` counts them, as in every built-in method.
         landmark: The loss at one fixed point, by which a certificate notices that a resumed run has another objective.
+        anchor: What variance reduction corrects the gradients with.
+        zeros: Under a sparse penalty, what the answer's zeros are found from.
     """
 
     state: Any
@@ -44,6 +48,8 @@ class Progress(NamedTuple):
     key_data: Array
     steps_made: Array | None = None
     landmark: Array | None = None
+    anchor: Anchor | None = None
+    zeros: ZeroEvidence | None = None
 
     @property
     def step(self) -> Array:
@@ -61,7 +67,7 @@ class Premises(NamedTuple):
 
     structure: tuple[Any, ...]
     numbers: tuple[Any, ...] | None
-    """The certificates' settings, unless they were traced."""
+    """The settings of the certificates and the penalty, unless they were traced."""
 
     def agree_with(self, other: "Premises") -> bool:
         comparable = self.numbers is not None and other.numbers is not None
@@ -72,7 +78,7 @@ class Result(Settings):
     """The outcome of `minimize`. Pass it as `resume=` to go on.
 
     Attributes:
-        x: The answer: the weighted average, shaped like `x0`.
+        x: The answer: the weighted average, shaped like `x0`, with exact zeros under a sparse penalty.
         history: The records, if any were asked for.
         regret: The measured `Regret`, if it was asked for.
         certificate: A `Certificate` for each one that was asked for, in the same container.

@@ -78,6 +78,8 @@ def sweep(
     seeds: int | Sequence[int],
     batch_size: int = 1,
     sampling: Sampling = "iid",
+    penalty: PyTree = None,
+    variance_reduction: bool = False,
     record: Callable[[PyTree], PyTree] | None = None,
     record_at: RecordAt = None,
     regret: PyTree = None,
@@ -97,7 +99,9 @@ def sweep(
         seeds: How many seeds, counting from 0, or the seeds themselves.
         batch_size: Examples a step.
         sampling: How rows are drawn.
-        record: A function of the average.
+        penalty: What to add to the mean loss.
+        variance_reduction: Whether to correct the gradients by a pass in each epoch.
+        record: A function of the answer.
         record_at: When to record.
         regret: The comparator.
         certificate: The certificates.
@@ -111,7 +115,7 @@ def sweep(
         >>> runs.x.shape, runs.band(runs.x).mean.round(1).tolist()
         ((2, 4), [2.0, 2.0])
     """
-    options = Options(steps, record, record_at, regret, certificate, resume)
+    options = Options(steps, record, record_at, regret, certificate, resume, penalty, variance_reduction)
     return plan_sweep(loss, x0, as_source(data, batch_size, sampling), method, seeds, options).finish()
 
 

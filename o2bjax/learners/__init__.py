@@ -10,6 +10,7 @@ from o2bjax.learners._betting import COCOB, KT, FreeGrad, ONSBetting, ScInOL2
 from o2bjax.learners._combinators import Clipped, Constrained, MagnitudeDirection, Sum
 from o2bjax.learners._dog import DoG, DoWG
 from o2bjax.learners._ftrl import FTRL, DiscountedFTRL, ScaleFreeFTRL
+from o2bjax.learners._full_matrix import FullMatrixAdaGrad
 from o2bjax.learners._newton import OnlineNewtonStep
 from o2bjax.learners._ogd import OGD, StronglyConvexOGD
 from o2bjax.learners._optimistic import OptimisticFTRL, OptimisticOGD
@@ -33,6 +34,7 @@ __all__ = [
     "ExponentiatedGradient",
     "FTRLProximal",
     "FreeGrad",
+    "FullMatrixAdaGrad",
     "Largest",
     "Learner",
     "MagnitudeDirection",

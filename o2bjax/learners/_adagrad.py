@@ -60,8 +60,14 @@ class AdaGradNorm(_AdaGrad):
 
     def update(self, state: AdaGradState, grad: PyTree, weight: Scalar = 1.0) -> AdaGradState:
         root = state.root.add_in_quadrature(weight * nx.norm(grad))
-        size = self._scale(self.feasible_set.diameter(state.x)) * nx.divide(weight, root.value)
-        return AdaGradState(state.step + 1, self.feasible_set.project(nx.add_scaled(state.x, -size, grad)), root)
+        moved = nx.add_scaled(state.x, -self._length(state.x, root, weight), grad)
+        return AdaGradState(state.step + 1, self.feasible_set.project(moved), root)
+
+    def _length(self, x: PyTree, root: nx.CompensatedSum, weight: Scalar) -> Array:
+        return self._scale(self.feasible_set.diameter(x)) * nx.divide(weight, root.value)
+
+    def step_length(self, state: AdaGradState, grad: PyTree, weight: Scalar) -> Array:
+        return self._length(state.x, state.root.add_in_quadrature(weight * nx.norm(grad)), weight)
 
     def regret_bound(self, state: AdaGradState, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array:
         if not self.has_regret_bound:
@@ -96,6 +102,12 @@ class AdaGrad(_AdaGrad):
         sides = self.feasible_set.sides(state.x)
         move = jax.tree.map(lambda g, r, side: self._scale(side) * nx.divide(g, r), grad, root, sides)
         return AdaGradState(state.step + 1, self.feasible_set.project(nx.add_scaled(state.x, -1, move)), root)
+
+    def step_length(self, state: AdaGradState, grad: PyTree, weight: Scalar) -> PyTree:
+        root = jax.tree.map(nx.hypot, state.root, nx.cast_like(nx.scale(weight, grad), state.x))
+        return jax.tree.map(
+            lambda r, side: self._scale(side) * nx.divide(weight, r), root, self.feasible_set.sides(root)
+        )
 
     @property
     def coordinatewise(self) -> bool:

@@ -108,6 +108,14 @@ class Learner(Settings, abc.ABC):
         """What the bound controls: by default `regret` itself, `Σ weight × ⟨grad, iterate − comparator⟩`."""
         return regret
 
+    def step_length(self, state: Any, grad: PyTree, weight: Scalar) -> PyTree:
+        """The η for which `update` moves the iterate by about `−η × grad`, or None if it takes no such step.
+
+        It is a number, or a pytree like the iterate. A learner that gives one takes proximal steps on a penalty, and
+        any other gets the penalty's subgradients.
+        """
+        return None
+
     def moved_gradient(self, grad: PyTree, iterate: PyTree, query: PyTree) -> PyTree:
         """The gradient to learn from when a conversion took `grad` at `query` and not at `iterate`."""
         return grad

@@ -1,6 +1,5 @@
 """The online Newton step, whose regret on exp-concave losses is logarithmic."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,9 +16,6 @@ from o2bjax.learners._base import Learner
 _LARGEST_DIMENSION = 1 << 13
 _PROJECTION_ROUNDS = 32
 
-# Accelerators would otherwise multiply matrices in reduced precision.
-_matmul = functools.partial(jnp.matmul, precision="highest")
-
 
 class NewtonState(NamedTuple):
     step: Array
@@ -30,10 +26,6 @@ class NewtonState(NamedTuple):
     """Of H/ε."""
     projection_error: Array
     """By how much `x` misses the optimality condition of the last projection."""
-
-
-def _flat(tree: PyTree) -> Array:
-    return ravel_pytree(nx.widen(tree))[0]
 
 
 class OnlineNewtonStep(Learner):
@@ -83,7 +75,7 @@ class OnlineNewtonStep(Learner):
 
     def init(self, x0: PyTree) -> NewtonState:
         x = self.feasible_set.project(nx.widen(x0))
-        size, dtype = _flat(x).size, nx.wide_dtype(x)
+        size, dtype = nx.flat(x).size, nx.wide_dtype(x)
         if size > _LARGEST_DIMENSION:
             raise ValueError(
                 f"OnlineNewtonStep keeps a d × d matrix and takes at most d = {_LARGEST_DIMENSION}, got {size}. "
@@ -99,10 +91,10 @@ class OnlineNewtonStep(Learner):
     def update(self, state: NewtonState, grad: PyTree, weight: Scalar = 1.0) -> NewtonState:
         (gamma, epsilon), (x, unravel) = self._constants(state.x), ravel_pytree(state.x)
         # Potter's square-root update: shrink the factor along the whitened gradient.
-        whitened = _matmul(weight * _flat(grad) / jnp.sqrt(epsilon), state.factor)
+        whitened = nx.matmul(weight * nx.flat(grad) / jnp.sqrt(epsilon), state.factor)
         length = nx.norm(whitened)
         stretch, direction = nx.hypot(1.0, length), nx.divide(whitened, length)
-        image = _matmul(state.factor, direction) * (length / stretch)
+        image = nx.matmul(state.factor, direction) * (length / stretch)
         factor = (state.factor - jnp.outer(image, direction) * (length / (1 + stretch))).astype(x.dtype)
         log_determinant = state.log_determinant.add(2 * jnp.log1p(length * (length / (1 + stretch))))
         target = (x - image / (stretch * gamma * jnp.sqrt(epsilon))).astype(x.dtype)
@@ -110,11 +102,11 @@ class OnlineNewtonStep(Learner):
         error = state.projection_error
         if not isinstance(self.feasible_set, Unconstrained):
             balanced = factor * jnp.exp(log_determinant.value / (2 * x.size))
-            target, error = _project_in_norm(lambda v: _flat(self.feasible_set.project(unravel(v))), balanced, target)
+            target, error = _project_in_norm(lambda v: nx.flat(self.feasible_set.project(unravel(v))), balanced, target)
         return NewtonState(state.step + 1, unravel(target), factor, log_determinant, error)
 
     def bound_terms(self, state: NewtonState, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
-        g, offset = weight * _flat(grad), _flat(nx.subtract(state.x, x0))
+        g, offset = weight * nx.flat(grad), nx.flat(nx.subtract(state.x, x0))
         loss, residual = nx.dot(g, offset), state.projection_error
         if not isinstance(self.feasible_set, Unconstrained):
             residual = jnp.linalg.solve(state.factor.T, jnp.linalg.solve(state.factor, residual))
@@ -124,7 +116,7 @@ class OnlineNewtonStep(Learner):
         }
 
     def regret_bound(self, state: NewtonState, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array:
-        (gamma, epsilon), u = self._constants(x0), _flat(nx.subtract(comparator, x0))
+        (gamma, epsilon), u = self._constants(x0), nx.flat(nx.subtract(comparator, x0))
         at_start, slope = totals["projection"]
         inexactness = jnp.maximum(at_start - nx.dot(slope, u), 0)
         return gamma * epsilon * (nx.dot(u, u) / 2 + inexactness) + state.log_determinant.value / (2 * gamma)
@@ -132,9 +124,9 @@ class OnlineNewtonStep(Learner):
     def bounded_regret(
         self, regret: Array, state: NewtonState, totals: PyTree, x0: PyTree, comparator: PyTree
     ) -> Array:
-        (gamma, _), u = self._constants(x0), _flat(nx.subtract(comparator, x0))
+        (gamma, _), u = self._constants(x0), nx.flat(nx.subtract(comparator, x0))
         constant, linear, quadratic = totals["squares"]
-        return regret - gamma / 2 * (constant + nx.dot(_matmul(quadratic, u) - 2 * linear, u))
+        return regret - gamma / 2 * (constant + nx.dot(nx.matmul(quadratic, u) - 2 * linear, u))
 
 
 def _project_in_norm(project: Callable[[Array], Array], factor: Array, target: Array) -> tuple[Array, Array]:
@@ -145,18 +137,20 @@ def _project_in_norm(project: Callable[[Array], Array], factor: Array, target: A
     """
 
     def solve() -> tuple[Array, Array]:
-        metric = _matmul(factor, factor.T)
+        metric = nx.matmul(factor, factor.T)
         step_lengths = 0.25 ** jnp.arange(6, dtype=target.dtype)
 
         def error(w: Array) -> Array:
             feasible = project(w)
-            return feasible - target + _matmul(metric, w - feasible)
+            return feasible - target + nx.matmul(metric, w - feasible)
 
         def refine(w: Array) -> tuple[Array, Array]:
             candidates = w[None] - jnp.outer(step_lengths, jnp.linalg.solve(jax.jacfwd(error)(w), error(w)))
             errors = jnp.square(jax.vmap(error)(candidates)).sum(axis=1)
             best = candidates[jnp.argmin(errors)]
-            rounding = 4 * jnp.finfo(w.dtype).eps * (jnp.abs(target).max() + _matmul(jnp.abs(metric), jnp.abs(w)).max())
+            rounding = (
+                4 * jnp.finfo(w.dtype).eps * (jnp.abs(target).max() + nx.matmul(jnp.abs(metric), jnp.abs(w)).max())
+            )
             # A singular system leaves the point as it is, and its error to the bound.
             return jnp.where(jnp.isfinite(errors.min()), best, w), errors.min() > w.size * rounding**2
 

@@ -41,8 +41,11 @@ class OGD(Learner):
         return state.x
 
     def update(self, state: OGDState, grad: PyTree, weight: Scalar = 1.0) -> OGDState:
-        moved = nx.add_scaled(state.x, nx.scale(-weight, step_size_at(self.step_size, state.step)), grad)
+        moved = nx.add_scaled(state.x, -self.step_length(state, grad, weight), grad)
         return OGDState(state.step + 1, self.feasible_set.project(moved))
+
+    def step_length(self, state: OGDState, grad: PyTree, weight: Scalar) -> Array:
+        return nx.scale(weight, step_size_at(self.step_size, state.step))
 
     @property
     def coordinatewise(self) -> bool:
@@ -108,11 +111,11 @@ class StronglyConvexOGD(Learner):
     def iterate(self, state: StronglyConvexOGDState) -> PyTree:
         return state.x
 
-    def _step_size(self, state: StronglyConvexOGDState, weight: Scalar) -> Array:
+    def step_length(self, state: StronglyConvexOGDState, grad: PyTree, weight: Scalar) -> Array:
         return nx.divide(weight, state.total_weight.add(weight).value) / self.strong_convexity
 
     def update(self, state: StronglyConvexOGDState, grad: PyTree, weight: Scalar = 1.0) -> StronglyConvexOGDState:
-        x = self.feasible_set.project(nx.add_scaled(state.x, -self._step_size(state, weight), grad))
+        x = self.feasible_set.project(nx.add_scaled(state.x, -self.step_length(state, grad, weight), grad))
         return StronglyConvexOGDState(state.step + 1, x, state.total_weight.add(weight))
 
     def moved_gradient(self, grad: PyTree, iterate: PyTree, query: PyTree) -> PyTree:
@@ -121,7 +124,7 @@ class StronglyConvexOGD(Learner):
     def bound_terms(self, state: StronglyConvexOGDState, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
         offset = nx.subtract(state.x, x0)
         return {
-            "stability": weight * self._step_size(state, weight) * nx.dot(grad, grad) / 2,
+            "stability": weight * self.step_length(state, grad, weight) * nx.dot(grad, grad) / 2,
             "offsets": nx.scale(weight, offset),
             "squared_offsets": weight * nx.dot(offset, offset),
         }

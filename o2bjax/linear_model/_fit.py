@@ -12,7 +12,7 @@ from o2bjax.linear_model._dual_search import better_slopes
 from o2bjax.linear_model._duality import PenaltyFloor, dual_value
 from o2bjax.linear_model._preconditioning import Preconditioner
 from o2bjax.linear_model._problem import Problem
-from o2bjax.linear_model._stages import MOST_EPOCHS, Stages
+from o2bjax.linear_model._stages import MOST_EPOCHS, EpochRunner
 
 DEFAULT_TOL = 1e-3
 _NEWTON_STEPS = 40
@@ -106,7 +106,7 @@ def fit(
         if (warm := problem.objective(start, scores)) < objective:
             best, objective = (start, scores), warm
     preconditioner = Preconditioner.for_problem(problem)
-    stages, certifier = Stages(problem, preconditioner, best[0], method, seed), _Certifier(problem, preconditioner)
+    stages, certifier = EpochRunner(problem, preconditioner, best[0], method, seed), _Certifier(problem, preconditioner)
     history: list[Check] = []
     is_small = problem.X.shape[0] * best[0].size ** 2 <= _CHEAP_SEARCH
     objectives, epoch, next_search, converged = [objective], 0, 0, False

@@ -88,7 +88,7 @@ class _Chunk(Settings):
             (state, columns, _), coef = part, part.extras.base + learned(part)
             is_penalised = (indices < len(table.cells) - 2)[:, None]
             rarity = jnp.where(is_penalised, (state.step + 1).astype(jnp.float32) / columns.visits, 0)
-            gradient = values * slope[None] + rarity * row.weight * (self.l1 * jnp.sign(coef) + self.l2 * coef)
+            gradient = values * slope[None] + rarity * row.weight[None] * (self.l1 * jnp.sign(coef) + self.l2 * coef)
             columns = columns._replace(sign=columns.sign + 2 / (columns.visits + 1) * (jnp.sign(coef) - columns.sign))
             gradient = nx.divide(gradient, columns.largest).astype(jnp.float32)
             return before.write(indices, method.advance(state, gradient), columns)

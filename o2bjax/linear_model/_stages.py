@@ -34,7 +34,7 @@ def _stage(
     return method.learner.iterate(state.learner) if restart else state, memory, method.average(state)
 
 
-class Stages:
+class EpochRunner:
     """Advances a fit a few epochs at a time.
 
     By default each stage is `classic(OGD)` from the last iterate, with a new average weighted by t. A method of the

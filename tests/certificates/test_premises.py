@@ -137,7 +137,7 @@ def test_a_root_of_squares_keeps_growing_in_float32(learner):
 @pytest.mark.slow
 def test_adagrad_stays_within_its_formula_for_thirty_million_steps():
     regret = exact(distance, 0.0, 0.3, o2b.classic(L.AdaGrad(domain=Box())), 30_000_000, regret=0.3).regret
-    assert regret.linearised <= 2**1.5 * np.sqrt(3e7) == pytest.approx(regret.bound, rel=0.01)
+    assert regret.linearised <= 2**1.5 * np.sqrt(3e7) == pytest.approx(float(regret.bound), rel=0.01)
 
 
 def test_a_schedule_that_rises_slowly_has_no_bound():

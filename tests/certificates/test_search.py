@@ -141,6 +141,40 @@ def test_no_certificate_is_below_the_true_gap(seed):
     assert finite > PROBLEMS / 8
 
 
+@pytest.mark.parametrize("seed", seeds(0, 12))
+def test_no_certificate_is_below_the_true_gap_under_a_penalty(seed):
+    """The penalty's slope at the optimum is taken off the loss's, so the optimum stays where it was."""
+    rng = np.random.default_rng(seed)
+    make_learner, make_domain, convert = LEARNERS[seed], DOMAINS[(seed + 1) % len(DOMAINS)], pick(rng, CONVERSIONS)
+    sampling, batch_size = [("sequential", ROWS), ("shuffle", 3), ("iid", 1)][seed % 3]
+    for _ in range(PROBLEMS):
+        domain, start, rows, optimum, rate, largest = draw_problem(rng, make_domain, np.float32)
+        l1 = largest / 20 * rng.random()
+        l2 = l1 / max(np.abs(optimum).max(), 1) * pick(rng, [0, 1])
+        rows["linear"] -= (l1 * np.sign(optimum) + l2 * optimum).astype(np.float32)
+        certificates = {"sequential": [FromRegret(), LowerModel()], "shuffle": [LowerModel()]}
+        options = {"sampling": sampling, "batch_size": batch_size, "variance_reduction": seed % 2 == 1}
+        result = o2b.minimize(
+            loss,
+            start,
+            rows,
+            convert(make_learner(rate, domain), W.Uniform()),
+            steps=pick(rng, [1, 30, 1500]),
+            key=jax.random.key(seed),
+            penalty=o2b.penalties.ElasticNet(l1, l2),
+            regret=optimum.astype(np.float32),
+            certificate=certificates.get(sampling, [HighProbability(2 * largest, 1e-6, horizon=1500)]),
+            **options,
+        )
+        answer, lowest = (
+            objective(x, rows) + l1 * np.abs(x).sum() + l2 * x @ x / 2 for x in (np.float64(result.x), optimum)
+        )
+        for certificate in result.certificate:
+            assert certificate.gap >= answer - lowest
+            assert certificate.fault != Fault.NOT_CONVEX.value or rows["treacherous"].any()
+        assert result.regret.bound is None or not result.regret.bound < result.regret.bounded
+
+
 @pytest.mark.parametrize("seed", seeds(1, 14))
 def test_no_regret_bound_is_below_the_float64_regret(seed):
     rng = np.random.default_rng(seed)

@@ -15,6 +15,8 @@ CATALOGUE = {
     "StronglyConvexOGD": L.StronglyConvexOGD(0.7),
     "AdaGradNorm": L.AdaGradNorm(domain=BALL),
     "AdaGrad": L.AdaGrad(domain=BOX),
+    "FullMatrixAdaGrad": L.FullMatrixAdaGrad(),
+    "FullMatrixAdaGrad sketched": L.FullMatrixAdaGrad(0.5, rank=1),
     "FTRL": L.FTRL(),
     "FTRLProximal": L.FTRLProximal(0.7, l1=0.1, l2=0.2, smoothing=0.5),
     "FTRLProximal once": L.FTRLProximal(0.7, l1=0.1, l2=0.2, smoothing=0.0, penalize_once=True),

@@ -23,7 +23,9 @@ def beside(tx):
 def test_adamw_queries_the_same_points_as_optax():
     settings = {"learning_rate": 0.1, "b1": 0.8, "b2": 0.9, "weight_decay": 0.2}
     ours, theirs = o2b.schedule_free_adamw(**settings), optax.contrib.schedule_free_adamw(**settings)
-    chex.assert_trees_all_close(train(ours)[0], train(beside(theirs))[0], atol=1e-5)
+    with jax.numpy_dtype_promotion("standard"):  # Optax's own optimiser mixes integers and floats.
+        expected = train(beside(theirs))[0]
+    chex.assert_trees_all_close(train(ours)[0], expected, atol=1e-5)
 
 
 def test_adamw_with_injected_warmup_masked_decay_and_no_interpolation():

@@ -2,6 +2,6 @@
 
 from o2bjax.driver.readers._base import Reader
 from o2bjax.driver.readers._iterator import IteratorReader, is_iterator
-from o2bjax.driver.readers._memmap import MemmapReader, has_memmap
+from o2bjax.driver.readers._memmap import MemmapReader, has_memmap, release_pages
 
-__all__ = ["IteratorReader", "MemmapReader", "Reader", "has_memmap", "is_iterator"]
+__all__ = ["IteratorReader", "MemmapReader", "Reader", "has_memmap", "is_iterator", "release_pages"]

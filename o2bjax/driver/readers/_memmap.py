@@ -30,7 +30,7 @@ def _mapping(leaf: Any) -> mmap.mmap | None:
     return owner if isinstance(owner, mmap.mmap) else None
 
 
-def _release(part: np.ndarray) -> None:
+def release_pages(part: np.ndarray) -> None:
     """Takes the pages under `part` out of the process's resident memory. They stay in the system's cache."""
     mapping = _mapping(part)
     # A copy-on-write map may hold edits that exist nowhere else.
@@ -46,7 +46,7 @@ def _scattered(column: np.ndarray, rows: np.ndarray) -> np.ndarray:
     copies = []
     for row in rows:
         copies.append(np.array(host_array("data", column[row : row + 1])))
-        _release(column[row : row + 1])
+        release_pages(column[row : row + 1])
     return np.concatenate(copies)
 
 
@@ -79,7 +79,7 @@ class MemmapReader(WindowReader):
             batch = [column[row : row + self.span] for column in self.columns]
             yield batch
             for part in batch:
-                _release(part)
+                release_pages(part)
             row = (row + len(batch[0])) % self.order.count
 
     def _drawn(self, key: Array, step: int) -> Iterator[Columns]:
@@ -95,7 +95,7 @@ class MemmapReader(WindowReader):
             chosen = rows[group]
             for gathered, column in zip(batch, self.columns, strict=True):
                 gathered[group] = host_array("data", column[chosen])
-                _release(column[chosen[0] : chosen[-1] + 1])
+                release_pages(column[chosen[0] : chosen[-1] + 1])
         return batch
 
     def digest(self) -> str:

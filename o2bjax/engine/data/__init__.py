@@ -1,6 +1,7 @@
 """Picks the examples of each step."""
 
 from o2bjax.engine.data._indices import first_position, positions
+from o2bjax.engine.data._shards import ShardedData, as_sharded, local_rows
 from o2bjax.engine.data._sources import (
     NoData,
     Regime,
@@ -20,10 +21,13 @@ __all__ = [
     "Rows",
     "Sampler",
     "Sampling",
+    "ShardedData",
     "Source",
+    "as_sharded",
     "as_source",
     "count_rows",
     "first_position",
+    "local_rows",
     "positions",
     "require_sampling",
     "shard_rows",

@@ -75,7 +75,7 @@ def shuffled_rows(key: Array, epoch: Array, place: Array, rows: int) -> Array:
 
     def double_round(number: Array, cell: tuple[Array, Array]) -> tuple[Array, Array]:
         down, across = cell
-        round_key = _scramble(epoch_key + number.astype(jnp.uint32) * jnp.uint32(0x9E3779B9))
+        round_key = _scramble(epoch_key + jnp.asarray(number, jnp.uint32) * jnp.uint32(0x9E3779B9))
         down = (down + (_scramble(round_key ^ across) >> 1)) % height
         return down, (across + (_scramble(~round_key ^ down) >> 1)) % width
 

@@ -149,6 +149,23 @@ def as_sharded(arrays: PyTree, count: int) -> ShardedData | None:
     return None
 
 
+def local_rows(data: ShardedData) -> list[tuple[PyTree, int]]:
+    """The shards that this process answers for, each on one device, with the number of its real rows."""
+    layout, (leaves, structure) = data.layout, jax.tree.flatten(data.arrays)
+    by_rows = NamedSharding(layout.mesh, layout._by_rows)
+    placed = [
+        leaf if leaf.sharding.is_equivalent_to(by_rows, leaf.ndim) else jax.device_put(leaf, by_rows) for leaf in leaves
+    ]
+    return [
+        (
+            jax.tree.unflatten(structure, [each.data for each in shards]),
+            layout.counts[(shards[0].index[0].start or 0) // max(layout.counts)],
+        )
+        for shards in zip(*(leaf.addressable_shards for leaf in placed), strict=True)
+        if shards[0].replica_id == 0
+    ]
+
+
 def may_be_split(arrays: PyTree) -> bool:
     """Whether `arrays` lie on a mesh with auto axes, along which tracing hides how they are laid out."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays))

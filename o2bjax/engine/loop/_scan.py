@@ -28,6 +28,8 @@ def scan(
     draw: Callable[[Array], PyTree],
     settle: Callable[[Carry], Carry] = lambda carry: carry,
     max_steps: int | None = None,
+    period: int | None = None,
+    refresh: Callable[[Carry], Carry] = lambda carry: carry,
 ) -> Carry:
     """Applies `step` for each t in `range(start, stop)`, a block at a time.
 
@@ -41,21 +43,46 @@ def scan(
         draw: Gives the tickets of a block of steps, with a leading axis.
         settle: Runs after each block that made a step.
         max_steps: A bound on `stop − start`. Reverse-mode differentiation needs it.
+        period: If given, `refresh` runs before each step whose number is a multiple of it.
+        refresh: Work that is too large to sit in the step, such as a pass over the data.
     """
-    size = _block_size(draw, start, max_steps)
+    longest = min(max_steps or PERIOD, period or PERIOD)
+    size = _block_size(draw, start, longest)
 
-    def block(number: Array, carry: Carry) -> Carry:
-        first = number * size
+    def block(carry: Carry, first: Array, low: Array, high: Array) -> Carry:
         tickets = draw(first + jnp.arange(size))
-        low, high = jnp.maximum(start - first, 0), jnp.minimum(stop - first, size)
         return settle(_inner_loop(lambda i, carry: step(carry, row_of(tickets, i)), carry, low, high, size))
+
+    if period is None:
+        return _over_grid(block, carry, start, stop, size, max_steps)
+
+    def one_period(carry: Carry, first: Array, low: Array, high: Array) -> Carry:
+        carry = jax.lax.cond(low == 0, refresh, lambda carry: carry, carry)
+        return _over_grid(block, carry, first + low, first + high, size, max_steps and min(max_steps, period))
+
+    return _over_grid(one_period, carry, start, stop, period, max_steps)
+
+
+def _over_grid(
+    visit: Callable[[Carry, Array, Array, Array], Carry],
+    carry: Carry,
+    start: Array,
+    stop: Array,
+    size: int,
+    max_steps: int | None,
+) -> Carry:
+    """Cuts the steps at the multiples of `size`. `visit` gets a cell's first step and the offsets to run between."""
+
+    def cell(number: Array, carry: Carry) -> Carry:
+        first = number * size
+        return visit(carry, first, jnp.maximum(start - first, 0), jnp.minimum(stop - first, size))
 
     begin = start // size
     end = jnp.where(stop > start, (stop - 1) // size + 1, begin)
     if max_steps is None:
-        return jax.lax.fori_loop(begin, end, block, carry)
-    # Recomputing each block on the way back stores one carry a block and not one a step.
-    return _masked_loop(jax.checkpoint(block, prevent_cse=False), carry, begin, end, max_steps // size + 2)
+        return jax.lax.fori_loop(begin, end, cell, carry)
+    # Recomputing each cell on the way back stores one carry a cell and not one a step.
+    return _masked_loop(jax.checkpoint(cell, prevent_cse=False), carry, begin, end, max_steps // size + 2)
 
 
 def under_transformation() -> bool:
@@ -65,10 +92,10 @@ def under_transformation() -> bool:
     return bool(jax.extend.core.get_opaque_trace_state() != top_level)
 
 
-def _block_size(draw: Callable[[Array], PyTree], start: Array, max_steps: int | None) -> int:
+def _block_size(draw: Callable[[Array], PyTree], start: Array, longest: int) -> int:
     tickets = jax.eval_shape(lambda: draw(jnp.reshape(start, 1)))
     ticket_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tickets))
-    most = min(PERIOD, _BLOCK_BYTES // max(ticket_bytes, 1), 2 * (max_steps or PERIOD))
+    most = min(PERIOD, _BLOCK_BYTES // max(ticket_bytes, 1), 2 * longest)
     return 1 << max(most.bit_length() - 1, 0)
 
 

@@ -11,3 +11,8 @@ BATCHED = PLAIN | {"batch_size": 7, "steps": 50}
 LONG = tuple(np.concatenate([column] * 41) for column in DATA)  # more rows than a full pass holds at once
 CERTIFIED = BATCHED | {"data": LONG, "sampling": "sequential", "certificate": o2b.certificates.LowerModel()}
 FULL = PLAIN | {"batch_size": ROWS, "sampling": "sequential", "steps": 50}
+MANY = tuple(np.concatenate([column] * 400)[1:] for column in DATA)  # These are enough rows for stochastic stages.
+
+
+def solved(data):
+    return o2b.solve(PLAIN["loss"], np.zeros(5), data, rtol=1e-5)

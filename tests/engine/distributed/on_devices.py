@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 from driver.problem import DATA, PLAIN, X0, method
-from engine.distributed.cases import CERTIFIED, FULL, SWEEP
+from engine.distributed.cases import CERTIFIED, FULL, MANY, SWEEP, solved
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import o2bjax as o2b
@@ -31,6 +31,7 @@ if __name__ == "__main__":
     auto = jax.make_mesh((2, 2), ("other", "rows"), (AxisType.Auto,) * 2)
     found["auto"] = o2b.minimize(**PLAIN | {"data": split(auto), "steps": 50})
     found["hidden"], found["hidden program"] = with_program(PLAIN | {"steps": 50}, split(auto))
+    found["solved"], found["solved on a mesh"] = solved(o2b.shard_rows(MANY)), solved(split(auto))
     with jax.set_mesh(explicit := jax.make_mesh((4,), ("rows",), (AxisType.Explicit,))):
         arguments = PLAIN | {"x0": jnp.asarray(X0), "method": method(), "steps": 50, "batch_size": 6}
         found["explicit"], found["explicit program"] = with_program(arguments, split(explicit))

@@ -15,10 +15,10 @@ if __name__ == "__main__":
     )
 
     from driver.problem import DATA
-    from engine.distributed.cases import BATCHED, SWEEP
+    from engine.distributed.cases import BATCHED, MANY, SWEEP, solved
 
     own_rows = o2b.shard_rows([column[:70] if number == 0 else column[70:] for column in DATA])
-    found = {}
+    found = {"solved": solved(o2b.shard_rows([column[:9000] if number == 0 else column[9000:] for column in MANY]))}
     for name, arguments in {"sweep": SWEEP, "sharded": BATCHED | {"data": own_rows}}.items():
         # Only the second process asks to stop.
         found[f"{name} stopped"] = o2b.drive(**arguments, checkpoint=folder / name, callbacks=lambda _: number == 1)

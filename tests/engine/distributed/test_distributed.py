@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 from driver.problem import PLAIN, ROWS, X, Y, assert_same_bits
-from engine.distributed.cases import CERTIFIED, SWEEP
+from engine.distributed.cases import CERTIFIED, MANY, SWEEP, solved
 
 import o2bjax as o2b
 from o2bjax.engine.data._indices import independent_rows
@@ -105,3 +105,11 @@ def test_one_process_stops_both(on_processes):
     assert {int(found[name].step.max()) for found in on_processes for name in ("sweep stopped", "sharded stopped")} == {
         1
     }
+
+
+def test_solve_takes_rows_that_are_split_among_devices_or_processes(on_devices, on_processes):
+    first, second = (found["solved"] for found in on_processes)
+    assert np.array_equal(first.x, second.x) and first.gap == second.gap
+    for ours, data in (first, MANY), (on_devices["solved"], MANY), (on_devices["solved on a mesh"], (X[:100], Y[:100])):
+        theirs = solved(data)
+        assert ours.converged and -theirs.gap <= ours.value - theirs.value <= ours.gap

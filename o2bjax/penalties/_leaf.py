@@ -1,0 +1,53 @@
+"""The one form that every penalty takes on one array."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from o2bjax import _numerics as nx
+
+
+class LeafPenalty(NamedTuple):
+    """`Σ l1 |group| + Σ l2 x²/2`, where `|group|` is the Euclidean norm of a group of entries.
+
+    Attributes:
+        l1: One strength for each group, shaped like the array with length 1 along `axes`.
+        l2: One strength for each entry. It is 0 if groups have several entries.
+        axes: The axes along which a group extends. With none, each entry is a group.
+    """
+
+    l1: Array
+    l2: Array
+    axes: tuple[int, ...] = ()
+
+    def sums(self, x: Array) -> Array:
+        """The sum over each group."""
+        return x.sum(self.axes, keepdims=True)
+
+    def norms(self, x: Array) -> Array:
+        if not self.axes:
+            return jnp.abs(x)
+        largest = jnp.abs(x).max(self.axes, keepdims=True, initial=0)
+        return largest * nx.sqrt(self.sums(nx.divide(x, largest) ** 2))
+
+    def value(self, x: Array) -> Array:
+        return jnp.sum(self.l1 * self.norms(x)) + jnp.sum(self.l2 * x * x) / 2
+
+    def group_steps(self, step: Array) -> Array:
+        """One step length for each group, since only then has the proximal map a closed form."""
+        return step.min(self.axes, keepdims=True, initial=jnp.inf)
+
+    def prox(self, x: Array, step: Array) -> Array:
+        step, norms = self.group_steps(step), self.norms(x)
+        return nx.divide(x, norms) * jnp.maximum(norms - step * self.l1, 0) / (1 + step * self.l2)
+
+    def clipped(self, slope: Array) -> Array:
+        """The nearest slope that the norms can have, which is one with `|group| ≤ l1`."""
+        norms = self.norms(slope)
+        return jnp.where(norms > self.l1, self.l1 * nx.divide(slope, norms), slope)
+
+    def norm_slope(self, x: Array, wanted: Array) -> Array:
+        """A subgradient of the norms at `x`. Where a group is 0 it is the one nearest to `wanted`."""
+        norms = self.norms(x)
+        return jnp.where(norms > 0, self.l1 * nx.divide(x, norms), self.clipped(wanted))

@@ -1,0 +1,78 @@
+"""Tests tangents against values. One above a value proves that the loss is not convex or its gradient is wrong."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from o2bjax.solver.inner import Planes
+from o2bjax.solver.problem import Cuts, Passes, Space, Vector
+
+_TRIALS = 24  # The first chunk is evaluated at least this many times,
+_TRIAL_POINTS = 256  # and at this many points in all.
+_DECADES = (-4, 3)  # The trial points are these powers of ten away, in units of the point's own size.
+_CANCELLATION = 64  # A loss near 0 may be off by this many roundings of the size that it had at the start.
+
+
+class NotConvexError(Exception):
+    """A value of the loss lies clearly below one of its tangents."""
+
+
+class Values(NamedTuple):
+    """Each block's value at a point of its own, with the size of the terms in it as a column."""
+
+    points: np.ndarray
+    values: Vector
+    sizes: np.ndarray
+
+
+def planes_of(cuts: Cuts, usual_slopes: np.ndarray | None = None) -> tuple[Planes, np.ndarray]:
+    """One plane for each block, and the sizes of the terms in their intercepts.
+
+    Far away, a loss may be flat and yet a difference of large numbers. The slopes that it usually has reveal those.
+    """
+    planes = Planes((cuts.values - np.einsum("bd,bd->b", cuts.slopes, cuts.points))[:, None], cuts.slopes[:, None])
+    steepness = np.abs(cuts.slopes) + (0 if usual_slopes is None else np.abs(usual_slopes))
+    return planes, (cuts.sizes + np.einsum("bd,bd->b", steepness, np.abs(cuts.points)))[:, None]
+
+
+def overshoot(planes: Planes, sizes: np.ndarray, at: Values, epsilon: float, first_sizes: Vector) -> np.ndarray:
+    """How far each plane is above its block's value.
+
+    Raises:
+        NotConvexError: That is far more than rounding could explain.
+    """
+    excess = planes.intercepts + (planes.slopes @ at.points[..., None])[..., 0] - at.values[:, None]
+    excess = np.where(np.isfinite(excess), np.maximum(excess, 0), 0)
+    margin = np.sqrt(epsilon) * (sizes + at.sizes) + _CANCELLATION * epsilon * first_sizes[:, None]
+    margin += np.finfo(float).tiny / epsilon
+    if np.any(excess > margin):
+        margin += np.sqrt(epsilon) * (np.abs(planes.slopes) @ np.abs(at.points)[..., None])[..., 0]
+        if np.any(excess > margin):
+            raise NotConvexError
+    return excess
+
+
+def try_far_points(
+    passes: Passes, space: Space, start: Vector, best: Vector, units: Vector, generator: np.random.Generator
+) -> None:
+    """Tests the tangents near `best` and at points far and near against each other, on the first chunk of rows.
+
+    The passes stay close to one minimum, and would not notice that there is another.
+    """
+    shape = passes.trial_blocks, space.size
+
+    def cuts_at(centre: Vector, moves: np.ndarray) -> Cuts:
+        return passes.trial_cuts(centre, space.around(centre, moves))
+
+    near, first = (cuts_at(x, passes.jitter(x, units, generator.normal(size=shape))) for x in (best, start))
+    own, own_sizes = planes_of(near, first.slopes)
+    for number in range(max(_TRIALS, _TRIAL_POINTS // shape[0])):
+        moves = (
+            generator.normal(size=shape) * (np.abs(best) + units) * 10 ** generator.uniform(*_DECADES, (shape[0], 1))
+        )
+        if number % 2:  # A bend along one coordinate would be lost among the rises along all the others.
+            moves *= np.arange(space.size) == generator.integers(space.size, size=(shape[0], 1))
+        far = cuts_at(best, moves)
+        theirs, their_sizes = planes_of(far, np.abs(near.slopes) + np.abs(first.slopes))
+        overshoot(own, own_sizes, Values(far.points, far.values, their_sizes), passes.epsilon, first.sizes)
+        overshoot(theirs, their_sizes, Values(near.points, near.values, own_sizes), passes.epsilon, first.sizes)

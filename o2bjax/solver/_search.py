@@ -1,0 +1,229 @@
+"""What is known about a problem so far: its best point, its cuts, and a bound under its minimum."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from o2bjax.solver._bound import Bound, lower_bound, rounding_share
+from o2bjax.solver._bundle import Bundle
+from o2bjax.solver._sizing import Sizing
+from o2bjax.solver.inner import CutModel, DenseModel, Mixture, WideModel
+from o2bjax.solver.problem import Cuts, FlatLoss, Metric, Passes, RowTable, Space, Vector, diagonal_metric, full_metric
+
+PASSES_TO_SETTLE = 2
+"""While nothing is proved, this many passes are kept back for a last and looser proof."""
+
+_FAR = 1e14  # A point this many times larger than the start has lost the digits that the start had.
+_ABSURD = 1e4  # Cuts from this many times the scale of the loss uphill would swamp the others in an inner problem.
+_REMEASURE_AFTER = 0.1  # The metric is out of date once the objective has fallen by this share of its scale.
+_GROWTH = 1.1  # A step runs away if it makes the point this many times larger.
+_MOST_ESCAPES = 3  # After this many steps that gain by running beyond `_FAR`, there seems to be no minimum.
+_PROVABLE = 100  # A gap must be this many times the allowance for rounding to be worth pursuing.
+
+
+class NoMinimumError(Exception):
+    """The objective goes on falling far beyond any reasonable point."""
+
+
+class Goal(NamedTuple):
+    """When a search may stop: once its gap is at most `atol + rtol × |best value| + of_fall × (start − best value)`.
+
+    Attributes:
+        rounds_points: Whether values are those of points that are rounded to the dtypes of the start.
+    """
+
+    rtol: float
+    atol: float
+    max_epochs: float
+    of_fall: float = 0.0
+    rounds_points: bool = True
+
+    def tolerance(self, value: float, first_value: float | None = None) -> float:
+        return self.atol + self.rtol * abs(value) + (0 if first_value is None else self.of_fall * (first_value - value))
+
+
+class Probe(NamedTuple):
+    """A point and what a pass found there.
+
+    Attributes:
+        value: The objective, with the penalty.
+        rounding: How wrong that may be.
+    """
+
+    point: Vector
+    value: float
+    rounding: float
+    cuts: Cuts
+
+    @property
+    def slope(self) -> Vector:
+        return self.cuts.slopes.sum(axis=0)
+
+
+class Search:
+    """Makes the passes that the policies ask for, and keeps their findings.
+
+    Attributes:
+        first: The start.
+        best: The lowest point of the domain so far.
+        bound: The highest bound under the minimum so far.
+        epochs: The rows that have been read, in units of the table.
+        history: The epochs, the best value and the gap, after each pass.
+    """
+
+    def __init__(
+        self,
+        loss: FlatLoss,
+        space: Space,
+        table: RowTable,
+        start: Vector,
+        goal: Goal,
+        on_pass: Callable[["Search"], None],
+    ) -> None:
+        self.loss, self.space, self.table, self.sizing = loss, space, table, Sizing.of(space, table)
+        self.passes = Passes(loss, table, space.size, self.sizing.blocks)
+        self.generator, self.bound, self.epochs = np.random.default_rng(0), Bound(), 0.0
+        self.history: list[tuple[float, float, float]] = []
+        self.goal, self._on_pass, self._escapes = goal, on_pass, 0
+        self._noise = self.generator.normal(size=(self.passes.blocks, space.size))
+        self.units: Vector = np.ones(space.size)
+        first = self._pass(start, None)
+        if first is None:
+            culprit = table.where_not_finite()
+            raise FloatingPointError(
+                f"{culprit} holds NaN or infinite values. Drop those rows or fill them in."
+                if culprit
+                else "the loss or its gradient is NaN or infinite at the start. Start from another point."
+            )
+        self.first = self.best = first
+        self._gradient_sizes = [(first.value, np.abs(first.cuts.slopes).sum(axis=0))]
+        self.bundle = Bundle(first.cuts, self.sizing.descent_cuts, self.passes.epsilon)
+        self.sample = table.sample(self.sizing.sample_rows, np.random.default_rng(1))
+        self.metric: Metric
+        self.model: CutModel = (WideModel if self.sizing.is_wide else DenseModel)(space, np.empty(0))
+        self.measure(start)
+        self._first_size = first.cuts.sizes.sum() + self.metric.scale
+
+    def begin(self) -> None:
+        """Takes in the first pass, which may already show that the loss is not convex."""
+        self.bundle.add(self.first.cuts, self.first.point, self.first.cuts.slopes)
+        self._note()
+
+    @property
+    def gap(self) -> float:
+        """A bound on how far the best point is above the minimum."""
+        return max(self.best.value + self.best.rounding - self.bound.value, 0.0)
+
+    @property
+    def tolerance(self) -> float:
+        return self.goal.tolerance(self.best.value, self.first.value)
+
+    @property
+    def wanted(self) -> float:
+        """The gap to work toward: the tolerance, unless rounding puts that out of reach."""
+        return max(self.tolerance, _PROVABLE * self.best.rounding, np.finfo(float).tiny ** 0.5)
+
+    @property
+    def epochs_left(self) -> float:
+        return self.goal.max_epochs - self.epochs
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether another pass toward the wanted gap is called for."""
+        kept_back = PASSES_TO_SETTLE if self.gap == np.inf and self.goal.max_epochs > 2 * PASSES_TO_SETTLE else 0
+        return self.gap > self.wanted and self.epochs_left >= 1 + kept_back
+
+    def measure(self, x: Vector) -> None:
+        """Measures the metric at `x` afresh."""
+        spread = self._block_spread()
+        if self.sizing.is_wide:
+            metric = diagonal_metric(self.loss, x, self.sample, spread)
+        else:
+            earlier = self.metric._replace(root=self.model.root) if self.model.root.size else None
+            metric = full_metric(self.loss, self.space, x, self.sample, spread, earlier)
+        self.metric = Metric(*self.table.first_process(metric))
+        self.model.root, self._measured_at = self.metric.root, self.best.value
+        self.units = np.sqrt(self.metric.scale * self.space.uniform_where_coupled(self.metric.coordinate_steps()))
+
+    def _block_spread(self) -> Vector | float:
+        """Half the spread of the rows' gradients as the blocks show it, for the columns that the sample has missed."""
+        slopes = self.best.cuts.slopes
+        is_partial = self.sizing.sample_rows < self.table.count
+        return np.sqrt(self.table.count * len(slopes) * slopes.var(axis=0)) / 2 if is_partial else 0.0
+
+    def remeasure_if_due(self) -> bool:
+        is_due = self._measured_at - self.best.value > _REMEASURE_AFTER * self.metric.scale
+        if is_due:
+            self.measure(self.best.point)
+        return is_due
+
+    def probe(self, point: Vector, moves: np.ndarray | None = None) -> Probe | None:
+        """Makes a pass at a point of the domain, with the blocks' cuts taken after `moves` if there are any.
+
+        If the loss there is not finite or absurdly high, nothing is kept and None is returned.
+        """
+        found, before = self._pass(point, moves), self.best
+        if found is not None and found.cuts.values.sum() > before.value + _ABSURD * max(self.metric.scale, self.wanted):
+            found = None
+        if found is not None:
+            self.bundle.add(found.cuts, found.point, self.best.cuts.slopes)
+            if moves is None and found.value < before.value:
+                self.best = found
+                self._gradient_sizes.append((found.value, np.abs(found.cuts.slopes).sum(axis=0)))
+            if self.space.penalty is None and not found.cuts.slopes.any():
+                # Every block is flat here, as on rows that a hinge loss separates, so no point is lower.
+                self.bound = Bound(float(found.cuts.values.sum() - found.rounding), 0.0, found.slope)
+        self._note()
+        self._watch_for_escape(before)
+        return found
+
+    def _watch_for_escape(self, before: Probe) -> None:
+        """Raises `NoMinimumError` if the best point keeps gaining by running away, or has run out of digits."""
+        start, earlier, size = (max(np.abs(each.point).max(), 1) for each in (self.first, before, self.best))
+        if self.space.domain.bounded or size <= _GROWTH * earlier or before.value - self.best.value <= self.tolerance:
+            return
+        self._escapes += size > _FAR * start
+        if self._escapes >= _MOST_ESCAPES or (self.best.rounding > self._first_size and size > _FAR**0.5 * start):
+            raise NoMinimumError
+
+    def outside(self, point: Vector) -> Probe:
+        """The value at a point that rounding has put just outside the domain. It cannot become the best."""
+        found = self._pass(point, None)
+        if found is None:
+            raise FloatingPointError("the loss is NaN or infinite at x, which is just outside the domain; project it")
+        return found
+
+    def _pass(self, point: Vector, moves: np.ndarray | None) -> Probe | None:
+        self.epochs += 1
+        moves = self.passes.jitter(point, self.units, self._noise) if moves is None else moves
+        centre = self.space.representable(point) if self.goal.rounds_points else point
+        cuts = self.passes.cuts(centre, self.space.around(point, moves))
+        penalty = self.space.penalty_at(centre)
+        size = cuts.sizes.sum() + np.abs(cuts.slopes).sum(axis=0) @ np.abs(centre) + penalty
+        if not (cuts.is_finite and np.isfinite(size)):
+            return None
+        return Probe(
+            centre, float(cuts.centre_values.sum() + penalty), rounding_share(self.passes.epsilon) * size, cuts
+        )
+
+    def prove(self, mixture: Mixture) -> Bound:
+        """Works out what `mixture` proves, and keeps that if it is the best bound so far."""
+        # A slope is judged by the gradients at points that were not absurdly far above the best.
+        scale = max(self.best.cuts.sizes.sum(), self.tolerance)
+        usual = np.max(
+            [sizes * scale / max(value - self.best.value, scale) for value, sizes in self._gradient_sizes], 0
+        )
+        bound = lower_bound(self.space, self.bundle, mixture, self.centre, np.nan_to_num(usual), self.passes.epsilon)
+        self.bound = max(self.bound, bound, key=lambda each: each.value)
+        self.history[-1] = self.epochs, self.best.value, self.gap
+        return bound
+
+    @property
+    def centre(self) -> Vector:
+        """The best point, with any rounding undone that has taken it out of the domain."""
+        return self.space.project(self.best.point)
+
+    def _note(self) -> None:
+        self.history.append((self.epochs, self.best.value, self.gap))
+        self._on_pass(self)

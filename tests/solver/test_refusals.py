@@ -1,0 +1,91 @@
+"""Problems that have no proof, and arguments that make no sense, get a message."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from solver.problems import ZEROS, X, Y, absolute, least_absolute, squared
+
+import o2bjax as o2b
+
+NOT_CONVEX = {
+    "another well": (lambda w, _: (w * w - 1) ** 2 + 0.3 * w, 1.0, None),
+    "levels off": (lambda w, example: jnp.log1p(squared(w, example)), ZEROS, (X, Y)),
+    "wrong gradient": (lambda w, example: squared(w, example) + jax.lax.stop_gradient(w.sum()), ZEROS, (X, Y)),
+}
+NO_MINIMUM = {
+    "linear": lambda w, example: example[0] @ w,
+    "along a kink": lambda w, example: jnp.abs(w[0] - w[1] - example[1]) - 0.01 * w[0],
+    "faint": lambda w, example: (w[0] - example[1]) ** 2 + 1e-9 * w[1],
+    "faint and mixed": lambda w, example: (w[0] + w[1] - example[1]) ** 2 + 1e-7 * w[1],
+}
+
+
+@pytest.mark.parametrize("name", NOT_CONVEX)
+def test_a_loss_that_is_not_convex_gets_no_bound(name):
+    with pytest.warns(RuntimeWarning, match="not convex"):
+        proof = o2b.certify(*NOT_CONVEX[name])
+    with pytest.warns(RuntimeWarning, match="not convex"):
+        solution = o2b.solve(*NOT_CONVEX[name])
+    assert proof.gap == solution.gap == solution.history.gaps.min() == np.inf and not solution.converged
+
+
+@pytest.mark.parametrize("name", NO_MINIMUM)
+def test_a_problem_with_no_minimum(name):
+    with pytest.warns(RuntimeWarning, match="no minimum"):
+        solution = o2b.solve(NO_MINIMUM[name], ZEROS, (X, Y))
+    assert solution.gap == np.inf and solution.epochs < 200
+
+
+def test_running_out_of_epochs_warns_with_a_true_gap():
+    with pytest.warns(RuntimeWarning, match=r"stopped at a gap of \d.*ran out of epochs"):
+        solution = o2b.solve(absolute, ZEROS, (X, Y), rtol=1e-9, max_epochs=7)
+    assert not solution.converged and solution.epochs <= 7
+    assert solution.value - least_absolute(X, Y) <= solution.gap < 1
+
+
+def test_a_minimum_of_zero_needs_atol_unless_it_is_met_exactly():
+    exact = X, X @ np.arange(6.0)
+    with pytest.warns(RuntimeWarning, match="pass atol"):
+        assert o2b.solve(squared, ZEROS, exact).value < 1e-15
+    assert o2b.solve(squared, ZEROS, exact, atol=1e-9).converged
+    separated = o2b.solve(lambda w, example: jnp.maximum(1 - jnp.sign(example[1]) * (example[0] @ w), 0), ZEROS, exact)
+    assert separated.converged and separated.value == separated.gap == 0
+
+
+def test_a_domain_of_one_point():
+    solution = o2b.solve(absolute, ZEROS, (X, Y), o2b.domains.Box(1.0, 1.0))
+    assert solution.converged and solution.x.tolist() == [1.0] * 6
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"data": (X, np.where(np.arange(300) == 7, np.nan, Y))}, FloatingPointError, r"data\[1\] holds NaN"),
+        ({"x0": ZEROS + np.nan}, FloatingPointError, "start holds NaN"),
+        ({"loss": lambda w, example: jnp.log(w[0] - 1)}, FloatingPointError, "at the start"),
+        ({"loss": lambda w, example: w}, TypeError, "one number"),
+        ({"loss": lambda w, example: w.astype(jnp.bfloat16).sum()}, ValueError, "float32 arithmetic or better"),
+        ({"data": lambda key: key}, TypeError, "needs every row"),
+        ({"data": iter([(X, Y)])}, TypeError, "needs every row"),
+        ({"data": (X, Y[1:])}, ValueError, "same number of rows"),
+        ({"data": (X, np.ma.masked_less(Y, 0))}, ValueError, "masked"),
+        ({"x0": np.zeros(2000)}, ValueError, "up to 1,024 dimensions.*L2 penalty"),
+        ({"x0": np.zeros(2000), "penalty": o2b.penalties.L1(0.1)}, ValueError, "up to 1,024 dimensions"),
+        ({"rtol": -1}, ValueError, "rtol must be"),
+        ({"rtol": 0}, ValueError, "both be 0"),
+        ({"max_epochs": 0}, ValueError, "max_epochs must be"),
+        ({"domain": "simplex"}, TypeError, "domain must be"),
+        ({"penalty": 0.1}, TypeError, "penalty must come from"),
+        ({"method": o2b.learners.KT()}, TypeError, "inside a conversion"),
+        ({"loss": squared, "method": o2b.classic(o2b.learners.OGD(1e6))}, FloatingPointError, "method met a NaN"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    with pytest.raises(error, match=message):
+        o2b.solve(**{"loss": absolute, "x0": ZEROS, "data": (X, Y)} | changes)
+
+
+def test_it_is_refused_under_jit():
+    with pytest.raises(TypeError, match="cannot be under jit"):
+        jax.jit(lambda x0: o2b.solve(absolute, x0, (X, Y)).x)(ZEROS)
