@@ -16,6 +16,8 @@ def host_array(name: str, value: Any) -> np.ndarray:
     if np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries, which JAX would read as numbers. Drop them or fill them in.")
     array = np.asarray(value)
+    if array.dtype.kind in "OSUMm" and array.ndim:
+        raise TypeError(f"{name} must hold numbers, not {array.dtype}. Convert a table with .to_numpy(float).")
     if array.dtype.kind not in "iuf" or (dtype := jax.dtypes.canonicalize_dtype(array.dtype)) == array.dtype:
         return array
     with np.errstate(over="raise"):

@@ -142,7 +142,7 @@ class Program(Settings):
         return blank, first_landmark(run) if jax.tree.leaves(self.monitors[1], is_monitor) else None
 
     def _run(self, method: Method, progress: Progress, start: Array, stop: Array) -> Progress:
-        objective = self.objective(progress.key_data)
+        key_data, objective = progress.key_data, self.objective(progress.key_data)
 
         def step(progress: Progress, ticket: PyTree) -> Progress:
             round_, terms = self._observe(method, objective, progress, ticket)
@@ -161,7 +161,8 @@ class Program(Settings):
             progress,
             start,
             stop,
-            draw=functools.partial(self.source.draw, objective.key),
+            # A key that the nested loops of variance reduction captured would look reused to JAX's checker.
+            draw=lambda steps: self.source.draw(self.objective(key_data).key, steps),
             settle=lambda progress: progress._replace(state=method.settle(progress.state)),
             max_steps=self.max_steps,
             period=self.anchor_every,

@@ -11,7 +11,12 @@ from o2bjax.solver._bundle import Bundle
 from o2bjax.solver.inner import Mixture
 from o2bjax.solver.problem import Space, Vector
 
-_FLAT = 1e-11  # A slope counts as 0 below this share of the gradients that it is a sum of, which is their rounding.
+# A slope counts as 0 below this share of the gradients that it is a sum of, which is their rounding. Any more would
+# hide a real slope, such as the one between the powers of a year.
+_FLAT = 32 * np.finfo(float).eps
+_REFINABLE = 1e-6  # A slope below this share may be an inner problem's rounding, which is worth refining away.
+_REFINEMENTS = 3
+_RIDGE = 1e-12  # This keeps the refinement's matrix regular when columns are collinear.
 
 
 class Bound(NamedTuple):
@@ -27,9 +32,7 @@ def rounding_share(epsilon: float) -> float:
     return 8 * epsilon + 512 * float(np.finfo(float).eps)
 
 
-def lower_bound(
-    space: Space, bundle: Bundle, mixture: Mixture, centre: Vector, gradient_sizes: Vector, epsilon: float
-) -> Bound:
+def lower_bound(space: Space, bundle: Bundle, mixture: Mixture, centre: Vector, epsilon: float) -> Bound:
     """The minimum over the domain of the mixed cuts plus the penalty.
 
     Args:
@@ -37,32 +40,24 @@ def lower_bound(
         bundle: The cuts.
         mixture: The weights, and guesses at the minimiser and at the penalty's slope there.
         centre: The best point.
-        gradient_sizes: For each coordinate, the usual sum of the sizes of the blocks' gradients.
         epsilon: The machine epsilon of the loss.
     """
-    weights = np.maximum(mixture.weights, 0)
-    weights = weights / weights.sum(axis=1, keepdims=True)
-    height, slope = np.vdot(weights, bundle.planes.heights(centre)), np.tensordot(weights, bundle.planes.slopes, 2)
-    # The penalty lies above the plane `norm_slope @ u + l2 @ (touch × u − touch²/2)`, whatever `touch` is.
-    norm_slope, touch = space.clipped(mixture.norm_slope), mixture.point
-
-    def total_slope() -> Vector:
-        return slope + norm_slope + space.l2 * touch
-
-    def is_open() -> np.ndarray:
-        """Where the total slope points to a side on which the domain has no end."""
-        return ~np.isfinite(space.extreme_point(-total_slope()))
-
-    norm_slope = space.clipped(norm_slope - np.where(is_open() & (space.l2 == 0), total_slope(), 0))
-    is_curved = (space.l2 > 0) & ~space.is_coupled
-    best = np.clip(-(slope + norm_slope) / np.where(is_curved, space.l2, 1), space.lower, space.upper)
-    touch = np.where(is_curved, best, touch)
-
-    slope_sizes = np.tensordot(weights, np.abs(bundle.planes.slopes), 2) + np.abs(norm_slope) + np.abs(space.l2 * touch)
-    left_over = np.where(is_open(), total_slope(), 0)
-    if np.any(np.abs(left_over) > _FLAT * np.maximum(slope_sizes, gradient_sizes)):
-        return Bound()
-    closed = total_slope() - left_over
+    slopes, weights = bundle.planes.slopes, np.maximum(mixture.weights, 0)
+    is_pinned = np.isinf(space.lower) & np.isinf(space.upper) & ~space.is_coupled & (space.l1 + space.l2 == 0)
+    for attempt in reversed(range(_REFINEMENTS + 1)):
+        weights = weights / weights.sum(axis=1, keepdims=True)
+        slope = np.tensordot(weights, slopes, 2)
+        norm_slope, touch = _penalty_plane(space, slope, mixture)
+        total = slope + norm_slope + space.l2 * touch
+        left_over = np.where(_is_open(space, total), total, 0)
+        slope_sizes = np.tensordot(weights, np.abs(slopes), 2) + np.abs(norm_slope) + np.abs(space.l2 * touch)
+        if np.all(np.abs(left_over) <= _FLAT * slope_sizes):
+            break
+        if not attempt or not np.all(np.abs(left_over) <= _REFINABLE * slope_sizes):
+            return Bound()
+        is_pinned |= left_over != 0
+        weights = _refined(weights, slopes[..., is_pinned], left_over[is_pinned])
+    height, closed = np.vdot(weights, bundle.planes.heights(centre)), total - left_over
     way = np.where(closed == 0, 0, space.extreme_point(-closed) - centre)
     squares = space.l2 @ (touch * centre - touch * touch / 2)
     value = height + norm_slope @ centre + squares + closed @ way
@@ -72,3 +67,34 @@ def lower_bound(
     value -= rounding_share(epsilon) * size + np.abs(left_over) @ np.abs(centre)
     unknown = np.abs(left_over) + rounding_share(epsilon) * slope_sizes * (np.isinf(space.widths) & (space.l2 == 0))
     return Bound(float(value), float(np.linalg.norm(unknown)), slope) if np.isfinite(value) else Bound()
+
+
+def _is_open(space: Space, slope: Vector) -> np.ndarray:
+    """Where downhill is a side on which the domain has no end."""
+    return ~np.isfinite(space.extreme_point(-slope))
+
+
+def _penalty_plane(space: Space, slope: Vector, mixture: Mixture) -> tuple[Vector, Vector]:
+    """The mixture's `norm_slope` and point, changed to cancel `slope` where only the penalty can.
+
+    The penalty lies above the plane `norm_slope @ u + l2 @ (touch × u − touch²/2)`, whatever the point `touch` is.
+    """
+    norm_slope = space.clipped(mixture.norm_slope)
+    total = slope + norm_slope + space.l2 * mixture.point
+    norm_slope = space.clipped(norm_slope - np.where(_is_open(space, total) & (space.l2 == 0), total, 0))
+    is_curved = (space.l2 > 0) & ~space.is_coupled
+    lowest = np.clip(-(slope + norm_slope) / np.where(is_curved, space.l2, 1), space.lower, space.upper)
+    return norm_slope, np.where(is_curved, lowest, mixture.point)
+
+
+def _refined(weights: np.ndarray, slopes: np.ndarray, left_over: Vector) -> np.ndarray:
+    """The nearest weights whose mixed slope is less by `left_over`.
+
+    An inner problem cancels the slope in its own coordinates, and the way back from those magnifies its rounding.
+    """
+    spread = (slopes - weights[:, None] @ slopes).reshape(weights.size, -1)
+    covariance = (spread.T * weights.ravel()) @ spread
+    scales = np.sqrt(np.where(covariance.diagonal() > 0, covariance.diagonal(), 1))
+    correlation = covariance / np.outer(scales, scales) + _RIDGE * np.eye(len(scales))
+    change = spread @ (np.linalg.solve(correlation, left_over / scales) / scales)
+    return weights * np.maximum(1 - change.reshape(weights.shape), 0)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from o2bjax.solver._convexity import Values, overshoot, planes_of
+from o2bjax.solver._convexity import NotConvexError, Values, overshoot, planes_of
 from o2bjax.solver.inner import Planes
 from o2bjax.solver.problem import Cuts, Vector
 
@@ -59,5 +59,7 @@ class Bundle:
 
     def _held_under(self, planes: Planes, sizes: np.ndarray, values: Values) -> Planes:
         """`planes`, lowered by any rounding that has put them above `values`."""
-        excess = overshoot(planes, sizes, values, self._epsilon, self._first_sizes)
+        excess, is_refuted = overshoot(planes, sizes, values, self._epsilon, self._first_sizes)
+        if is_refuted.any():
+            raise NotConvexError
         return planes._replace(intercepts=planes.intercepts - excess)

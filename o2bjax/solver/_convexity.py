@@ -10,6 +10,7 @@ from o2bjax.solver.problem import Cuts, Passes, Space, Vector
 _TRIALS = 24  # The first chunk is evaluated at least this many times,
 _TRIAL_POINTS = 256  # and at this many points in all.
 _DECADES = (-4, 3)  # The trial points are these powers of ten away, in units of the point's own size.
+_CONFIRMATIONS = (1.0, 0.97, 0.94, 0.91)  # A block must fail at all these shares of a move.
 _CANCELLATION = 64  # A loss near 0 may be off by this many roundings of the size that it had at the start.
 
 
@@ -35,21 +36,17 @@ def planes_of(cuts: Cuts, usual_slopes: np.ndarray | None = None) -> tuple[Plane
     return planes, (cuts.sizes + np.einsum("bd,bd->b", steepness, np.abs(cuts.points)))[:, None]
 
 
-def overshoot(planes: Planes, sizes: np.ndarray, at: Values, epsilon: float, first_sizes: Vector) -> np.ndarray:
-    """How far each plane is above its block's value.
-
-    Raises:
-        NotConvexError: That is far more than rounding could explain.
-    """
+def overshoot(
+    planes: Planes, sizes: np.ndarray, at: Values, epsilon: float, first_sizes: Vector
+) -> tuple[np.ndarray, np.ndarray]:
+    """How far each plane is above its block's value, and the blocks where that is far more than rounding explains."""
     excess = planes.intercepts + (planes.slopes @ at.points[..., None])[..., 0] - at.values[:, None]
     excess = np.where(np.isfinite(excess), np.maximum(excess, 0), 0)
     margin = np.sqrt(epsilon) * (sizes + at.sizes) + _CANCELLATION * epsilon * first_sizes[:, None]
     margin += np.finfo(float).tiny / epsilon
     if np.any(excess > margin):
         margin += np.sqrt(epsilon) * (np.abs(planes.slopes) @ np.abs(at.points)[..., None])[..., 0]
-        if np.any(excess > margin):
-            raise NotConvexError
-    return excess
+    return excess, np.any(excess > margin, axis=1)
 
 
 def try_far_points(
@@ -66,13 +63,24 @@ def try_far_points(
 
     near, first = (cuts_at(x, passes.jitter(x, units, generator.normal(size=shape))) for x in (best, start))
     own, own_sizes = planes_of(near, first.slopes)
+    at_best = Values(near.points, near.values, own_sizes)
+
+    def refuted_blocks(far: Cuts) -> np.ndarray:
+        theirs, their_sizes = planes_of(far, np.abs(near.slopes) + np.abs(first.slopes))
+        tests = (own, own_sizes, Values(far.points, far.values, their_sizes)), (theirs, their_sizes, at_best)
+        return np.any([overshoot(*test, passes.epsilon, first.sizes)[1] for test in tests], axis=0)
+
     for number in range(max(_TRIALS, _TRIAL_POINTS // shape[0])):
         moves = (
             generator.normal(size=shape) * (np.abs(best) + units) * 10 ** generator.uniform(*_DECADES, (shape[0], 1))
         )
         if number % 2:  # A bend along one coordinate would be lost among the rises along all the others.
             moves *= np.arange(space.size) == generator.integers(space.size, size=(shape[0], 1))
-        far = cuts_at(best, moves)
-        theirs, their_sizes = planes_of(far, np.abs(near.slopes) + np.abs(first.slopes))
-        overshoot(own, own_sizes, Values(far.points, far.values, their_sizes), passes.epsilon, first.sizes)
-        overshoot(theirs, their_sizes, Values(near.points, near.values, own_sizes), passes.epsilon, first.sizes)
+        # One tangent can be wrong by rounding alone, as that of `log(1 + exp(z))` is just before it overflows.
+        is_refuted = np.ones(shape[0], bool)
+        for length in _CONFIRMATIONS:
+            is_refuted &= refuted_blocks(cuts_at(best, length * moves))
+            if not is_refuted.any():
+                break
+        else:
+            raise NotConvexError

@@ -9,8 +9,7 @@ from o2bjax.solver._search import PASSES_TO_SETTLE, Probe, Search
 from o2bjax.solver.inner import Planes
 
 _SCATTERED = 3  # With this many random slopes for each dimension, some mixture of them almost surely cancels.
-_TAIL_LENGTH = 30  # A logistic tail has died away at this many times a usual coefficient.
-_DIED_AWAY = 1e-12  # A slope that has shrunk by this factor is below what a proof can tell from 0.
+_TAIL_LENGTH = 300  # A logistic tail has underflowed to 0 at about this many times a usual coefficient.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,6 +176,11 @@ def _leave_tails(search: Search) -> bool:
     so the coordinate is held where the slope has died away.
     """
     space, best = search.space, search.best
+    if best.cuts.sizes.sum() < search.tolerance:
+        # Every loss is as good as 0, as on rows that separate. Further along the same way they become exactly flat.
+        found = search.probe(space.project(best.point + _TAIL_LENGTH * (best.point - search.first.point)))
+        if found is search.best:
+            return True
     signs = np.sign(best.slope)
     is_unlimited = (
         np.isinf(np.where(signs > 0, space.lower, space.upper)) & ~space.is_coupled & (space.l1 + space.l2 == 0)
@@ -188,7 +192,7 @@ def _leave_tails(search: Search) -> bool:
         found = search.probe(search.centre - np.where(is_tail, signs * length, 0))
         if found and found.value <= best.value + best.rounding:
             search.best = found
-            search.model.is_held |= is_tail & (np.abs(found.slope) <= _DIED_AWAY * np.abs(best.slope))
+            search.model.is_held |= is_tail & ~found.cuts.slopes.any(axis=0)
             search.bundle.replace_steeper(found.cuts, is_tail)
             return True
         # Where the slope has turned, the rows of one block had only hidden each other.

@@ -19,6 +19,7 @@ _ABSURD = 1e4  # Cuts from this many times the scale of the loss uphill would sw
 _REMEASURE_AFTER = 0.1  # The metric is out of date once the objective has fallen by this share of its scale.
 _GROWTH = 1.1  # A step runs away if it makes the point this many times larger.
 _MOST_ESCAPES = 3  # After this many steps that gain by running beyond `_FAR`, there seems to be no minimum.
+_REFUTED = 1e-6  # A bound that is above a value by more than this share, which float32 could explain, is withdrawn.
 _PROVABLE = 100  # A gap must be this many times the allowance for rounding to be worth pursuing.
 
 
@@ -87,7 +88,9 @@ class Search:
         self.history: list[tuple[float, float, float]] = []
         self.goal, self._on_pass, self._escapes = goal, on_pass, 0
         self._noise = self.generator.normal(size=(self.passes.blocks, space.size))
-        self.units: Vector = np.ones(space.size)
+        self.sample, self._avoids_faces = table.sample(self.sizing.sample_rows, np.random.default_rng(1)), False
+        rough = diagonal_metric(loss, start, self.sample, 0.0)
+        self.units: Vector = table.first_process(np.fmin(rough.root * np.sqrt(rough.scale), 1))
         first = self._pass(start, None)
         if first is None:
             culprit = table.where_not_finite()
@@ -97,9 +100,7 @@ class Search:
                 else "the loss or its gradient is NaN or infinite at the start. Start from another point."
             )
         self.first = self.best = first
-        self._gradient_sizes = [(first.value, np.abs(first.cuts.slopes).sum(axis=0))]
         self.bundle = Bundle(first.cuts, self.sizing.descent_cuts, self.passes.epsilon)
-        self.sample = table.sample(self.sizing.sample_rows, np.random.default_rng(1))
         self.metric: Metric
         self.model: CutModel = (WideModel if self.sizing.is_wide else DenseModel)(space, np.empty(0))
         self.measure(start)
@@ -141,7 +142,7 @@ class Search:
             metric = diagonal_metric(self.loss, x, self.sample, spread)
         else:
             earlier = self.metric._replace(root=self.model.root) if self.model.root.size else None
-            metric = full_metric(self.loss, self.space, x, self.sample, spread, earlier)
+            metric = full_metric(self.loss, self.space, x, self.sample, spread, earlier, self.passes.epsilon)
         self.metric = Metric(*self.table.first_process(metric))
         self.model.root, self._measured_at = self.metric.root, self.best.value
         self.units = np.sqrt(self.metric.scale * self.space.uniform_where_coupled(self.metric.coordinate_steps()))
@@ -170,10 +171,11 @@ class Search:
             self.bundle.add(found.cuts, found.point, self.best.cuts.slopes)
             if moves is None and found.value < before.value:
                 self.best = found
-                self._gradient_sizes.append((found.value, np.abs(found.cuts.slopes).sum(axis=0)))
             if self.space.penalty is None and not found.cuts.slopes.any():
                 # Every block is flat here, as on rows that a hinge loss separates, so no point is lower.
                 self.bound = Bound(float(found.cuts.values.sum() - found.rounding), 0.0, found.slope)
+            if self.bound.value > self.best.value + self.best.rounding + _REFUTED * self.best.cuts.sizes.sum():
+                self.bound, self.history = Bound(), [(epochs, value, np.inf) for epochs, value, _ in self.history]
         self._note()
         self._watch_for_escape(before)
         return found
@@ -196,9 +198,17 @@ class Search:
 
     def _pass(self, point: Vector, moves: np.ndarray | None) -> Probe | None:
         self.epochs += 1
-        moves = self.passes.jitter(point, self.units, self._noise) if moves is None else moves
-        centre = self.space.representable(point) if self.goal.rounds_points else point
-        cuts = self.passes.cuts(centre, self.space.around(point, moves))
+        jitter = self.passes.jitter(point, self.units, self._noise)
+        moves = jitter if moves is None else moves
+        points = self.space.around(point, moves)
+        centre = self.space.around(point, jitter[:1])[0] if self._avoids_faces else point
+        centre = self.space.representable(centre) if self.goal.rounds_points else centre
+        cuts = self.passes.cuts(centre, points)
+        is_undefined_on_face = np.isfinite(cuts.values).all() and not np.isfinite(cuts.centre_values).all()
+        if is_undefined_on_face and self.history and not self._avoids_faces and self.epochs_left >= 1:
+            # A loss such as `x log x` is NaN on the edge of its domain and nowhere else.
+            self._avoids_faces = True
+            return self._pass(point, moves)
         penalty = self.space.penalty_at(centre)
         size = cuts.sizes.sum() + np.abs(cuts.slopes).sum(axis=0) @ np.abs(centre) + penalty
         if not (cuts.is_finite and np.isfinite(size)):
@@ -209,12 +219,7 @@ class Search:
 
     def prove(self, mixture: Mixture) -> Bound:
         """Works out what `mixture` proves, and keeps that if it is the best bound so far."""
-        # A slope is judged by the gradients at points that were not absurdly far above the best.
-        scale = max(self.best.cuts.sizes.sum(), self.tolerance)
-        usual = np.max(
-            [sizes * scale / max(value - self.best.value, scale) for value, sizes in self._gradient_sizes], 0
-        )
-        bound = lower_bound(self.space, self.bundle, mixture, self.centre, np.nan_to_num(usual), self.passes.epsilon)
+        bound = lower_bound(self.space, self.bundle, mixture, self.centre, self.passes.epsilon)
         self.bound = max(self.bound, bound, key=lambda each: each.value)
         self.history[-1] = self.epochs, self.best.value, self.gap
         return bound

@@ -89,7 +89,7 @@ def solve(
     with _arithmetic(), _bar(progress) as show:
         search = _begin(loss, x0, data, domain, penalty, goal, show)
         reason = _run(search, Stages(method))
-        converged = search.gap <= search.tolerance
+        converged = bool(search.gap <= search.tolerance)
         if not converged:
             reason = reason or _shortfall(search)
         history = Trace(*np.array([*search.history[:-1], (search.epochs, search.best.value, search.gap)]).T)
@@ -98,7 +98,7 @@ def solve(
         message = f"solve stopped at a gap of {search.gap:.3g}, and {search.tolerance:.3g} was asked for: {reason}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     x, best = search.space.as_given(search.best.point), search.best
-    return Solution(x, best.value, search.gap, converged, search.bound.slope, search.epochs, history, reason)
+    return Solution(x, best.value, float(search.gap), converged, search.bound.slope, search.epochs, history, reason)
 
 
 def certify(
@@ -140,7 +140,7 @@ def certify(
         if not np.array_equal(search.space.flatten(x), given.point):
             given = search.outside(search.space.flatten(x))
         reason = _run(search, None)
-        if search.gap > search.wanted:
+        if search.gap + given.rounding - search.best.rounding > search.tolerance:
             reason = reason or _shortfall(search)
         show(search)
     best, gap = search.best, max(given.value + given.rounding - search.bound.value, 0.0)
@@ -148,7 +148,15 @@ def certify(
     if gap == np.inf:
         warnings.warn(f"certify has proved nothing: {reason}.", RuntimeWarning, stacklevel=2)
     floor = max(floor, 0.0) if given is search.first else floor
-    return Proof(floor, gap, search.space.as_given(best.point), given.value, search.bound.slope, search.epochs, reason)
+    return Proof(
+        float(floor),
+        float(gap),
+        search.space.as_given(best.point),
+        given.value,
+        search.bound.slope,
+        search.epochs,
+        reason,
+    )
 
 
 def _run(search: Search, stages: Stages | None) -> str | None:
@@ -173,12 +181,12 @@ def _run(search: Search, stages: Stages | None) -> str | None:
 
 def _shortfall(search: Search) -> str:
     if search.gap <= search.wanted:
-        return "rounding allows no smaller gap. If the minimum is near 0, pass atol"
+        return "rounding allows no smaller gap. If the minimum is near 0, pass atol; if columns are far from 0, centre them"
     if search.epochs_left < 1 + PASSES_TO_SETTLE:
         return f"it ran out of epochs after {search.epochs:.0f}. Raise max_epochs, or accept a wider gap"
     return (
-        "further passes have stopped helping. The minimum may not be attained, or may lie where the loss is not "
-        "finite; a small L2 penalty or a domain settles both"
+        "further passes have stopped helping. The minimum may not be attained, which a small L2 penalty settles, or "
+        "rounding may hide it, as it does with wild values or columns that are far from 0"
     )
 
 

@@ -170,8 +170,8 @@ def test_no_certificate_is_below_the_true_gap_under_a_penalty(seed):
             objective(x, rows) + l1 * np.abs(x).sum() + l2 * x @ x / 2 for x in (np.float64(result.x), optimum)
         )
         for certificate in result.certificate:
-            assert certificate.gap >= answer - lowest
-            assert certificate.fault != Fault.NOT_CONVEX.value or rows["treacherous"].any()
+            assert float(certificate.gap) >= answer - lowest
+            assert int(certificate.fault) != Fault.NOT_CONVEX or rows["treacherous"].any()
         assert result.regret.bound is None or not result.regret.bound < result.regret.bounded
 
 

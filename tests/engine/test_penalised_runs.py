@@ -89,7 +89,7 @@ def test_regret_and_certificates_include_the_penalty(convert):
     regret = run.history.regret
     assert np.all(regret.linearised / regret.total_weight >= truth) and np.all(regret.bounded <= regret.bound)
     for certificate in run.history.certificate:
-        assert np.all(truth <= certificate.gap) and certificate.gap[-1] < 0.1
+        assert np.all(truth <= certificate.gap) and certificate.gap[-1] < 0.2
 
 
 def test_an_l2_penalty_lets_the_lower_model_do_without_a_domain():

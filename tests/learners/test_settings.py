@@ -97,4 +97,5 @@ def test_every_conversion_keeps_its_state_and_the_fast_path(name):
         state = jax.eval_shape(lambda m, x: m.init(x), method, x0)
         step = jax.jit(lambda m, s: m.advance(s, m.query(s))).trace(method, state)
         assert layout(step.out_info) == layout(state), method
-        assert [e.primitive.name for e in equations(step.jaxpr.jaxpr) if not _fits_in_kernel(e)] == [], method
+        outside = [e.primitive.name for e in equations(step.jaxpr.jaxpr) if not _fits_in_kernel(e)]
+        assert outside == ["svd"] * (name == "FullMatrixAdaGrad"), method

@@ -54,6 +54,6 @@ def test_senseless_weights_loosen_the_bound_and_cannot_falsify_it(domain):
                 generator.exponential(size, search.bundle.sizes.shape),
                 size * generator.normal(size=6),
             )
-            bounds.append(lower_bound(search.space, search.bundle, mixture, search.centre, ZEROS, 1e-16).value)
+            bounds.append(lower_bound(search.space, search.bundle, mixture, search.centre, 1e-16).value)
     lowest = o2b.solve(squared, ZEROS, (X, Y), domain, o2b.penalties.ElasticNet(0.1, 0.1), rtol=1e-8).value
     assert np.isfinite(bounds).all() and max(bounds) <= lowest

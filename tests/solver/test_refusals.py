@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from solver.problems import ZEROS, X, Y, absolute, least_absolute, squared
+from solver.problems import ZEROS, X, Y, absolute, least_absolute, least_squares, logistic, smooth_minimum, squared
 
 import o2bjax as o2b
 
@@ -72,6 +72,7 @@ def test_a_domain_of_one_point():
         ({"data": (X, np.ma.masked_less(Y, 0))}, ValueError, "masked"),
         ({"x0": np.zeros(2000)}, ValueError, "up to 1,024 dimensions.*L2 penalty"),
         ({"x0": np.zeros(2000), "penalty": o2b.penalties.L1(0.1)}, ValueError, "up to 1,024 dimensions"),
+        ({"data": (X.astype(object), Y)}, TypeError, r"data\[0\] must hold numbers"),
         ({"rtol": -1}, ValueError, "rtol must be"),
         ({"rtol": 0}, ValueError, "both be 0"),
         ({"max_epochs": 0}, ValueError, "max_epochs must be"),
@@ -89,3 +90,46 @@ def test_bad_arguments(changes, error, message):
 def test_it_is_refused_under_jit():
     with pytest.raises(TypeError, match="cannot be under jit"):
         jax.jit(lambda x0: o2b.solve(absolute, x0, (X, Y)).x)(ZEROS)
+
+
+def hard_tables():
+    """Tables whose slopes hide near the rounding, each with a loss and a value that some point is known to have."""
+    generator = np.random.default_rng(0)
+    for name, times, degree in (
+        ("timestamps", 1.7e9 + generator.uniform(0, 6e5, 300), 2),
+        ("years", 2000.0 + np.arange(300) % 25, 4),
+    ):
+        scaled = (times - times.mean()) / times.std()
+        targets = scaled**degree + 0.1 * generator.normal(size=300)
+        yield pytest.param(
+            squared,
+            np.vander(times, degree + 1),
+            targets,
+            least_squares(np.vander(scaled, degree + 1), targets),
+            id=name,
+        )
+    wild, labels = X.copy(), np.append(1.0, Y[1:])
+    wild[0, 0] = 1e13
+    others = smooth_minimum(lambda w: np.logaddexp(0, -np.sign(Y[1:]) * (X[1:] @ w)).mean(), ZEROS)
+    yield pytest.param(logistic, wild, labels, others, id="a wild cell")
+
+
+@pytest.mark.filterwarnings("ignore:solve stopped")
+@pytest.mark.parametrize(("loss", "rows", "targets", "reachable"), list(hard_tables()))
+def test_a_slope_near_the_rounding_is_not_taken_for_zero(loss, rows, targets, reachable):
+    solution = o2b.solve(loss, np.zeros(rows.shape[1]), (rows, targets))
+    assert solution.value - solution.gap <= reachable + 1e-6
+
+
+def test_a_gradient_that_is_wrong_just_before_overflow_refutes_nothing():
+    def textbook(w, example):
+        return jnp.log(1 + jnp.exp(-jnp.sign(example[1]) * (example[0] @ w)))
+
+    for seed in range(10):
+        assert o2b.solve(textbook, ZEROS, (np.random.default_rng(seed).normal(size=X.shape) + X, Y)).converged is True
+
+
+def test_a_loss_that_is_nan_on_the_faces_of_its_domain():
+    costs = np.array([[1.0, 20, 50]])
+    solution = o2b.solve(lambda w, cost: w @ (jnp.log(w) + cost), np.ones(3) / 3, costs, o2b.domains.Simplex())
+    assert solution.converged and 0 <= solution.value + np.log(np.exp(-costs).sum()) <= solution.gap

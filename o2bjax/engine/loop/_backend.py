@@ -51,7 +51,7 @@ def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:
         # XLA aborts on a kernel with an argument that it has optimised away, so each gets an opaque use.
         leaves = [leaf for leaf in jax.tree.leaves((carry, captured)) if leaf.size]
         leaves = [jax.random.key_data(a) if jnp.issubdtype(a.dtype, jax.dtypes.prng_key) else a for a in leaves]
-        never = sum((leaf[(0,) * leaf.ndim] == jax.numpy.zeros((), leaf.dtype)).astype(high.dtype) for leaf in leaves)
+        never = sum((leaf[(0,) * leaf.ndim] == jnp.zeros((), leaf.dtype)).astype(high.dtype) for leaf in leaves)
         return loop(carry, low, jnp.where(low < 0, never, high), captured)
 
     def hinted(carry: PyTree, low: Array, high: Array, captured: PyTree) -> PyTree:

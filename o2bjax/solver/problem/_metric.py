@@ -14,7 +14,8 @@ from jax import Array
 from o2bjax._settings import PyTree
 from o2bjax.solver.problem._space import FlatLoss, Space, Vector
 
-_NEGLIGIBLE = 1e-12  # A direction with less than this share of the variance has only rounding in it.
+_NEGLIGIBLE = 64  # A direction whose gradients spread by fewer machine epsilons than this has only rounding in it,
+_UNRESOLVED = 1e-11  # and so has one below this share, which the factorisation itself may have left.
 _EQUAL = 1e-7  # Losses that differ by less than this share may differ only by rounding.
 _UNSEEN = 1e-7  # A difference of gradients that is this much smaller than expected may be rounding.
 _FEW_ROWS = 8  # Fewer gradients than this say nothing about a coordinate's scale.
@@ -23,6 +24,7 @@ _LEAST_CURVATURE = 0.02  # This share of the gradients' spread is added, since a
 _LARGEST_CORRECTION = 100  # A round that finds more than this factor spanned too much to be believed.
 _SETTLED = 4  # A round that changes no curvature by more than this factor is the last.
 _MOST_ROUNDS = 4  # A metric that starts from an earlier one gets half as many.
+_MOST_OVERSHOOTS = 12  # Up to this many further rounds shrink a direction that keeps spanning too much.
 _OUT_OF_DATE = 10  # Once the loss has shrunk by this factor, an earlier metric misleads.
 _SCORES_AT_ONCE = 1 << 19  # The rows times the points that are evaluated together, which bounds the memory.
 
@@ -78,19 +80,25 @@ def diagonal_metric(loss: FlatLoss, x: Vector, rows: PyTree, least_spread: Vecto
 
 
 def full_metric(
-    loss: FlatLoss, space: Space, x: Vector, rows: PyTree, least_spread: Vector | float, earlier: Metric | None
+    loss: FlatLoss,
+    space: Space,
+    x: Vector,
+    rows: PyTree,
+    least_spread: Vector | float,
+    earlier: Metric | None,
+    epsilon: float,
 ) -> Metric:
     """Like `diagonal_metric`, but a matrix. It starts from an `earlier` one, unless the loss has shrunk a lot."""
     spread = Spread.at(loss, x, rows)
     scale, sizes = spread.scale, spread.sizes(least_spread)
     mean = spread.gradients.sum(axis=0) / max(len(spread.gradients), 1)
-    covariance = np.zeros((len(x), len(x)))
+    spreads, axes = np.zeros(len(x)), np.eye(len(x))
     if len(spread.gradients) >= _FEW_ROWS:
-        shares = (spread.gradients - mean) / sizes
-        covariance = shares.T @ shares / len(shares)
-        np.fill_diagonal(covariance, np.maximum(covariance.diagonal(), (least_spread / sizes) ** 2))
-    variances, axes = np.linalg.eigh(covariance)
-    variances = np.where(variances > _NEGLIGIBLE, variances, 0)
+        # A covariance matrix would square the condition number, and lose the direction between a time and its square.
+        factor = np.linalg.qr((spread.gradients - mean) / (sizes * np.sqrt(len(spread.gradients))), mode="r")
+        missed = np.sqrt(np.maximum((least_spread / sizes) ** 2 - np.square(factor).sum(axis=0), 0))
+        axes, spreads, _ = np.linalg.svd(np.vstack([factor, np.diag(missed)]).T, full_matrices=False)
+    variances = np.where(spreads > max(_NEGLIGIBLE * epsilon, _UNRESOLVED), spreads**2, 0)
     floor_root = sizes[:, None] * axes * np.sqrt(_LEAST_CURVATURE * variances / scale)
     root = axes * np.sqrt(scale / np.where(variances > 0, variances, 1)) / sizes[:, None]
     is_fresh = earlier is None or earlier.scale > _OUT_OF_DATE * scale
@@ -98,7 +106,8 @@ def full_metric(
     # Where the loss is flat, the penalty and the domain still limit how far it makes sense to move.
     confinement = np.sqrt(_LEAST_CURVATURE * (space.l1**2 / scale + scale / space.widths**2))
     span = np.sqrt(2 * _RISE * scale)
-    for _ in range(_MOST_ROUNDS if is_fresh else _MOST_ROUNDS // 2):
+    rounds = _MOST_ROUNDS if is_fresh else _MOST_ROUNDS // 2
+    for done in range(1, rounds + _MOST_OVERSHOOTS + 1):
         ends = x + span * np.concatenate([root.T, -root.T])
         turns = (np.asarray(_mean_gradients(loss, ends, rows)) - mean + space.l2 * (ends - x)) @ root / span
         floor = np.concatenate([root.T @ floor_root, root.T * confinement], axis=1)
@@ -108,17 +117,21 @@ def full_metric(
         curvatures = np.where(is_unseen, np.maximum(1 - np.square(axes.T @ floor).sum(axis=1), 0), np.abs(curvatures))
         curvatures, axes = np.linalg.eigh((axes * curvatures) @ axes.T + floor @ floor.T)
         root = root @ axes / np.sqrt(np.maximum(curvatures, 1 / _LARGEST_CORRECTION))
-        if np.abs(np.log(curvatures)).max() < np.log(_SETTLED):
+        has_overshot = curvatures.max() >= _LARGEST_CORRECTION
+        if np.abs(np.log(curvatures)).max() < np.log(_SETTLED) or (done >= rounds and not has_overshot):
             break
     return Metric(root, scale)
 
 
 def _symmetric(forward: np.ndarray, backward: np.ndarray) -> np.ndarray:
     """The Hessian from its rows as measured on two sides, either of which may have overshot or not be finite."""
-    is_sound = [np.abs(side).max(axis=1) < _LARGEST_CORRECTION for side in (forward, backward)]
+    is_sound = [
+        (np.abs(side.diagonal()) < _LARGEST_CORRECTION) & np.isfinite(side).all(axis=1) for side in (forward, backward)
+    ]
     count = np.sum(is_sound, axis=0)
     rows = sum(np.where(sound[:, None], side, 0) for sound, side in zip(is_sound, (forward, backward), strict=True))
-    rows = np.where(count > 0, rows / np.maximum(count, 1)[:, None], 0)
+    rows = np.where(np.outer(count, count) > 0, rows / np.maximum(count, 1)[:, None], 0)
+    rows = np.clip(rows, -_LARGEST_CORRECTION, _LARGEST_CORRECTION)
     return (rows + rows.T) / 2 + np.diag(np.where(count > 0, 0, _LARGEST_CORRECTION))
 
 

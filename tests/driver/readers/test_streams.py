@@ -218,7 +218,7 @@ def test_mapped_pages_do_not_stay_resident(tmp_path, monkeypatch):
 
     rows[:, 0].sum()
     measure()
-    _memmap._release(rows)
+    _memmap.release_pages(rows)
     options = {"steps": 64, "batch_size": 256, "sampling": "sequential"}
     o2b.drive(lambda w, row: w * row.sum(), 0.0, rows, method(), **options)
     measure()
