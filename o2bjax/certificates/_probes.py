@@ -32,6 +32,7 @@ class Findings(NamedTuple):
     Attributes:
         refuted: Whether some point lies clearly below a tangent.
         blur: How much the loss changes, beyond its tangent, when the answer or the query moves by a few roundings.
+            If a point lies below a tangent by more than rounding but too little to refute, it is the depth that would.
     """
 
     refuted: Array
@@ -104,11 +105,13 @@ def _probe(objective: Objective, origin: PyTree, query: PyTree, answer: PyTree, 
         dips, terms = jax.lax.map(dip, moves)
         # A loss may be undefined just outside its domain, where a jiggle can land.
         blur = jnp.max(jnp.abs(dips), where=(moves[1] == 0) & jnp.isfinite(dips), initial=0)
-        unexplained = dips - CLEAR_MARGIN * (ROUNDINGS * eps * terms + blur)
-        return jnp.max(unexplained, where=jnp.isfinite(unexplained), initial=0), blur, size
+        rounding = ROUNDINGS * eps * terms + blur
+        unexplained = dips - CLEAR_MARGIN * rounding
+        doubt = CLEAR_MARGIN * jnp.max(rounding, where=jnp.isfinite(dips) & (dips > rounding), initial=0)
+        return jnp.max(unexplained, where=jnp.isfinite(unexplained), initial=0), blur, doubt, size
 
-    unexplained, blurs, sizes = jax.lax.map(around, jax.tree.map(lambda *each: jnp.stack(each), origin, query, answer))
+    points = jax.tree.map(lambda *each: jnp.stack(each), origin, query, answer)
+    unexplained, blurs, doubts, sizes = jax.lax.map(around, points)
     # A loss that has fallen to almost 0 may still be a difference of numbers as large as it was at the start.
-    return Findings(
-        unexplained.max() > CLEAR_MARGIN * eps * sizes[0] + jnp.finfo(sizes.dtype).tiny / eps, blurs[1:].max()
-    )
+    refuted = unexplained.max() > CLEAR_MARGIN * eps * sizes[0] + jnp.finfo(sizes.dtype).tiny / eps
+    return Findings(refuted, jnp.maximum(blurs[1:].max(), doubts.max()))

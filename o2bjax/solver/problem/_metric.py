@@ -110,6 +110,11 @@ def full_metric(
     for done in range(1, rounds + _MOST_OVERSHOOTS + 1):
         ends = x + span * np.concatenate([root.T, -root.T])
         turns = (np.asarray(_mean_gradients(loss, ends, rows)) - mean + space.l2 * (ends - x)) @ root / span
+        # Outside its domain a loss such as `x log x` is NaN, which says nothing of its curvature inside.
+        is_blind = ~np.isfinite(turns).all(axis=1)
+        if is_blind.any():
+            is_blind &= (space.project(ends) != ends).any(axis=1)
+        turns[is_blind] = np.concatenate([np.eye(len(x)), -np.eye(len(x))])[is_blind]
         floor = np.concatenate([root.T @ floor_root, root.T * confinement], axis=1)
         curvatures, axes = np.linalg.eigh(_symmetric(turns[: len(x)], -turns[len(x) :]))
         # Where the sample shows no curvature at all, the guess stands.
