@@ -6,6 +6,7 @@ NumPy arrays and then stay in NumPy, which is how certificates get float64.
 """
 
 import abc
+import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -13,11 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from o2bjax import _numerics as nx
-from o2bjax._settings import PyTree, Scalar, Settings
+from o2bjax._settings import PyTree, Scalar, Settings, static
 
-__all__ = ["EpsilonInsensitive", "Hinge", "Huber", "Logistic", "Loss", "Quantile", "Squared", "SquaredHinge"]
+__all__ = ["EpsilonInsensitive", "Hinge", "Huber", "Logistic", "Loss", "Quantile", "Squared", "SquaredHinge", "Tweedie"]
 
 Values: TypeAlias = Any  # NumPy or JAX arrays
+
+_FURTHEST = 100  # No step moves a score by this many times its size, so a search for a slope may stop there.
+_ROOT_STEPS = 60  # Newton's method needs fewer steps than this even where it gains only a little in each.
 
 
 def _namespace(*values: Values) -> Any:
@@ -25,6 +29,8 @@ def _namespace(*values: Values) -> Any:
 
 
 def _sign(label: Values) -> Values:
+    if isinstance(label, np.ndarray) and label.dtype == np.float64:
+        return 2.0 * (label > 0) - 1 + 0 * label  # NumPy's `where` is several times slower.
     # 0 × label lets a NaN label through, and keeps the label's float type.
     with nx.promoting():
         return _namespace(label).where(label > 0, 1, -1).astype("float32") + 0 * label
@@ -55,13 +61,26 @@ class Loss(Settings, abc.ABC):
     def slope_range(self, label: Values) -> tuple[Values, Values]:
         """The least and the greatest derivative that φ has."""
 
-    @abc.abstractmethod
     def damped_derivative(self, score: Values, label: Values, previous: Values, damping: Values) -> Values:
         """The slope q that φ has at `score − damping × (q − previous)`.
 
         This is the derivative of a smoothed φ. It equals `derivative` once `previous` does, and settles
-        on a fractional slope where the score sits on a kink.
+        on a fractional slope where the score sits on a kink. By default it is found by bisection.
         """
+        xp, plain = _namespace(score, label), self.derivative(score, label)
+        # An exponential slope can overflow, so the search needs a nearer end.
+        furthest = _FURTHEST * (1 + abs(score) + abs(label)) / (damping + xp.finfo(plain.dtype).tiny ** 0.5)
+        near, far = previous + 0 * score, xp.clip(plain, previous - furthest, previous + furthest)
+
+        def halve(_: Any, ends: tuple[Values, Values]) -> tuple[Values, Values]:
+            middle = (ends[0] + ends[1]) / 2
+            is_short = (self.derivative(score - damping * (middle - previous), label) > middle) == (plain > previous)
+            return xp.where(is_short, middle, ends[0]), xp.where(is_short, ends[1], middle)
+
+        halvings = xp.finfo(far.dtype).nmant
+        if xp is jnp:
+            return jax.lax.fori_loop(0, halvings, halve, (near, far))[1]
+        return functools.reduce(lambda ends, _: halve(_, ends), range(halvings), (near, far))[1]
 
     def _inside(self, slope: Values, label: Values, conjugate: Values) -> Values:
         lowest, highest = self.slope_range(label)
@@ -105,6 +124,8 @@ class _Piecewise(Loss):
 
 def _against_label(label: Values, steepest: float) -> tuple[Values, Values]:
     xp, sign = _namespace(label), _sign(label)
+    if xp is np and steepest == 1:
+        return np.minimum(-sign, 0), np.maximum(-sign, 0)
     return xp.where(sign > 0, -steepest, 0 * sign), xp.where(sign > 0, 0 * sign, steepest)
 
 
@@ -184,13 +205,17 @@ class Logistic(Loss):
     """`log(1 + exp(−label × score))`."""
 
     def value(self, score: Values, label: Values) -> Values:
-        return _namespace(score, label).logaddexp(0, -_sign(label) * score)
+        error = -_sign(label) * score
+        if _namespace(error) is jnp:
+            return jnp.logaddexp(0, error)
+        return np.maximum(error, 0) + np.log1p(np.exp(-abs(error)))  # NumPy's `logaddexp` is several times slower.
 
     def derivative(self, score: Values, label: Values) -> Values:
         sign = _sign(label)
         if _namespace(score, label) is jnp:
             return -sign * jax.nn.sigmoid(-sign * score)
-        return -sign * np.exp(-np.logaddexp(0, sign * score))
+        with np.errstate(over="ignore"):
+            return -sign / (1 + np.exp(sign * score))
 
     def conjugate(self, slope: Values, label: Values) -> Values:
         xp = _namespace(slope, label)
@@ -208,3 +233,82 @@ class Logistic(Loss):
         curvature = p * (1 - p)
         tangent = p - curvature * (sign * score + xp.log(p / (1 - p)))
         return -sign * xp.clip(abs(previous) + (tangent - abs(previous)) / (1 + damping * curvature), low, high)
+
+
+class Tweedie(Loss):
+    """Half the Tweedie deviance of the mean `exp(score)`, as in scikit-learn's `TweedieRegressor` (Jørgensen 1987).
+
+    Attributes:
+        power: 1 gives the Poisson loss, for counts, and 2 the Gamma loss, for positive amounts. Between them lie
+            amounts that are often exactly 0. Other powers are not convex in the score.
+    """
+
+    power: float = static(default=1.5)
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.power <= 2:
+            raise ValueError(f"Tweedie: power must be from 1 to 2, where the loss is convex, got {self.power}")
+
+    def _terms(self, score: Values, label: Values) -> tuple[Values, Values]:
+        """The rising and the falling part of the derivative."""
+        xp = _namespace(score, label)
+        return xp.exp((2 - self.power) * score), label * xp.exp((1 - self.power) * xp.where(label > 0, score, 0))
+
+    def value(self, score: Values, label: Values) -> Values:
+        xp, rise, fall = _namespace(score, label), 2 - self.power, 1 - self.power
+        # Measuring from the label's logarithm avoids the cancellation of large terms.
+        positive = xp.where(label > 0, label, 1)
+        error = score - xp.log(positive)
+        rising, falling = (xp.expm1(rate * error) / rate if rate else error for rate in (rise, fall))
+        at_zero = xp.exp(rise * score) / rise if rise else np.inf
+        return xp.where(label > 0, positive**rise * (rising - falling), xp.where(label == 0, at_zero, np.nan))
+
+    def derivative(self, score: Values, label: Values) -> Values:
+        rising, falling = self._terms(score, label)
+        return rising - falling
+
+    def curvature(self, score: Values, label: Values) -> Values:
+        """The second derivative in the score."""
+        rising, falling = self._terms(score, label)
+        return (2 - self.power) * rising + (self.power - 1) * falling
+
+    def slope_range(self, label: Values) -> tuple[Values, Values]:
+        lowest = -label if self.power == 1 else _namespace(label).where(label > 0, -np.inf, 0 * label)
+        return lowest, 1.0 if self.power == 2 else np.inf
+
+    def conjugate(self, slope: Values, label: Values) -> Values:
+        xp, rise = _namespace(slope, label), 2 - self.power
+
+        def times_log(factor: Values, of: Values) -> Values:
+            return factor * xp.log(xp.where(of > 0, of, 1))
+
+        if self.power == 1:
+            mean = slope + label
+            inside = times_log(mean, mean) - times_log(label, label) - slope
+        elif self.power == 2:
+            inside = times_log(slope, label) + times_log(1 - slope, 1 - slope) + slope
+        else:
+            positive = xp.where(label > 0, label, 1)
+            score = xp.log(positive) + self._score_at(slope / positive**rise)
+            inside = xp.where(
+                label > 0, slope * score - self.value(score, positive), (times_log(slope, slope) - slope) / rise
+            )
+        return self._inside(slope, label, inside)
+
+    def _score_at(self, slope: Values) -> Values:
+        """The score at which the derivative for the label 1 is `slope`.
+
+        It solves `u = log(|slope| + exp(−c u))` for the logarithm u of the larger term. Newton's method cannot
+        overshoot there, because the equation is concave and the start is below the root.
+        """
+        xp, rise, fall = _namespace(slope), 2 - self.power, self.power - 1
+        ratio = xp.where(slope > 0, fall / rise, rise / fall)
+        log_size = xp.log(xp.maximum(abs(slope), xp.finfo(slope.dtype).tiny))
+        u = xp.maximum(log_size, 0)
+        for _ in range(_ROOT_STEPS):
+            total = xp.logaddexp(log_size, -ratio * u)
+            step = (total - u) / (1 + ratio * xp.exp(-ratio * u - total))
+            u = u + step
+            if xp is np and not np.any(step > np.finfo(u.dtype).eps ** 0.75 * u):
+                break
+        return xp.where(slope > 0, u / rise, -u / fall)

@@ -45,7 +45,7 @@ def fit(
         balanced: Weight the classes so that each counts the same.
         intercept: Whether to fit an intercept.
         max_iter: The most epochs to run.
-        tol: Stop at a certified gap of this share of the objective with zero coefficients.
+        tol: Stop at a certified gap of this share of the objective.
         seed: Seeds the order of the rows.
     """
     if quantile != 0.5 and loss != "quantile":

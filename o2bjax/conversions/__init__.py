@@ -1,6 +1,7 @@
 """Conversions, which turn an online learner into a stochastic optimiser."""
 
 from o2bjax.conversions._accelerated import accelerated
+from o2bjax.conversions._average import Average as Average
 from o2bjax.conversions._base import Conversion as Conversion
 from o2bjax.conversions._base import Feedback as Feedback
 from o2bjax.conversions._base import Method

@@ -1,7 +1,8 @@
 """Linear models that need no tuning and prove their accuracy, as scikit-learn estimators."""
 
+from o2bjax.linear_model._cross_validation import O2BClassifierCV, O2BRegressorCV
 from o2bjax.linear_model._estimators import O2BClassifier, O2BRegressor
 from o2bjax.linear_model._estimators import experience_tensors as experience_tensors
 from o2bjax.linear_model._estimators import restore_experience as restore_experience
 
-__all__ = ["O2BClassifier", "O2BRegressor"]
+__all__ = ["O2BClassifier", "O2BClassifierCV", "O2BRegressor", "O2BRegressorCV"]

@@ -1,183 +1,136 @@
-"""The scikit-learn estimators."""
+"""The estimators for one given penalty, which can also learn from a stream."""
 
-import abc
-import warnings
-from numbers import Integral, Real
+import dataclasses
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import scipy.sparse
-import scipy.special
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_random_state, compute_class_weight
-from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.metaestimators import available_if
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils._param_validation import Interval
 
-from o2bjax import losses
 from o2bjax.conversions import Method
-from o2bjax.linear_model._arrange import as_csr, distinct_rows, used_columns, without_offsets
-from o2bjax.linear_model._fit import Check, fit
-from o2bjax.linear_model._multinomial import Multinomial
+from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel
+from o2bjax.linear_model._classifier import Classifier
+from o2bjax.linear_model._fit import Check
 from o2bjax.linear_model._online import Experience, Stream
-from o2bjax.linear_model._problem import Matrix, Problem
+from o2bjax.linear_model._regressor import Regressor
+from o2bjax.linear_model.prepare import Problem
+from o2bjax.losses import Loss
 
-ArrayLike = Any
+_OWN_CONSTRAINTS = {"alpha": [Interval(Real, 0, None, closed="left")], "warm_start": ["boolean"]}
+_ON_DEMAND = ("coef_", "intercept_", "objective_", "history_")
 
 
-class _LinearModel(BaseEstimator, abc.ABC):
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        "penalty": [StrOptions({"l2", "l1", "elasticnet"}), None],
-        "alpha": [Interval(Real, 0, None, closed="left")],
-        "l1_ratio": [Interval(Real, 0, 1, closed="both")],
-        "fit_intercept": ["boolean"],
-        "max_iter": [Interval(Integral, 1, None, closed="left")],
-        "tol": [Interval(Real, 0, None, closed="left"), None],
-        "warm_start": ["boolean"],
-        "random_state": ["random_state"],
-        "verbose": ["verbose"],
-        "method": [Method, None],
-    }
+class _OnePenalty(LinearModel):
+    """Adds `alpha`, warm starts and streams.
 
-    loss: str
-    penalty: str | None
+    After a chunk with few entries for the model's width, the attributes in `_ON_DEMAND` are worked out only when read.
+
+    Attributes:
+        _unread: Until then, the last chunk's problem without its rows, and the mean loss on those.
+        _published: The model that the stream last gave out. If the attributes differ, the user has set them.
+    """
+
     alpha: float
-    l1_ratio: float
-    fit_intercept: bool
-    max_iter: int
-    tol: float | None
     warm_start: bool
-    random_state: Any
-    verbose: int
-    method: Method | None
-    _stream: Stream | None
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
+    _stream: Stream | None = None
+    _unread: tuple[Problem, float] | None = None
+    _published: np.ndarray | None = None
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "coef_")
+        return super().__sklearn_is_fitted__() or self._stream is not None
 
-    @abc.abstractmethod
-    def _encode(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, losses.Loss]:
-        """The targets and weights of each output, and the loss. A classifier gets its labels as numbers."""
+    def __getattr__(self, name: str) -> Any:
+        if name in _ON_DEMAND and self._unread is not None:
+            self._publish()
+        return super().__getattribute__(name)
 
-    def _validate(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, reset: bool) -> tuple[Any, ...]:
-        self._validate_params()
-        if self.method is not None and self.method.learner.feasible_set.bounded:
-            raise ValueError("method runs in preconditioned variables, so its learner cannot have a domain")
-        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32], order="C", reset=reset)
-        weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
-        return as_csr(X) if scipy.sparse.issparse(X) else X, y, weights
+    def __getstate__(self) -> dict[str, Any]:
+        if self._unread is not None:
+            self._publish()
+        return super().__getstate__()  # type: ignore[no-any-return]
 
-    def _problem(self, X: Matrix, y: np.ndarray, weights: np.ndarray, total: float) -> Problem:
-        targets, weights, loss = self._encode(y, weights / total)
-        l1_share = {"l1": 1.0, "elasticnet": self.l1_ratio}.get(self.penalty or "", 0.0)
-        alpha = float(self.alpha) if self.penalty else 0.0
-        return Problem(X, targets, weights, loss, alpha * l1_share, alpha * (1 - l1_share), bool(self.fit_intercept))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._stream is not None and self._published is None:
+            self._published = self._model()
 
-    def _model(self) -> np.ndarray:
-        return np.vstack([np.atleast_2d(self.coef_).T, self.intercept_])
-
-    def _set_model(self, model: np.ndarray) -> None:
-        self.coef_, self.intercept_ = np.ascontiguousarray(model[:-1].T), model[-1].copy()
-
-    def _set_history(self, history: list[Check]) -> None:
-        self.history_ = dict(zip(Check._fields, map(np.array, zip(*history, strict=True)), strict=True))
-        self.n_iter_, self.objective_, self.gap_ = history[-1]
-
-    def _report(self, check: Check) -> None:
-        if self.verbose:
-            print(f"epoch {check.epoch}: objective {check.objective:.6g}, gap {check.gap:.2e}", flush=True)
-
-    def _fit(self, X: Matrix, y: np.ndarray, weights: np.ndarray) -> Self:
-        seed, width = check_random_state(self.random_state).randint(1 << 31), X.shape[1]
-        X, y, weights = distinct_rows(X, y, weights, seed)
-        X, columns = used_columns(X)
-        X, offsets = without_offsets(X) if self.fit_intercept else (X, np.zeros(X.shape[1]))
-        problem = self._problem(X, y, weights, weights.sum())
-        model, kept = np.zeros((width + 1, problem.targets.shape[1])), np.append(np.arange(width)[columns], width)
-        start = None
-        if self.warm_start and hasattr(self, "coef_"):
-            if self._model().shape != model.shape:
+    def _fit(self, examples: Examples) -> list[Warning]:
+        rows, start = self._training_set(examples), None
+        problem = rows.problem.with_penalty(*self._penalised(self.alpha))
+        if self.warm_start and self.__sklearn_is_fitted__():
+            if self._model().shape != (examples.X.shape[1] + 1, problem.targets.shape[1]):
                 raise ValueError("warm_start needs the same columns and classes as the previous fit")
-            start = self._model()[kept]
-            start[-1] = self.fit_intercept * (start[-1] + offsets @ start[:-1])
-        options: dict[str, Any] = {"max_epochs": self.max_iter, "tol": self.tol, "method": self.method, "seed": seed}
-        result = fit(problem, start, report=self._report, **options)
-        model[kept] = result.model
-        model[-1] -= offsets @ result.model[:-1]
-        self._set_model(model)
-        self._set_history(result.history)
-        scales = np.zeros(width + 1)
-        scales[kept] = np.append(np.hypot(result.preconditioner.spread, result.preconditioner.center + offsets), 1)
-        self._experience, self._stream = Experience(len(y), scales, problem.score_scale, problem.slope_scale), None
-        if self.tol is not None and not result.converged:
-            warnings.warn(
-                f"After max_iter={self.max_iter} epochs the certified gap is {self.gap_:.3g}, above the "
-                f"{result.target:.3g} that tol={self.tol:g} asks for. Raise max_iter, alpha or tol.",
-                ConvergenceWarning,
-                stacklevel=3,
+            start = rows.arranged(self._model())
+        self._keep(rows, result := self._solve(problem, start))
+        self._stream = self._unread = self._published = None
+        vars(self).pop("progressive_loss_", None)
+        return self._doubts(problem, result)
+
+    def _partial_fit(self, examples: Examples) -> None:
+        X, labels, weights = examples if examples.weights.all() else (each[examples.weights > 0] for each in examples)
+        if not len(weights):
+            return
+        X = X if scipy.sparse.issparse(X) else scipy.sparse.csr_array(X)
+        if not X.data.all():
+            X = X.copy()
+            X.eliminate_zeros()
+        l1, l2 = self._penalised(self.alpha)
+        problem = dataclasses.replace(self._unpenalised(X, labels, weights), l1=l1, l2=l2)
+        stream = self._stream_for(problem)
+        loss = stream.learn(problem, weights.sum())
+        for name in _ON_DEMAND:
+            vars(self).pop(name, None)
+        settings = dataclasses.replace(problem, X=None, targets=np.empty(0), weights=np.empty(0))
+        self._stream, self._unread, self._published = stream, (settings, loss), None
+        self.n_iter_, self.gap_, self.progressive_loss_ = 1, np.inf, stream.forecasts[0] / stream.forecasts[1]
+        if X.nnz >= X.shape[1]:
+            self._publish()
+        if self.verbose:
+            print(f"loss on this chunk {loss:.6g}, progressive loss {self.progressive_loss_:.6g}", flush=True)
+
+    def _stream_for(self, problem: Problem) -> Stream:
+        """The stream that goes on from the present model, whoever has set that."""
+        shape, stream = (problem.X.shape[1] + 1, problem.targets.shape[1]), self._stream
+        is_set = "coef_" in vars(self) or "intercept_" in vars(self)
+        model = self._model() if is_set else np.zeros(shape) if stream is None else stream.base
+        if model.shape != shape:
+            raise ValueError(
+                f"the model has {len(model) - 1} features and {model.shape[1]} outputs, but this chunk has {shape[0] - 1} and {shape[1]}"
             )
-        return self
-
-    def _partial_fit(self, X: Matrix, y: np.ndarray, weights: np.ndarray) -> Self:
-        if not weights.all():
-            X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
-        problem = self._problem(X, y, weights, 1.0)
-        stream = getattr(self, "_stream", None)
-        if stream is None and hasattr(self, "coef_") and not hasattr(self, "_experience"):
+        if stream is not None and (not is_set or np.array_equal(model, self._published)):  # type: ignore[arg-type]
+            return stream
+        experience = getattr(self, "_experience", None) if stream is None else stream.experience(problem)
+        if experience is None and "history_" in vars(self):
             raise ValueError("this model came from partial_fit and was saved without that state; pickle keeps it")
-        if stream is None:
-            start = self._model() if hasattr(self, "coef_") else np.zeros((X.shape[1] + 1, problem.targets.shape[1]))
-            stream = Stream.start(start, self.method, getattr(self, "_experience", None))
-        model = stream.learn(problem)
-        self._stream = stream
-        self._set_model(model)
-        on_chunk = self._problem(X, y, weights, weights.sum())
-        self._set_history([Check(1, on_chunk.objective(model, on_chunk.scores(model)), np.inf)])
-        self._report(Check(self.n_iter_, self.objective_, self.gap_))
-        return self
+        return Stream.start(problem, model, self.method, experience)
 
-    def _scores(self, X: ArrayLike) -> np.ndarray:
-        check_is_fitted(self)
-        X = validate_data(self, X, accept_sparse="csr", reset=False)
-        return X @ self.coef_.T + self.intercept_
-
-    def plot_history(self, ax: Any = None) -> Any:
-        """Plots the objective and the certified gap against the epochs, and returns the Matplotlib axes."""
-        import matplotlib.pyplot as plt
-
-        check_is_fitted(self)
-        ax = ax or plt.subplots(layout="constrained")[1]
-        ax.semilogy("epoch", "objective", "o-", data=self.history_, label="objective")
-        ax.semilogy("epoch", "gap", "s--", data=self.history_, label="certified gap")
-        ax.xaxis.get_major_locator().set_params(integer=True)
-        ax.set_xlabel("epoch")
-        ax.legend()
-        return ax
+    def _publish(self) -> None:
+        assert self._stream is not None
+        assert self._unread is not None
+        (problem, loss), assigned = self._unread, {name: vars(self)[name] for name in _ON_DEMAND if name in vars(self)}
+        self._unread, self._published = None, self._stream.model(problem)
+        self._set_model(self._published.copy())
+        self._set_history([Check(1, loss + problem.penalty(self._published), np.inf)])
+        vars(self).update(assigned)
 
 
-class O2BClassifier(ClassifierMixin, _LinearModel):
+class O2BClassifier(Classifier, _OnePenalty):
     """A linear classifier with no learning rate, which stops when it can prove that it is near the optimum.
 
     It minimises the objective of scikit-learn's `SGDClassifier`: the mean loss plus `alpha` times the penalty,
-    with a free intercept. With several classes `log_loss` is multinomial, and the other losses are
-    one-versus-rest, with the objectives added up.
+    with a free intercept. With several classes `log_loss` is multinomial. The other losses are one-versus-rest,
+    as all are with several labels a row, and the objectives are added up.
 
     Args:
-        loss: `"hinge"`, `"squared_hinge"` or `"log_loss"`.
+        loss: `"hinge"`, `"squared_hinge"`, `"log_loss"`, or a `Loss`, which gets the labels −1 and 1.
         penalty: `"l2"` for `|w|²/2`, `"l1"`, `"elasticnet"` or None.
         alpha: The penalty's strength.
         l1_ratio: The share of L1 in `"elasticnet"`.
         fit_intercept: Whether to fit an intercept.
-        max_iter: The most epochs to run.
-        tol: Stop when `gap_` is at most `tol` times the objective of the best model with zero coefficients.
-            None runs exactly `max_iter` epochs.
+        max_iter: The most epochs to run. A Newton pass counts as one.
+        tol: Stop when `gap_` is at most `tol` times `objective_`, or times a millionth of the objective with zero
+            coefficients if that is more. None runs exactly `max_iter` epochs.
         class_weight: A dict from class to weight, or `"balanced"`.
         warm_start: Start `fit` from the previous solution.
         random_state: Seeds the order of the rows.
@@ -190,9 +143,9 @@ class O2BClassifier(ClassifierMixin, _LinearModel):
         classes_: The labels, sorted.
         n_iter_: The epochs run.
         objective_: The objective of the returned model; after `partial_fit`, on the last chunk.
-        gap_: A true bound on `objective_` less the optimum. Without a penalty it is just `objective_`, and after
-            `partial_fit` it is infinite.
+        gap_: A true bound on `objective_` less the optimum. After `partial_fit` it is infinite.
         history_: The arrays `"epoch"`, `"objective"` and `"gap"`, with one entry a check.
+        progressive_loss_: After `partial_fit`, the mean loss on all its rows, each predicted before it was learnt.
 
     Examples:
         >>> from o2bjax.linear_model import O2BClassifier
@@ -201,19 +154,15 @@ class O2BClassifier(ClassifierMixin, _LinearModel):
         (['high'], True)
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        **_LinearModel._parameter_constraints,
-        "loss": [StrOptions({"hinge", "squared_hinge", "log_loss"})],
-        "class_weight": [StrOptions({"balanced"}), dict, None],
-    }
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = Classifier._parameter_constraints | _OWN_CONSTRAINTS
 
     def __init__(
         self,
-        loss: str = "hinge",
+        loss: str | Loss = "hinge",
         *,
         penalty: str | None = "l2",
         alpha: float = 1e-4,
-        l1_ratio: float = 0.15,
+        l1_ratio: float | None = 0.15,
         fit_intercept: bool = True,
         max_iter: int = 1000,
         tol: float | None = 1e-3,
@@ -227,85 +176,43 @@ class O2BClassifier(ClassifierMixin, _LinearModel):
         self.fit_intercept, self.max_iter, self.tol, self.class_weight = fit_intercept, max_iter, tol, class_weight
         self.warm_start, self.random_state, self.verbose, self.method = warm_start, random_state, verbose, method
 
-    def _encode(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, losses.Loss]:
-        is_class = y[:, None] == np.arange(len(self.classes_))
-        by_class = (weights * self._class_weights[y])[:, None]
-        loss = {"hinge": losses.Hinge, "squared_hinge": losses.SquaredHinge, "log_loss": losses.Logistic}[self.loss]()
-        if len(self.classes_) == 2:
-            return np.where(is_class[:, 1:], 1.0, -1.0), by_class, loss
-        if self.loss == "log_loss":
-            return is_class.astype(np.float64), by_class, Multinomial()
-        # As in SGDClassifier, a class's weight counts only against the rest.
-        return np.where(is_class, 1.0, -1.0), np.where(is_class, by_class, weights[:, None]), loss
-
-    def _number_classes(self, classes: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        if len(classes) < 2:
-            raise ValueError(f"a classifier needs at least two classes, but got only one class: {classes.tolist()}")
-        unknown = ~np.isin(y, classes) & (weights > 0)
-        if unknown.any():
-            raise ValueError(f"y has the labels {np.unique(y[unknown]).tolist()}, not among {classes.tolist()}")
-        used = weights > 0
-        by_class = compute_class_weight(self.class_weight, classes=classes, y=y[used], sample_weight=weights[used])
-        if not (np.isfinite(by_class).all() and by_class.min() >= 0 and by_class.max() > 0):
-            raise ValueError(f"class_weight must be finite, non-negative and not all zero, got {self.class_weight}")
-        self.classes_, self._class_weights = classes, by_class
-        return np.minimum(np.searchsorted(classes, y), len(classes) - 1)
-
-    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
-        """Fits the model. A row of weight 2 counts as two rows, and one of weight 0 as absent."""
-        X, y, weights = self._validate(X, y, sample_weight, reset=True)
-        check_classification_targets(y)
-        return self._fit(X, self._number_classes(np.unique(y[weights > 0]), y, weights), weights)
-
     def partial_fit(
         self, X: ArrayLike, y: ArrayLike, classes: ArrayLike = None, sample_weight: ArrayLike = None
     ) -> Self:
-        """Takes one step on each row, in order. The first call must list all the `classes`."""
-        first = not hasattr(self, "coef_")
-        if first and classes is None:
-            raise ValueError("classes must be passed on the first call to partial_fit")
-        if not first and classes is not None and not np.array_equal(np.unique(classes), self.classes_):
-            raise ValueError(f"classes={classes!r} is not the same as on the last call: {self.classes_!r}")
+        """Takes one step on each row, in order. The first call must list all the `classes`, unless `y` has columns."""
         if self.class_weight == "balanced":
             raise ValueError('class_weight="balanced" needs all the labels; give partial_fit a dict of weights')
-        X, y, weights = self._validate(X, y, sample_weight, reset=first)
-        check_classification_targets(y)
-        return self._partial_fit(
-            X, self._number_classes(np.unique(classes) if first else self.classes_, y, weights), weights
-        )
-
-    def decision_function(self, X: ArrayLike) -> np.ndarray:
-        """`X @ coef_.T + intercept_`; for two classes, one score a row that is positive for `classes_[1]`."""
-        scores = self._scores(X)
-        return scores[:, 0] if scores.shape[1] == 1 else scores
-
-    def predict(self, X: ArrayLike) -> np.ndarray:
-        """The class with the highest score."""
-        scores = self.decision_function(X)
-        return self.classes_[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)]
-
-    @available_if(lambda self: self.loss == "log_loss")
-    def predict_log_proba(self, X: ArrayLike) -> np.ndarray:
-        """The logarithm of `predict_proba`."""
-        scores = self._scores(X)
-        return scipy.special.log_softmax(np.pad(scores, ((0, 0), (int(scores.shape[1] == 1), 0))), axis=1)
-
-    @available_if(lambda self: self.loss == "log_loss")
-    def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        """The probability of each of `classes_`. Only `loss="log_loss"` has it."""
-        return np.exp(self.predict_log_proba(X))
+        with self._all_or_nothing():
+            is_first = not hasattr(self, "classes_")
+            X, y, weights = self._validate(X, y, sample_weight, reset=is_first)
+            if not is_first and classes is not None and not np.array_equal(np.unique(classes), self.classes_):
+                raise ValueError(f"classes={classes!r} is not the same as on the last call: {self.classes_!r}")
+            if not is_first and self._is_multilabel != (y.ndim == 2):
+                raise ValueError(
+                    f"y must be {'two' if self._is_multilabel else 'one'}-dimensional, as on the last call"
+                )
+            if is_first and classes is None and y.ndim == 1:
+                raise ValueError("classes must be passed on the first call to partial_fit")
+            if is_first:
+                self.classes_ = np.arange(y.shape[1]) if classes is None else np.unique(classes)
+                if self.classes_.dtype.kind == "f" and (self.classes_ % 1).any():
+                    raise ValueError("Unknown label type: continuous. A classifier needs discrete classes.")
+            self._partial_fit(Examples(X, self._number_classes(self.classes_, y, weights), weights))
+        return self
 
 
-class O2BRegressor(RegressorMixin, _LinearModel):
+class O2BRegressor(Regressor, _OnePenalty):
     """A linear regressor with no learning rate, which stops when it can prove that it is near the optimum.
 
     It minimises the objective of scikit-learn's `SGDRegressor`. The other arguments and the attributes are those of
-    `O2BClassifier`, except that `coef_` has shape `(n_features,)`.
+    `O2BClassifier`, except that `coef_` has shape `(n_features,)`, or `(n_outputs, n_features)` for several.
 
     Args:
-        loss: `"squared_error"` (half the square), `"huber"`, `"epsilon_insensitive"` or `"quantile"`.
+        loss: `"squared_error"` (half the square), `"huber"`, `"epsilon_insensitive"`, `"quantile"`,
+            `"poisson"`, `"gamma"`, `"tweedie"`, or a `Loss`.
         epsilon: Where `"huber"` turns linear, and the residual that `"epsilon_insensitive"` ignores.
         quantile: The quantile that `"quantile"` predicts.
+        power: The power of `"tweedie"`, from 1 (Poisson) to 2 (Gamma).
 
     Examples:
         >>> from o2bjax.linear_model import O2BRegressor
@@ -314,25 +221,21 @@ class O2BRegressor(RegressorMixin, _LinearModel):
         [7.0]
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        **_LinearModel._parameter_constraints,
-        "loss": [StrOptions({"squared_error", "huber", "epsilon_insensitive", "quantile"})],
-        "epsilon": [Interval(Real, 0, None, closed="left")],
-        "quantile": [Interval(Real, 0, 1, closed="neither")],
-    }
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = Regressor._parameter_constraints | _OWN_CONSTRAINTS
 
     def __init__(
         self,
-        loss: str = "squared_error",
+        loss: str | Loss = "squared_error",
         *,
         penalty: str | None = "l2",
         alpha: float = 1e-4,
-        l1_ratio: float = 0.15,
+        l1_ratio: float | None = 0.15,
         fit_intercept: bool = True,
         max_iter: int = 1000,
         tol: float | None = 1e-3,
         epsilon: float = 0.1,
         quantile: float = 0.5,
+        power: float = 1.5,
         warm_start: bool = False,
         random_state: Any = None,
         verbose: int = 0,
@@ -340,37 +243,16 @@ class O2BRegressor(RegressorMixin, _LinearModel):
     ) -> None:
         self.loss, self.penalty, self.alpha, self.l1_ratio = loss, penalty, alpha, l1_ratio
         self.fit_intercept, self.max_iter, self.tol = fit_intercept, max_iter, tol
-        self.epsilon, self.quantile = epsilon, quantile
+        self.epsilon, self.quantile, self.power = epsilon, quantile, power
         self.warm_start, self.random_state, self.verbose, self.method = warm_start, random_state, verbose, method
 
-    def _encode(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, losses.Loss]:
-        build = {
-            "squared_error": losses.Squared,
-            "huber": lambda: losses.Huber(self.epsilon),
-            "epsilon_insensitive": lambda: losses.EpsilonInsensitive(self.epsilon),
-            "quantile": lambda: losses.Quantile(self.quantile),
-        }
-        return y[:, None], weights[:, None], build[self.loss]()
-
-    def _validate(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, reset: bool) -> tuple[Any, ...]:
-        X, y, weights = super()._validate(X, y, sample_weight, reset)
-        return X, np.asarray_chkfinite(y, np.float64), weights
-
-    def _set_model(self, model: np.ndarray) -> None:
-        super()._set_model(model)
-        self.coef_ = self.coef_[0]
-
-    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
-        """Fits the model. A row of weight 2 counts as two rows, and one of weight 0 as absent."""
-        return self._fit(*self._validate(X, y, sample_weight, reset=True))
-
-    def partial_fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
+    def partial_fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None, *, offset: ArrayLike = None
+    ) -> Self:
         """Takes one step on each row, in order."""
-        return self._partial_fit(*self._validate(X, y, sample_weight, reset=not hasattr(self, "coef_")))
-
-    def predict(self, X: ArrayLike) -> np.ndarray:
-        """`X @ coef_ + intercept_`."""
-        return self._scores(X)
+        with self._all_or_nothing():
+            self._partial_fit(self._examples(X, y, sample_weight, offset, reset=not self.__sklearn_is_fitted__()))
+        return self
 
 
 def experience_tensors(estimator: O2BClassifier | O2BRegressor) -> dict[str, np.ndarray]:

@@ -1,24 +1,17 @@
-"""Alternates stages of the optimiser with checks of the duality gap."""
+"""Decides when a fit runs stochastic stages, when it makes Newton passes, and when it stops."""
 
 import contextlib
-import itertools
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from o2bjax.conversions import Method
-from o2bjax.linear_model._dual_search import better_slopes
-from o2bjax.linear_model._duality import PenaltyFloor, dual_value
-from o2bjax.linear_model._preconditioning import Preconditioner
-from o2bjax.linear_model._problem import Problem
-from o2bjax.linear_model._stages import MOST_EPOCHS, EpochRunner
-
-DEFAULT_TOL = 1e-3
-_NEWTON_STEPS = 40
-_TOKEN_STEPS = 2  # for a fit that is cut short far from the optimum
-_CHEAP_SEARCH = 1e7  # operations in a Newton step
-_SEARCH_RADIUS = 10.0  # without a penalty, in lengths of the preconditioned model
+from o2bjax.linear_model.certificate import Standing, dual_value
+from o2bjax.linear_model.prepare import OwnLoss, Problem
+from o2bjax.linear_model.steps import MOST_EPOCHS, DualAscent, EpochRunner
+from o2bjax.linear_model.steps.passes import Finisher, factoring_cost, is_smooth
 
 
 class Check(NamedTuple):
@@ -30,59 +23,159 @@ class Check(NamedTuple):
 
 
 class Fit(NamedTuple):
+    """A fitted model.
+
+    Attributes:
+        target: The gap that `tol` asked for.
+    """
+
     model: np.ndarray
     history: list[Check]
     converged: bool
     target: float
-    """The gap that `tol` asked for."""
-    preconditioner: Preconditioner
 
 
-class _Certifier:
-    """Keeps the best lower bound found for each independent part of the problem."""
+@dataclasses.dataclass(frozen=True)
+class FitPolicy:
+    """The thresholds of a fit.
 
-    def __init__(self, problem: Problem, preconditioner: Preconditioner) -> None:
-        self._problem, self._preconditioner = problem, preconditioner
-        self._parts = list(problem.independent_parts())
-        self._bounds = np.zeros(len(self._parts))
+    Attributes:
+        small: Up to this many operations for a Newton pass, the passes do it all. Stages would have to be compiled.
+        row_work: Besides its factorisation, a pass counts as this many operations for each row.
+        entry_work: A pass that does not factorise counts as this many for each entry of the data.
+        check_share: A stage lasts this share of the epochs so far, so that checks take a shrinking part of the time.
+        near: Stages give way to passes once they seem to have less than this share of the objective left to gain.
+        rates: That guess assumes that each stage gains between these shares of what the one before did.
+        setback: A stage that multiplies the gap by this factor had too long a step.
+        patience: Passes that cannot factorise give way to stages again after this many have not halved the gap.
+        stuck: Passes that can factorise give up after this many have not halved the gap.
+        least_objective: The tolerance multiplies at least this share of the objective at zero coefficients, so that an
+            optimum of 0 can be reached.
+        least_gap: No gap below this share of that objective is pursued, since it would be rounding.
+        proof_passes: The passes that `tol=None` spends on the certificate alone, and that a fit without a penalty adds
+            in the hope of a proof.
+    """
+
+    small: float = 1e9
+    row_work: float = 2e4
+    entry_work: float = 4e3
+    check_share: float = 0.25
+    near: float = 3e-3
+    rates: tuple[float, float] = (0.25, 0.6)
+    setback: float = 1.5
+    patience: int = 6
+    stuck: int = 100
+    least_objective: float = 1e-6
+    least_gap: float = 1e-13
+    proof_passes: int = 10
+
+
+_POLICY = FitPolicy()
+
+
+class _Part:
+    """One independent part of a problem, such as one class against the rest."""
+
+    def __init__(self, outputs: slice, problem: Problem, tol: float | None) -> None:
+        self.outputs, self.standing, self._tol = outputs, Standing(problem), tol or 0.0
+        self._slopes: np.ndarray | None = None
+        self._finisher: Finisher | None = None
+        self.is_stuck, self.idle_passes, self._halved_from, self._passes_since_believed = False, 0, np.inf, 0
 
     @property
-    def proved(self) -> float:
-        return float(self._bounds.sum()) if self._problem.is_penalised else 0.0
+    def target(self) -> float:
+        standing = self.standing
+        return max(
+            self._tol * standing.yardstick(_POLICY.least_objective), _POLICY.least_gap * abs(standing.null_objective)
+        )
 
     @property
-    def believed(self) -> float:
-        """`proved`, or without a penalty a bound on the models in a wide ball around the last one."""
-        return float(self._bounds.sum())
+    def is_believed(self) -> bool:
+        return self.standing.objective - self.standing.believed <= self.target
 
-    def _nearby_floor(self, model: np.ndarray) -> PenaltyFloor:
-        length = np.linalg.norm(self._preconditioner.from_model(model)[:-1])
-        radius = _SEARCH_RADIUS * (length + self._problem.score_scale)
+    @property
+    def is_done(self) -> bool:
+        is_proved = self.standing.objective - self.standing.proved <= self.target
+        return is_proved or self.is_stuck or self._passes_since_believed > _POLICY.proof_passes
 
-        def floor(gradient: np.ndarray) -> float:
-            return float(np.vdot(gradient, model) - radius * np.linalg.norm(self._preconditioner.pull_back(gradient)))
+    def offer(self, model: np.ndarray, scores: np.ndarray, slopes: np.ndarray | None = None) -> float:
+        """Takes a model from a stage or a warm start, and returns its objective."""
+        before = self.standing.objective
+        objective = self.standing.offer_model(model, scores)
+        if objective < before:
+            self._slopes, self._finisher = slopes, None
+        self.is_stuck, self.idle_passes = False, 0
+        return objective
 
-        return floor
+    def make_pass(self, is_last: bool, moves_model: bool = True) -> None:
+        standing, problem, goes_on = self.standing, self.standing.problem, False
+        # If rounding breaks a factorisation, the model and the bound merely stay as they are.
+        with contextlib.suppress(np.linalg.LinAlgError):
+            if self._finisher is None:
+                slopes = problem.slopes(standing.scores) if self._slopes is None else self._slopes
+                self._finisher = Finisher(problem, standing.model, standing.scores, slopes, self._slopes is not None)
+            goes_on = self._finisher.step(self.target)
+            if moves_model:
+                standing.offer_model(self._finisher.model, self._finisher.scores)
+            if self._finisher.may_prove or is_last or not goes_on:
+                standing.offer_slopes(self._finisher.slopes)
+        gap = standing.objective - standing.believed
+        has_halved = gap < self._halved_from / 2
+        self.idle_passes, self._halved_from = (0, gap) if has_halved else (self.idle_passes + 1, self._halved_from)
+        self.is_stuck = not goes_on or self.idle_passes >= _POLICY.stuck
+        self._passes_since_believed += self.is_believed
 
-    def improve(self, model: np.ndarray, scores: np.ndarray, slopes: np.ndarray, wanted: float, search: int) -> None:
-        """Tries the optimiser's slopes and then up to `search` better ones, until the gap is at most `wanted`."""
-        for k, (outputs, part) in enumerate(self._parts):
-            own_model, own_scores, own_slopes = model[:, outputs], scores[:, outputs], slopes[:, outputs]
-            floor = None if part.is_penalised else self._nearby_floor(own_model)
-            enough = part.objective(own_model, own_scores) - wanted / len(self._parts)
-            if self._bounds[k] >= enough and not search:
-                continue
-            better = better_slopes(part, own_model, own_scores, own_slopes)
-            previous = -np.inf
-            # If the search breaks down, the bound merely stays as it is.
-            with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
-                for candidate in itertools.chain([own_slopes], itertools.islice(better, search)):
-                    value = dual_value(part, candidate, floor)
-                    self._bounds[k] = np.fmax(self._bounds[k], value)
-                    stalled = abs(value - previous) < 0.01 * (enough - value) < 0.001 * value
-                    if self._bounds[k] >= enough or stalled:
-                        break
-                    previous = value
+
+class _Fitting:
+    """A fit in progress."""
+
+    def __init__(self, problem: Problem, tol: float | None, max_epochs: int, report: Callable[[Check], None]) -> None:
+        self._given, self.problem, self._max_epochs, self._report = problem, problem.tamed(), max_epochs, report
+        self.parts = [_Part(outputs, part, tol) for outputs, part in self.problem.independent_parts()]
+        self.epoch, self.history = 0, list[Check]()
+
+    @property
+    def model(self) -> np.ndarray:
+        return np.hstack([part.standing.model for part in self.parts])
+
+    @property
+    def objective(self) -> float:
+        return sum(part.standing.objective for part in self.parts)
+
+    @property
+    def epochs_left(self) -> int:
+        return self._max_epochs - self.epoch
+
+    @property
+    def is_done(self) -> bool:
+        return all(part.is_done for part in self.parts)
+
+    def offer(self, model: np.ndarray, slopes: np.ndarray | None = None) -> float:
+        scores = self.problem.scores(model)
+        arrays = (model, scores) if slopes is None else (model, scores, slopes)
+        return sum(part.offer(*(array[:, part.outputs] for array in arrays)) for part in self.parts)
+
+    def make_passes(self, patience: float = np.inf) -> None:
+        """Makes Newton passes until every part is done, or has spent `patience` of them without halving its gap."""
+        while self.epochs_left and (
+            open_parts := [p for p in self.parts if not p.is_done and p.idle_passes < patience]
+        ):
+            for part in open_parts:
+                part.make_pass(is_last=self.epochs_left == 1)
+            self.epoch += 1
+            self.note()
+
+    def note(self) -> None:
+        """Records the objective and the gap, which are those of the problem as it was given."""
+        objective, proved = self.objective, sum(part.standing.proved for part in self.parts)
+        if self.problem is not self._given:
+            objective = self._given.objective(self.model, np.hstack([part.standing.scores for part in self.parts]))
+            pairs = zip(self._given.independent_parts(), self.parts, strict=True)
+            proved = sum(
+                dual_value(given, part.standing.slopes, near=part.standing.model) for (_, given), part in pairs
+            )
+        self.history.append(Check(self.epoch, objective, max(objective - proved, 0.0)))
+        self._report(self.history[-1])
 
 
 def fit(
@@ -95,52 +188,73 @@ def fit(
     seed: int,
     report: Callable[[Check], None],
 ) -> Fit:
-    """Returns the best of the stages' averages, stopping once its gap is at most `tol` × the null objective."""
-    best = problem.null_model, problem.null_scores
-    objective = problem.objective(*best)
-    share = DEFAULT_TOL if tol is None else tol
-    # One wild target can make up nearly all of the objective, and then any model would meet the tolerance.
-    asked, target = share * objective, share * problem.robust_total(problem.loss.value(best[1], problem.targets))
+    """Returns the best model that it meets, and stops once its gap is at most `tol` times its objective."""
+    fitting = _Fitting(problem, tol, max_epochs, report)
     if start is not None:
-        scores = problem.scores(start)
-        if (warm := problem.objective(start, scores)) < objective:
-            best, objective = (start, scores), warm
-    preconditioner = Preconditioner.for_problem(problem)
-    stages, certifier = EpochRunner(problem, preconditioner, best[0], method, seed), _Certifier(problem, preconditioner)
-    history: list[Check] = []
-    is_small = problem.X.shape[0] * best[0].size ** 2 <= _CHEAP_SEARCH
-    objectives, epoch, next_search, converged = [objective], 0, 0, False
-    while epoch < max_epochs and not (converged and tol is not None):
-        length = min(max(epoch if converged else epoch // 4, 1), MOST_EPOCHS, max_epochs - epoch)
-        model, epoch = stages.advance(length), epoch + length
+        fitting.offer(start)
+    if method is None and tol is not None and _passes_suffice(problem):
+        fitting.make_passes()
+    else:
+        _run_stages(fitting, method, seed, finishes=tol is not None)
+    if not fitting.history:
+        fitting.epoch = 1
+        fitting.note()
+    target = sum(part.target for part in fitting.parts)
+    return Fit(fitting.model, fitting.history, all(part.is_believed for part in fitting.parts), target)
+
+
+def _passes_suffice(problem: Problem) -> bool:
+    """Whether the fit should do without stages."""
+    # The stages run in float32 with steps that suit a bounded curvature, and these losses may need more.
+    if problem.has_log_link or isinstance(problem.loss, OwnLoss):
+        return True
+    (rows, outputs), cost = problem.targets.shape, factoring_cost(problem)
+    # A smooth loss takes few passes if they can factorise, or if an L1 penalty leaves them few of the columns.
+    if is_smooth(problem) and (cost < np.inf or problem.l1):
+        return True
+    iterating = _POLICY.entry_work * problem.rows.entries * outputs**0.5
+    return bool(min(cost + _POLICY.row_work * rows, iterating) <= _POLICY.small)
+
+
+def _run_stages(fitting: _Fitting, method: Method | None, seed: int, finishes: bool) -> None:
+    """Runs stages that grow longer. If it `finishes`, Newton passes take over whenever the stages seem near."""
+    problem, objectives = fitting.problem, [fitting.objective]
+    stages = (
+        DualAscent(problem, fitting.model, seed)
+        if problem.is_sparse and method is None
+        else EpochRunner(problem, fitting.model, method, seed)
+    )
+    patience = np.inf if factoring_cost(problem) < np.inf or problem.l1 else _POLICY.patience
+    next_passes = 0
+    while fitting.epochs_left:
+        length = min(
+            max(int(_POLICY.check_share * fitting.epoch), stages.least_epochs), MOST_EPOCHS, fitting.epochs_left
+        )
+        model = stages.advance(length)
+        fitting.epoch += length
         if not np.isfinite(model).all():
             remedy = "Rescale the targets." if method is None else "Give method a smaller step size."
-            raise FloatingPointError(f"the fit met a value too large for float32 in epoch {epoch}. {remedy}")
-        scores = problem.scores(model)
-        objectives.append(problem.objective(model, scores))
-        if objectives[-1] - certifier.believed > 1.5 * (objectives[-2] - certifier.believed):
+            raise FloatingPointError(f"the fit met a value too large for float32 in epoch {fitting.epoch}. {remedy}")
+        slopes = stages.slopes
+        objectives.append(fitting.offer(model, slopes))
+        floor = sum(part.standing.believed for part in fitting.parts)
+        if objectives[-1] - floor > _POLICY.setback * (objectives[-2] - floor):
             stages.slow_down()
-        if objectives[-1] < objective:
-            best, objective = (model, scores), objectives[-1]
-        # The search is dear, and cannot succeed while the objective has far to fall.
-        # A small problem can afford it anyway, to have a bound worth showing from the start.
-        worthwhile = (tol is not None and _guess_gap(objectives) < target) or (is_small and not certifier.believed)
-        promising = epoch >= next_search and worthwhile
-        next_search = 4 * epoch // 3 if promising else next_search
-        search = _NEWTON_STEPS if promising else 0
-        if epoch == max_epochs:
-            search = _NEWTON_STEPS if is_small or _guess_gap(objectives) < target else _TOKEN_STEPS
-        # On unscaled data the stored slopes prove nothing for a long time, and trying them costs a pass.
-        if search or certifier.believed > 0 or len(history).bit_count() == 1:
-            certifier.improve(*best, stages.slopes, target, search)
-        converged = objective - certifier.believed <= target
-        history.append(Check(epoch, objective, max(objective - certifier.proved, 0.0)))
-        report(history[-1])
-    return Fit(best[0], history, objective - certifier.believed <= asked, asked, preconditioner)
+        for part in fitting.parts:
+            part.standing.offer_slopes(slopes[:, part.outputs])
+            for _ in range(0 if finishes or fitting.epochs_left else _POLICY.proof_passes):
+                if not part.is_done:
+                    part.make_pass(is_last=True, moves_model=False)
+        fitting.note()
+        if finishes and fitting.epoch >= next_passes and _left_to_gain(objectives) < _POLICY.near * fitting.objective:
+            fitting.make_passes(patience)
+            next_passes = 2 * fitting.epoch
+        if finishes and fitting.is_done:
+            return
 
 
-def _guess_gap(objectives: list[float]) -> float:
+def _left_to_gain(objectives: list[float]) -> float:
     """What is left to gain if the last changes go on shrinking at their present rate."""
     changes = np.abs(np.diff(objectives[-3:]))
-    rate = np.clip(changes[-1] / (changes[0] or 1), 0.25, 0.6)
+    rate = np.clip(changes[-1] / (changes[0] or 1), *_POLICY.rates)
     return float(changes[-1] * rate / (1 - rate))

@@ -1,112 +1,41 @@
-"""`partial_fit`: one step a row, in order, with nothing that depends on where the chunks begin and end.
+"""The state of `partial_fit`. Nothing in it depends on where the chunks begin and end.
 
-A stream cannot be whitened beforehand. Instead each column is divided by the largest magnitude that it has had so far
-(Ross, Mineiro and Langford 2013), and regression targets are standardised by their running mean and deviation.
+The state of every column stays on the host, and a chunk fetches only the columns that it has. Regression targets are
+standardised by their running mean and deviation.
 """
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from o2bjax import _numerics as nx
-from o2bjax._numerics import row_of
-from o2bjax._settings import PyTree, Settings, static
+from o2bjax._numerics import PERIOD
 from o2bjax.conversions import Method, classic
-from o2bjax.engine.loop import scan
-from o2bjax.learners import AdaGrad
-from o2bjax.linear_model._arrange import as_csr
-from o2bjax.linear_model._preconditioning import with_intercept_column
-from o2bjax.linear_model._problem import Problem
-from o2bjax.linear_model._sparse_updates import Coordinates, Table, require_sparse_updates, run_sparsely
-from o2bjax.losses import Loss
-from o2bjax.weights import Polynomial
+from o2bjax.learners import AdaGrad, COCOBBackprop
+from o2bjax.linear_model.prepare import Problem, cpu, on_cpu, padded, renumbered, round_up
+from o2bjax.linear_model.steps import (
+    BY_STEP,
+    Chunk,
+    Row,
+    StreamColumns,
+    Table,
+    learn_rows,
+    require_sparse_updates,
+)
+from o2bjax.weights import FromFunction
 
 _STEP_SIZE = 1.5
-_SETTLED_SIGN = 0.7  # under an L1 penalty, a coefficient that keeps its sign less than this is reported as 0
-
-
-class _Columns(NamedTuple):
-    largest: Array
-    visits: Array
-    sign: Array
-    """The running mean of the iterate's sign."""
-    base: Array
-    """The model that the stream started from, for the penalty."""
-
-
-class _Row(NamedTuple):
-    first: Array
-    last: Array
-    target: Array
-    base_score: Array
-    weight: Array
-    unit: Array
-    """The size of a score of 1 in the learner's terms."""
-
-
-class _Chunk(Settings):
-    """Rows in CSR form, read `piece` entries at a time so that a row costs about its own length."""
-
-    indices: Array
-    values: Array
-    rows: _Row
-    loss: Loss
-    l1: float
-    l2: float
-    piece: int = static()
-
-    def _read(self, method: Method, table: Table, row: _Row, number: Array) -> tuple[Array, Array, Coordinates]:
-        first = row.first + number * self.piece
-        real = first + jnp.arange(self.piece) < row.last
-        indices, values = (jax.lax.dynamic_slice_in_dim(a, first, self.piece) for a in (self.indices, self.values))
-        indices, values = jnp.where(real, indices, len(table.cells) - 1), jnp.where(real, values, 0)[:, None]
-        state, columns, _ = table.read(method, indices)
-        columns = columns._replace(largest=jnp.maximum(columns.largest, abs(values)), visits=columns.visits + 1)
-        return indices, values, Coordinates(state, columns)
-
-    def step(self, method: Method, table: Table, row: _Row) -> Table:
-        pieces = jnp.maximum(-((row.first - row.last) // self.piece), 1)
-
-        def learned(part: Coordinates) -> Array:
-            return row.unit * nx.divide(method.query(part.state), part.extras.largest)
-
-        def add_score(number: Array, score: Array) -> Array:
-            _, values, part = self._read(method, table, row, number)
-            return score + (values * learned(part)).sum(axis=0)
-
-        score = jax.lax.fori_loop(0, pieces, add_score, row.base_score)
-        slope = row.weight * self.loss.derivative(score, row.target)
-
-        def update(number: Array, latest: Table) -> Table:
-            # Every piece starts from the same step count and total weight.
-            before = Table(latest.cells, table.shared, table.structure)
-            indices, values, part = self._read(method, before, row, number)
-            (state, columns, _), coef = part, part.extras.base + learned(part)
-            is_penalised = (indices < len(table.cells) - 2)[:, None]
-            rarity = jnp.where(is_penalised, (state.step + 1).astype(jnp.float32) / columns.visits, 0)
-            gradient = values * slope[None] + rarity * row.weight[None] * (self.l1 * jnp.sign(coef) + self.l2 * coef)
-            columns = columns._replace(sign=columns.sign + 2 / (columns.visits + 1) * (jnp.sign(coef) - columns.sign))
-            gradient = nx.divide(gradient, columns.largest).astype(jnp.float32)
-            return before.write(indices, method.advance(state, gradient), columns)
-
-        return jax.lax.fori_loop(0, pieces, update, table)
-
-
-@jax.jit
-def _learn(chunk: _Chunk, method: Method, table: Table, count: Array) -> tuple[Table, Array, _Columns]:
-    def run(table: Table, _: PyTree, first: Array, last: Array) -> tuple[Table, None]:
-        def step(table: Table, number: Array) -> Table:
-            return chunk.step(method, table, row_of(chunk.rows, number))
-
-        return scan(step, table, first, last, draw=lambda numbers: numbers), None
-
-    table, _ = run_sparsely(method, run, table, None, count)
-    state, columns, _ = table.unpack(method)
-    return table, method.average(state), columns
+_RARE = 100  # With more columns than this for each entry of the first row, most columns will be seen only a few times.
+_CAUTION = 5.0  # A bettor on such a column stakes little until it has had about this many rows.
+_FIRST_WEALTH = 3.0  # It starts with this many of the units in which AdaGrad works.
+_SETTLED_SIGN = 0.7  # Under an L1 penalty, a coefficient that keeps its sign less than this is reported as 0.
+_PIECES = (16, 128)  # A row is read between these many entries at a time, so that the loop stays one kernel.
+_LEAST_LENGTH = 1024  # Shorter arrays are padded to this, so that all small chunks share a program.
+_TINY = 1e-300
 
 
 class Experience(NamedTuple):
@@ -118,88 +47,206 @@ class Experience(NamedTuple):
     slope_scale: float
 
 
+class _Sums(NamedTuple):
+    """Weighted sums over the rows so far, and the plain count of those."""
+
+    weight: Any = 0.0
+    length: Any = 0.0
+    target: Any = 0.0
+    deviation: Any = 0.0
+    slope: Any = 0.0
+    count: Any = 0.0
+
+
+@jax.jit
+def _first_table(state: Any, model: Array, scales: Array) -> Table:
+    return Table.pack(state, StreamColumns(scales, 0 * scales, jnp.sign(model), model))
+
+
+@jax.jit
+def _read_out(method: Method, table: Table) -> tuple[Array, Array, Array]:
+    state, columns, _ = table.unpack(method)
+    return method.average(state), columns.scale, columns.sign
+
+
+_recentred = jax.jit(Table.recentred)
+
+
 @dataclasses.dataclass
 class Stream:
-    """The state between calls. It holds plain arrays, so that it pickles."""
+    """The state between calls. It holds plain arrays, so that it pickles.
+
+    Attributes:
+        base: The model that it started from. The method learns what to add.
+        leaves: Those of the `Table`, whose cells come first.
+        sums: The fields of `_Sums`, each for every output.
+        score_scale: That of the fit that it goes on from, if any.
+        earlier_rows: The rows of that fit.
+        boldness: A factor on the unit of the scores.
+        scales_slopes: Whether the method's first steps assume slopes of about 1.
+        forecasts: The weighted sum of the losses of the forecasts, and the sum of their weights.
+    """
 
     method: Method
     base: np.ndarray
     leaves: list[np.ndarray]
-    sums: np.ndarray
-    """Weighted sums over the rows of 1, the length, the target and the target's deviation."""
+    sums: Any
     score_scale: float | None
+    earlier_rows: int = 0
+    boldness: float = 1.0
+    scales_slopes: bool = False
+    forecasts: tuple[float, float] = (0.0, 0.0)
 
     @classmethod
-    def start(cls, model: np.ndarray, method: Method | None, experience: Experience | None) -> "Stream":
-        own = method or classic(AdaGrad(_STEP_SIZE), Polynomial(1), average_only=True)
+    def start(
+        cls, problem: Problem, model: np.ndarray, method: Method | None, experience: Experience | None
+    ) -> "Stream":
+        """`problem` is the first chunk."""
+        is_fresh = method is None and experience is None
+        first_row = problem.X[:1].toarray() if problem.is_sparse else problem.X[0]
+        bets = is_fresh and len(model) > _RARE * max(np.count_nonzero(first_row), 1)
+        own = method or classic(COCOBBackprop(_CAUTION) if bets else AdaGrad(_STEP_SIZE), BY_STEP, average_only=True)
         require_sparse_updates(own)
-        state, zeros = own.init(jnp.zeros(model.shape, jnp.float32)), np.zeros(model.shape, np.float32)
-        columns = _Columns(zeros, zeros, np.sign(model), model)  # type: ignore[arg-type]
-        if experience is not None:
-            columns = columns._replace(largest=zeros + 3 * experience.column_scales[:, None])
-        if experience is not None and method is None:
-            # Steps as small as if the fitted rows had been streamed, or the first few would wreck the model.
-            root = zeros + experience.slope_scale * experience.rows**0.5
-            state = state._replace(learner=state.learner._replace(root=root))
-        leaves = jax.device_get(jax.tree.leaves(Table.pack(state, columns)))
-        return cls(own, model, leaves, np.zeros(4), None if experience is None else experience.score_scale)
+        with jax.default_device(cpu()):
+            zeros, scales = np.zeros(model.shape, np.float32), np.zeros((len(model), 1))
+            state = own.init(jnp.asarray(zeros))
+            if experience is not None:
+                scales = experience.column_scales[:, None]
+            if bets:
+                state = state._replace(
+                    learner=state.learner._replace(ledgers=state.learner.ledgers._replace(unit=zeros + 1))
+                )
+            elif method is None:
+                # After a fit, steps must be as small as if its rows had been streamed, or they would wreck the model.
+                root = 1.0 if experience is None else experience.slope_scale * experience.rows**0.5
+                state = state._replace(learner=state.learner._replace(root=zeros + np.float32(root)))
+            table = _first_table(state, model.astype(np.float32), (zeros + scales).astype(np.float32))
+        earlier = (None, 0) if experience is None else (experience.score_scale, experience.rows)
+        leaves = [np.array(leaf) for leaf in jax.tree.leaves(table)]
+        return cls(own, model, leaves, _Sums(), *earlier, _FIRST_WEALTH if bets else 1.0, is_fresh)
 
-    def _standardise(self, problem: Problem, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's center and unit for the scores, from the rows up to it, and the sums after the last."""
-        targets, weights = problem.targets[:, 0], problem.weights.max(axis=1) + 1e-300
+    def __getstate__(self) -> dict[str, Any]:
+        state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return state | {"sums": tuple(self.sums)}
 
-        def running(k: int, terms: np.ndarray | float) -> np.ndarray:
-            sums[k] = (partial := np.cumsum(np.append(sums[k], weights * terms)))[-1]
-            return partial[1:]
+    @functools.cached_property
+    def _structure(self) -> Any:
+        x = jax.ShapeDtypeStruct(self.base.shape, jnp.float32)
+        return jax.tree.structure(jax.eval_shape(lambda x: _first_table(self.method.init(x), x, x), x))
 
-        sums = self.sums.copy()
-        total = running(0, 1.0)
+    def _table(self, cells: np.ndarray) -> Table:
+        return jax.tree.unflatten(self._structure, on_cpu([cells, *self.leaves[1:]]))  # type: ignore[no-any-return]
+
+    def _center_and_unit(self, problem: Problem, sums: _Sums) -> tuple[Any, Any]:
+        """What the scores are measured from and in, once the rows have these sums."""
+        total = sums.weight + _TINY
         # Every entry of a row takes a step, so long rows need short steps.
-        unit = np.maximum(running(1, lengths) / total, 1) ** -0.5
-        if problem.classifies or self.score_scale:
-            return np.zeros(len(targets)), unit * (self.score_scale or 1), sums
-        center = running(2, targets) / total * problem.fit_intercept
-        return center, unit * running(3, np.abs(targets - center)) / total, sums
+        unit = self.boldness * np.maximum(sums.length / total, 1) ** -0.5
+        if self.score_scale:
+            return 0 * unit, unit * self.score_scale
+        mean = sums.target / total * problem.fit_intercept
+        if problem.has_log_link:
+            return np.log(np.where(mean > 0, mean, 1)), unit
+        return (mean, unit * sums.deviation / total) if problem.fits_residuals else (0 * unit, unit)
 
-    def learn(self, problem: Problem) -> np.ndarray:
-        """Takes a step on each row, and returns the model. The rows' weights are used as they are."""
-        X = with_intercept_column(as_csr(problem.X).copy(), problem.fit_intercept)
-        X.eliminate_zeros()
-        center, unit, sums = self._standardise(problem, np.diff(X.indptr))
-        count, piece = X.shape[0], _power_of_two(max(X.nnz / X.shape[0], 16))
-        # The starting model is scored here, in float64. A regression takes it out of the targets altogether.
-        base_scores = problem.scores(self.base)
-        shift = 0 * base_scores if problem.classifies else base_scores
-        per_row = problem.targets - center[:, None] - shift, base_scores - shift, problem.weights, unit
-        ends = X.indptr.astype(np.int32)
-        rows = _Row._make(_padded(a, count) for a in (ends[:-1], ends[1:], *(a.astype(np.float32) for a in per_row)))
-        entries = (_padded(a, X.nnz + piece) for a in (X.indices.astype(np.int32), X.data.astype(np.float32)))
-        chunk = _Chunk(*entries, rows, problem.loss, problem.l1, problem.l2, piece)  # type: ignore[call-arg, arg-type]
-        table, average, columns = jax.device_get(_learn(chunk, self.method, self._table(problem), count))
-        if not np.isfinite(average).all():
+    def _rows(self, problem: Problem, base_scores: np.ndarray) -> tuple[Row, _Sums]:
+        """The numbers of each row, from the rows up to it, and the sums after the last."""
+        ends, weights, targets = problem.X.indptr, problem.weights.max(axis=1, keepdims=True), problem.targets
+        before = _Sums(*self.sums)
+
+        def running(start: Any, terms: np.ndarray) -> np.ndarray:
+            return np.cumsum(np.vstack([start + np.zeros(terms.shape[1]), terms]), axis=0)
+
+        lengths = np.diff(ends)[:, None] + problem.fit_intercept
+        sums = _Sums(running(before.weight, weights), running(before.length, weights * lengths))
+        if problem.fits_residuals:
+            # The scores so far are taken out of the targets in float64, which leaves float32 all of its digits.
+            targets, base_scores = targets - base_scores, 0 * base_scores
+        if not problem.classifies:
+            means = targets * np.exp(-base_scores) if problem.has_log_link else targets
+            sums = sums._replace(target=running(before.target, weights * means))
+            centers = self._center_and_unit(problem, sums)[0][1:]
+            slopes = problem.loss.derivative(base_scores + centers, targets)
+            deviations = running(before.deviation, weights * np.abs(targets - centers))
+            sums = sums._replace(deviation=deviations, slope=running(before.slope, weights * np.abs(slopes)))
+        sums = sums._replace(count=before.count + np.arange(len(ends))[:, None])
+        centers, units = (np.stack([each[1:], each[:-1]], axis=1) for each in self._center_and_unit(problem, sums))
+        if problem.fits_residuals:
+            targets, centers = targets - centers[:, 0], centers - centers[:, :1]
+        slopes = (sums.weight if problem.classifies else sums.slope)[1:]
+        haste = sums.count[1:] / np.where(slopes > 0, slopes, np.inf) if self.scales_slopes else np.ones_like(weights)
+        rows = Row(ends[:-1], ends[1:], targets, problem.weights, base_scores[:, None] + centers, units, haste)
+        return rows, _Sums._make(each[-1].copy() if np.ndim(each) else each for each in sums)
+
+    def _pauses(self, step: int, count: int) -> list[int]:
+        """After which of the next rows the average is recentred. That touches every column, so it is done seldom."""
+        # Weights that have a unit change it at every power of two.
+        least = max(PERIOD, len(self.base) * isinstance(getattr(self.method, "weights", None), FromFunction))
+        return [2**k - step for k in range(step.bit_length(), (step + count).bit_length()) if 2**k >= least]
+
+    def learn(self, problem: Problem, total: float) -> float:
+        """Takes a step on each row, and returns the new model's mean loss on them.
+
+        Args:
+            problem: A chunk in CSR form with no stored zeros. The rows' weights are used as they are.
+            total: The sum of its sample weights.
+        """
+        X, cells, (count, width) = problem.X, self.leaves[0], problem.X.shape
+        pauses = self._pauses(int(self.leaves[1]), count)
+        used: Any = slice(width + 1)
+        if X.nnz < width / 2 and not pauses:
+            X, used = renumbered(X)
+            used = np.append(used, width)
+            cells = padded(cells.take(used, axis=0), _length(X.nnz + 2))
+        base, problem = self.base[used], dataclasses.replace(problem, X=X)
+        rows, sums = self._rows(problem, X @ base[:-1] + base[-1] if base.any() else np.zeros_like(problem.targets))
+        chunk, table, lost = self._chunk(problem, rows), self._table(cells), 0.0
+        for first, last in zip([0, *pauses], [*pauses, count], strict=True):
+            table = _recentred(table, self.method) if first else table
+            table, losses = learn_rows(chunk, self.method, table, np.int32(first), np.int32(last))
+            lost += float(losses)
+        model = self._model(problem, table, base, sums)
+        if not np.isfinite(model).all():
             raise FloatingPointError("partial_fit met a value too large for float32; the model is unchanged")
-        self.leaves, self.sums = jax.tree.leaves(table), sums
-        model = self.base + unit[-1] * average.astype(np.float64) / np.where(columns.largest, columns.largest, 1)
+        cells, *shared = map(np.asarray, jax.tree.leaves(table))
+        if not self.leaves[0].flags.writeable:
+            self.leaves[0] = self.leaves[0].copy()
+        self.leaves[0][used], self.leaves[1:], self.sums = cells[: len(base)], map(np.array, shared), sums
+        self.forecasts = self.forecasts[0] + lost, self.forecasts[1] + total
+        return float(np.vdot(problem.weights, problem.loss.value(X @ model[:-1] + model[-1], problem.targets))) / total
+
+    def _chunk(self, problem: Problem, rows: Row) -> Chunk:
+        X, length = problem.X, _length(problem.X.shape[0])
+        rows = Row._make(padded(array, length, np.int32 if array.ndim == 1 else np.float32) for array in rows)
+        entries = padded(X.indices, _length(X.nnz + 2), np.int32), padded(X.data, _length(X.nnz + 2))
+        numbers = np.int32(X.shape[1]), np.float32(problem.fit_intercept), np.float32(self.earlier_rows)
+        penalties = (np.float32(problem.l1), np.float32(problem.l2)) if problem.is_penalised else None
+        piece = int(np.clip(round_up(X.nnz // X.shape[0] + 2, 1), *_PIECES))
+        return Chunk(*entries, rows, *numbers, problem.loss, penalties, piece)  # type: ignore[arg-type]
+
+    def _model(self, problem: Problem, table: Table, base: np.ndarray, sums: _Sums) -> np.ndarray:
+        average, scales, signs = (np.asarray(array)[: len(base)] for array in _read_out(self.method, table))
+        center, unit = self._center_and_unit(problem, sums)
+        model = base + unit * average.astype(np.float64) / np.where(scales, scales, 1)
         if problem.l1:
-            model[:-1] *= np.abs(columns.sign[:-1]) >= _SETTLED_SIGN
-        model[-1] += center[-1]
-        return model
+            model[:-1] *= np.abs(signs[:-1]) >= _SETTLED_SIGN
+        model[-1] += center
+        return model  # type: ignore[no-any-return]
 
-    def _table(self, problem: Problem) -> Table:
-        x = jax.ShapeDtypeStruct((problem.X.shape[1] + 1, problem.targets.shape[1]), jnp.float32)
-        return jax.tree.unflatten(jax.tree.structure(_empty_table.eval_shape(self.method, x)), self.leaves)
+    def model(self, problem: Problem) -> np.ndarray:
+        """The whole model. Only the loss and the settings of `problem` matter."""
+        return self._model(problem, self._table(self.leaves[0]), self.base, _Sums(*self.sums))
+
+    def experience(self, problem: Problem) -> Experience:
+        """What this stream tells another, which starts from a model that the user has set."""
+        sums, scales = _Sums(*self.sums), np.asarray(_read_out(self.method, self._table(self.leaves[0]))[1])
+        deviation = float(np.mean(sums.deviation / sums.weight)) if problem.fits_residuals else 1.0
+        slope = float(np.mean((sums.slope if np.any(sums.slope) else sums.weight) / int(self.leaves[1])))
+        return Experience(
+            self.earlier_rows + int(self.leaves[1]), scales[:, 0], self.score_scale or deviation or 1.0, slope
+        )
 
 
-@jax.jit
-def _empty_table(method: Method, x: Array) -> Table:
-    return Table.pack(method.init(x), _Columns(x, x, x, x))
-
-
-def _power_of_two(at_least: float) -> int:
-    return 1 << int(np.ceil(np.log2(at_least)))
-
-
-def _padded(array: np.ndarray, at_least: int) -> np.ndarray:
-    """Lengthens to a power of two, so that chunks of any size need few compiled programs."""
-    length = _power_of_two(max(at_least, 1024))
-    return np.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))
+def _length(at_least: int) -> int:
+    """A power of two, so that chunks of any size need few compiled programs."""
+    return round_up(max(at_least, _LEAST_LENGTH), 1)

@@ -1,7 +1,6 @@
 """`solve` and `certify`: they check their arguments, run the policies, and say what came of it."""
 
 import contextlib
-import functools
 import numbers
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ import numpy as np
 from o2bjax import _numerics as nx
 from o2bjax._inputs import require_start
 from o2bjax._settings import PyTree, is_traced, require_count
+from o2bjax._threads import own_threads
 from o2bjax.conversions import Method
 from o2bjax.domains import Domain, Unconstrained
 from o2bjax.engine import LossFunction, require_loss
@@ -181,7 +181,7 @@ def _run(search: Search, stages: Stages | None) -> str | None:
 
 def _shortfall(search: Search) -> str:
     if search.gap <= search.wanted:
-        return "rounding allows no smaller gap. If the minimum is near 0, pass atol; if columns are far from 0, centre them"
+        return "rounding allows no smaller gap. If the minimum is near 0, pass atol; centre columns far from 0"
     if search.epochs_left < 1 + PASSES_TO_SETTLE:
         return f"it ran out of epochs after {search.epochs:.0f}. Raise max_epochs, or accept a wider gap"
     return (
@@ -239,16 +239,8 @@ def _arithmetic() -> Iterator[None]:
 
     The inner problems get one thread, since the idle threads of BLAS would spin on the cores that the passes need.
     """
-    with jax.enable_x64(True), nx.promoting(), np.errstate(all="ignore"), _blas().limit(limits=1, user_api="blas"):
+    with jax.enable_x64(True), nx.promoting(), np.errstate(all="ignore"), own_threads():
         yield
-
-
-@functools.cache
-def _blas() -> Any:
-    import scipy.linalg  # noqa: F401 (SciPy has a BLAS of its own, which must be loaded to be found.)
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import scipy.sparse
 
 import o2bjax as o2b
 from o2bjax.linear_model import O2BClassifier, O2BRegressor
-from o2bjax.linear_model._sparse_updates import Table
+from o2bjax.linear_model.steps._sparse_updates import Table
 
 rng = np.random.default_rng(0)
 SCALES = 10.0 ** np.arange(-1, 7)

@@ -42,7 +42,8 @@ class Table(Settings):
         cells, shared, structure = _split(Coordinates(state, extras, total))
         return cls(jnp.pad(cells, ((0, 1), (0, 0), (0, 0)), constant_values=1), shared, structure)
 
-    def _open(self, method: Method, cells: Array) -> Coordinates:
+    def opened(self, method: Method, cells: Array) -> Coordinates:
+        """What some of the table's cells hold, with their averages brought up to date."""
         columns = iter(jnp.unstack(cells, axis=1))
         leaves = [next(columns) if leaf is None else leaf for leaf in self.shared]
         state, extras, averaged_to = jax.tree.unflatten(self.structure, leaves)
@@ -53,14 +54,24 @@ class Table(Settings):
         return Coordinates(state._replace(average=average._replace(total=total)), extras)
 
     def unpack(self, method: Method) -> Coordinates:
-        return self._open(method, self.cells[:-1])
+        return self.opened(method, self.cells[:-1])
 
     def read(self, method: Method, indices: Array) -> Coordinates:
-        return self._open(method, self.cells.at[indices].get(mode="promise_in_bounds"))
+        return self.opened(method, self.cells.at[indices].get(mode="promise_in_bounds"))
+
+    @staticmethod
+    def closed(state: Any, extras: PyTree) -> tuple[Array, list[Array | None]]:
+        """Undoes `opened`, and gives the shared leaves too."""
+        total = jnp.broadcast_to(state.average.total.value, state.average.anchor.shape)
+        return _split(Coordinates(state, extras, total))[:2]
+
+    def recentred(self, method: Method) -> "Table":
+        assert isinstance(method, Interpolated)
+        state, extras, _ = self.unpack(method)
+        return Table.pack(method.recentre(state), extras)
 
     def write(self, indices: Array, state: Any, extras: PyTree) -> "Table":
-        total = jnp.broadcast_to(state.average.total.value, state.average.anchor.shape)
-        cells, shared, _ = _split(Coordinates(state, extras, total))
+        cells, shared = self.closed(state, extras)
         return Table(self.cells.at[indices].set(cells, mode="promise_in_bounds"), shared, self.structure)
 
 
@@ -96,17 +107,16 @@ def run_sparsely(
     if isinstance(getattr(method, "weights", None), FromFunction):  # these have no unit
         return run(table, rest, jnp.zeros_like(steps), steps)
 
-    def recentred(table: Table) -> Table:
-        assert isinstance(method, Interpolated)
-        state, extras, _ = table.unpack(method)
-        return Table.pack(method.recentre(state), extras)
-
     def leg(carry: tuple[Table, PyTree, Array]) -> tuple[Table, PyTree, Array]:
         table, rest, done = carry
         step = table.unpack(method).state.step
         pause = jnp.maximum(1 << (jnp.iinfo(step.dtype).bits - jax.lax.clz(step)), PERIOD)
         length = jnp.minimum(steps - done, jnp.where(pause > step, pause - step, steps))
         table, rest = run(table, rest, done, done + length)
-        return jax.lax.cond(step + length == pause, recentred, lambda table: table, table), rest, done + length
+        return (
+            jax.lax.cond(step + length == pause, lambda t: t.recentred(method), lambda t: t, table),
+            rest,
+            done + length,
+        )
 
     return jax.lax.while_loop(lambda carry: carry[2] < steps, leg, (table, rest, jnp.zeros_like(steps)))[:2]

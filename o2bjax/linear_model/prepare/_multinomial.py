@@ -11,7 +11,8 @@ class Multinomial(Loss):
     """Takes scores and one-hot labels with the classes on the last axis. Values keep that axis, with length 1."""
 
     def value(self, score: Values, label: Values) -> Values:
-        return -(label * scipy.special.log_softmax(score, axis=-1)).sum(axis=-1, keepdims=True)
+        log_softmax = jax.nn.log_softmax if isinstance(score, jax.Array) else scipy.special.log_softmax
+        return -(label * log_softmax(score, axis=-1)).sum(axis=-1, keepdims=True)
 
     def derivative(self, score: Values, label: Values) -> Values:
         softmax = jax.nn.softmax if isinstance(score, jax.Array) else scipy.special.softmax

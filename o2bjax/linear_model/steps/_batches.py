@@ -1,6 +1,5 @@
 """Preconditioned rows, dense or sparse, cut once into the batches that the steps will take."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -10,8 +9,8 @@ import scipy.sparse
 from jax import Array
 
 from o2bjax._numerics import aligned_zeros
-from o2bjax.linear_model._preconditioning import Preconditioner
-from o2bjax.linear_model._problem import Problem, row_chunks
+from o2bjax._threads import in_parallel
+from o2bjax.linear_model.prepare import Preconditioner, Problem, on_cpu, round_up, row_chunks
 
 _MOST_DENSE_ROWS = 16
 _LEAST_SPARSE_ENTRIES = 128
@@ -70,22 +69,18 @@ class Batches(NamedTuple):
         return np.asarray(laid_out).reshape(self.reach.size, -1)[self.places].astype(np.float64)
 
 
-def round_up(count: int) -> int:
-    """Keeps four binary digits, so that data sets of nearly the same size share a compiled program."""
-    unit = 1 << max(int(count).bit_length() - 4, 0)
-    return -(-int(count) // unit) * unit
-
-
-def make_batches(problem: Problem, preconditioner: Preconditioner) -> Batches:
+def make_batches(problem: Problem, preconditioner: Preconditioner, order: np.ndarray) -> Batches:
+    """Cuts the batches from the rows in this order."""
     if problem.is_sparse:
-        return _sparse_batches(preconditioner.sparse_rows(problem))
+        batches = _sparse_batches(preconditioner.sparse_rows(problem)[order])
+        return batches._replace(places=batches.places[np.argsort(order)])
     rows, columns = problem.X.shape
     # Whitened rows are nearly orthogonal while there are far fewer than columns, so batching them costs little.
     size = int(np.clip(min(columns // 16, rows // 64), 1, _MOST_DENSE_ROWS))
     values = aligned_zeros((round_up(-(-rows // size)), size, columns + 1))
-    preconditioner.dense_rows(problem, values.reshape(-1, columns + 1))
+    preconditioner.dense_rows(problem, order, values.reshape(-1, columns + 1))
     reach = np.abs(values @ values.transpose(0, 2, 1)).sum(axis=2, keepdims=True)
-    return Batches(DenseRows(jax.device_put(values)), np.arange(rows), reach, np.ones((columns + 1, 1)))
+    return Batches(DenseRows(on_cpu(values)), np.argsort(order), reach, np.ones((columns + 1, 1)))
 
 
 def _boundaries(starts: np.ndarray, capacity: int, most_rows: int) -> np.ndarray:
@@ -121,10 +116,9 @@ def _sparse_batches(A: scipy.sparse.csr_array) -> Batches:
         slots[part] = np.maximum.accumulate(is_first * np.arange(capacity, dtype=np.int32), axis=1)
         reach[part, :, 0] = _reach(slots[part], rows[part], values[part], size)
 
-    with ThreadPoolExecutor(2) as pool:  # NumPy releases the interpreter for much of this
-        list(pool.map(fill, row_chunks(values)))
+    in_parallel(fill, row_chunks(*values.shape))
     rarity = count / np.maximum(np.bincount(distinct.ravel(), minlength=columns + 1)[:columns, None], 1)
-    batch_rows = SparseRows(*jax.device_put((distinct, slots, rows, values, np.zeros((count, size), bool))))
+    batch_rows = SparseRows(*on_cpu((distinct, slots, rows, values, np.zeros((count, size), bool))))
     return Batches(batch_rows, batch_of_row * size + row_in_batch, reach, rarity)
 
 

@@ -15,8 +15,8 @@ from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Scalar, Settings
 from o2bjax.conversions import Method
 from o2bjax.engine.loop import scan
-from o2bjax.linear_model._batches import DenseRows, SparseRows
-from o2bjax.linear_model._sparse_updates import Table, run_sparsely
+from o2bjax.linear_model.steps._batches import DenseRows, SparseRows
+from o2bjax.linear_model.steps._sparse_updates import Table, run_sparsely
 from o2bjax.losses import Loss
 
 

@@ -6,10 +6,14 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from o2bjax.linear_model._problem import Problem, row_chunks
+from o2bjax._threads import in_parallel
+from o2bjax.linear_model.prepare._problem import Problem
+from o2bjax.linear_model.prepare._rows import row_chunks
 
 MAX_WHITENED_COLUMNS = 2048
-_GRAM_OPERATIONS = 4e9  # above this, correlations come from a sample of the rows
+_GRAM_OPERATIONS = 4e9  # Above this, correlations come from a sample of the rows.
+_GRAM_ROWS = (8, 200)  # That sample has between these many rows for each column.
+_WHITENED_AT_ONCE = 1 << 19  # This many entries make an efficient product and a small copy.
 # Near an optimum most rows are far from the loss's bend, so the mean curvature is a small part of the first.
 _LATE_CURVATURE = 0.02
 
@@ -21,23 +25,21 @@ class Preconditioner:
     Attributes:
         basis: A square matrix, or a vector that stands for a diagonal one.
         center: The columns' means, or zeros if they may not be subtracted.
-        spread: The root mean square of each column around its center.
     """
 
     basis: np.ndarray
     center: np.ndarray
-    spread: np.ndarray
 
     @classmethod
     def for_problem(cls, problem: Problem) -> "Preconditioner":
         """Whitens dense data. An L1 penalty needs the original axes, so it, like wide data, gets only scaling."""
         center, variances = _column_moments(problem)
-        ridge = problem.l2 / (_LATE_CURVATURE * problem.curvature_scale)
+        ridge = problem.l2 / (_LATE_CURVATURE * problem.curvature_scale * problem.total_weight)
         # A column with no variance and no ridge cannot move the objective, so any scale will do.
         diagonal = np.where(variances + ridge > 0, variances + ridge, 1.0)
         if problem.is_sparse or problem.l1 > 0 or len(center) > MAX_WHITENED_COLUMNS:
-            return cls(diagonal**-0.5, center, np.sqrt(variances))
-        return cls(_whitening(problem, center, diagonal), center, np.sqrt(variances))
+            return cls(diagonal**-0.5, center)
+        return cls(_whitening(problem, center, diagonal), center)
 
     def _apply(self, x: np.ndarray) -> np.ndarray:
         return self.basis @ x if self.basis.ndim == 2 else self.basis[:, None] * x
@@ -64,13 +66,15 @@ class Preconditioner:
         lengths = np.append(np.linalg.norm(self.basis, axis=0) if self.basis.ndim == 2 else self.basis, 0.0)
         return problem.l1 * lengths[:, None], problem.l2 * lengths[:, None] ** 2
 
-    def dense_rows(self, problem: Problem, out: np.ndarray) -> None:
-        """Writes the rows in the new variables, with the intercept's column last."""
+    def dense_rows(self, problem: Problem, order: np.ndarray, out: np.ndarray) -> None:
+        """Writes the rows in this order and in the new variables, with the intercept's column last."""
         X = problem.X
         center, basis = self.center.astype(X.dtype), self.basis.astype(X.dtype)
-        for rows in row_chunks(X, 1 << 21):
-            centred = X[rows] - center if problem.fit_intercept else X[rows]
-            (np.matmul if basis.ndim == 2 else np.multiply)(centred, basis, out=out[rows, :-1])
+
+        def write(rows: slice) -> None:
+            (np.matmul if basis.ndim == 2 else np.multiply)(X[order[rows]] - center, basis, out=out[rows, :-1])
+
+        in_parallel(write, row_chunks(*X.shape, _WHITENED_AT_ONCE))
         out[: len(X), -1] = problem.fit_intercept
 
     def sparse_rows(self, problem: Problem) -> scipy.sparse.csr_array:
@@ -78,10 +82,10 @@ class Preconditioner:
         values = self.basis.astype(np.float32).take(X.indices)
         values *= X.data
         scaled = scipy.sparse.csr_array((values, X.indices, X.indptr), shape=X.shape)
-        return with_intercept_column(scaled, problem.fit_intercept)
+        return _with_intercept_column(scaled, problem.fit_intercept)
 
 
-def with_intercept_column(X: scipy.sparse.csr_array, fit_intercept: bool) -> scipy.sparse.csr_array:
+def _with_intercept_column(X: scipy.sparse.csr_array, fit_intercept: bool) -> scipy.sparse.csr_array:
     if not fit_intercept:
         return scipy.sparse.csr_array((X.data, X.indices, X.indptr), shape=(X.shape[0], X.shape[1] + 1))
     ones = scipy.sparse.csr_array(np.ones((X.shape[0], 1), X.dtype))
@@ -89,20 +93,21 @@ def with_intercept_column(X: scipy.sparse.csr_array, fit_intercept: bool) -> sci
 
 
 def _column_moments(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
-    X, weights = problem.X, problem.weights.mean(axis=1)
-    center = np.zeros(X.shape[1])
-    if problem.is_sparse:
-        return center, scipy.sparse.csr_array((X.data**2, X.indices, X.indptr), shape=X.shape).T @ weights
-    if problem.fit_intercept:
-        # Measured from a row, so that a constant column has exactly no variance, and exact in the data's dtype.
-        center = (X[0] + sum(weights[rows] @ (X[rows] - X[0]) for rows in row_chunks(X))).astype(X.dtype).astype(float)
-    return center, np.asarray(sum(weights[rows] @ (X[rows] - center) ** 2 for rows in row_chunks(X)))
+    """Each column's weighted center and its variance around that. The center is 0 where it may not be subtracted."""
+    X, weights = problem.X, problem.weights.mean(axis=1) / problem.total_weight
+    if problem.is_sparse or not problem.fit_intercept:
+        return np.zeros(X.shape[1]), problem.rows.column_squares(weights[:, None])[:-1, 0]
+    chunks = row_chunks(*X.shape)
+    # The center is measured from a row, so that a constant column has exactly no variance.
+    center = (X[0] + sum(weights[rows] @ (X[rows] - X[0]) for rows in chunks)).astype(X.dtype).astype(float)
+    return center, np.asarray(sum(weights[rows] @ (X[rows] - center) ** 2 for rows in chunks))
 
 
 def _whitening(problem: Problem, center: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
     """A basis with orthogonal columns in which the covariance plus the ridge is the identity."""
     X, columns = problem.X, len(center)
-    sample = slice(max(8 * columns, int(_GRAM_OPERATIONS / columns**2)))  # the rows are in random order
+    count = int(np.clip(_GRAM_OPERATIONS / columns**3, *_GRAM_ROWS) * columns)
+    sample = np.sort(np.random.default_rng(0).permutation(len(X))[:count])
     weights, scales = problem.weights[sample].mean(axis=1, keepdims=True), diagonal**-0.5
     standardised = (X[sample] - center) * scales
     standardised *= np.sqrt(weights / weights.sum())

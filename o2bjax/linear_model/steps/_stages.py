@@ -1,5 +1,6 @@
 """The optimiser: stages of whole epochs, each an online-to-batch conversion, with a step size that sets itself."""
 
+import operator
 from typing import Any
 
 import jax
@@ -8,21 +9,19 @@ from jax import Array
 
 from o2bjax.conversions import Method, classic
 from o2bjax.learners import OGD
-from o2bjax.linear_model._batches import make_batches
-from o2bjax.linear_model._preconditioning import Preconditioner
-from o2bjax.linear_model._problem import Problem
-from o2bjax.linear_model._sparse_updates import require_sparse_updates
-from o2bjax.linear_model._variance_reduction import Batch, Columns, Memory, VarianceReduction
+from o2bjax.linear_model.prepare import Preconditioner, Problem, on_cpu
+from o2bjax.linear_model.steps._batches import make_batches
+from o2bjax.linear_model.steps._sparse_updates import require_sparse_updates
+from o2bjax.linear_model.steps._variance_reduction import Batch, Columns, Memory, VarianceReduction
+from o2bjax.weights import FromFunction
 
-MOST_EPOCHS = 16  # in a stage
-_FIRST_STEP = 8.0
-_BOLDNESS = 1.5  # the slopes' change includes noise that the averaged model's does not
-_MOST_CHANGE = 4.0  # of the step size, from one stage to the next
-
-
-def _by_step(step: Array) -> Array:
-    """`Polynomial(1)` without the rescaling, which a stage is too short to need."""
-    return step
+MOST_EPOCHS = 16
+"""The most epochs in a stage."""
+_FIRST_STEP = 8.0  # A first step that is too long does less harm than one too short, since the slopes are damped.
+_BOLDNESS = 1.5  # The slopes' change includes noise that the averaged model's does not, which this makes up for.
+_MOST_CHANGE = 4.0  # The step size changes by at most this factor, so that one odd stage cannot derail it.
+BY_STEP = FromFunction(operator.pos)
+"""The weights t, like `Polynomial(1)` but without its rescaling, which touches every coordinate."""
 
 
 @jax.jit(static_argnames="restart")
@@ -41,19 +40,20 @@ class EpochRunner:
     user's own runs on unbroken, with the same variables, gradients and sparse updates.
     """
 
-    def __init__(
-        self, problem: Problem, preconditioner: Preconditioner, start: np.ndarray, method: Method | None, seed: int
-    ) -> None:
+    least_epochs = 1
+
+    def __init__(self, problem: Problem, start: np.ndarray, method: Method | None, seed: int) -> None:
         if method is not None and problem.is_sparse:
             require_sparse_updates(method)
+        preconditioner = Preconditioner.for_problem(problem)
         self._problem, self._preconditioner, self._method = problem, preconditioner, method
         self._random = np.random.default_rng(seed)
-        self._batches = batches = make_batches(problem, preconditioner)
+        self._batches = batches = make_batches(problem, preconditioner, self._random.permutation(len(problem.targets)))
         # Regression runs on centred targets, or float32 would spend its digits on their mean.
         self._offset = np.zeros_like(start)
-        self._offset[-1] = 0 if problem.classifies else problem.null_model[-1]
+        self._offset[-1] = problem.null_intercept * problem.fits_residuals
         targets, weights = batches.lay_out(problem.targets - self._offset[-1]), batches.lay_out(problem.weights)
-        self._data = Batch(batches.rows, *jax.device_put((targets, weights, batches.reach)))
+        self._data = Batch(batches.rows, *on_cpu((targets, weights, batches.reach)))
         self._slope_metric = len(weights) ** 2 * weights.astype(np.float64) ** 2 * batches.reach
         self._step_size = (
             _FIRST_STEP / problem.curvature_scale / (np.sqrt(self._slope_metric.sum(axis=(0, 1)).mean()) or 1)
@@ -61,14 +61,14 @@ class EpochRunner:
 
         slopes, mean_gradient = np.zeros_like(problem.targets), np.zeros_like(start)
         if start[:-1].any():
-            slopes = problem.loss.derivative(problem.scores(start), problem.targets)
+            slopes = problem.slopes(problem.scores(start))
             mean_gradient = preconditioner.pull_back(problem.gradient(slopes))
         columns = mean_gradient, batches.rarity, *preconditioner.penalties(problem)
-        self._memory = jax.device_put(
+        self._memory = on_cpu(
             Memory._make((batches.lay_out(slopes), Columns._make(c.astype(np.float32) for c in columns)))
         )
         self._average = preconditioner.from_model(start - self._offset)
-        x0 = jax.device_put(self._average.astype(np.float32))
+        x0 = on_cpu(self._average.astype(np.float32))
         self._state = x0 if method is None else method.init(x0)
 
     @property
@@ -79,7 +79,7 @@ class EpochRunner:
     def advance(self, epochs: int) -> np.ndarray:
         """Runs one stage, and returns its average as a model."""
         step_size = float(self._step_size)
-        method = self._method or classic(OGD(step_size), _by_step, average_only=True)
+        method = self._method or classic(OGD(step_size), BY_STEP, average_only=True)
         reduction = VarianceReduction(self._problem.loss, self._data, step_size)
         old_slopes = np.asarray(self._memory.slopes)
         order = np.zeros(MOST_EPOCHS * len(old_slopes), np.int32)  # one length, so that it compiles once

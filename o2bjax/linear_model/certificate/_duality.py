@@ -5,40 +5,63 @@ from typing import TypeAlias
 
 import numpy as np
 
-from o2bjax.linear_model._problem import Problem
+from o2bjax.linear_model.prepare import OwnLoss, Problem, by_chunks
 
 PenaltyFloor: TypeAlias = Callable[[np.ndarray], float]
 
+_ROUNDING = 64 * np.finfo(float).eps
+"""A sum may be wrong by this share of the size of its terms. A gradient below that counts as 0, as in `certify`."""
 
-def dual_value(problem: Problem, slopes: np.ndarray, floor: PenaltyFloor | None = None) -> float:
+
+def dual_value(
+    problem: Problem, slopes: np.ndarray, floor: PenaltyFloor | None = None, near: np.ndarray | None = None
+) -> float:
     """The dual objective at the feasible point made from `slopes`, for a problem with no independent parts.
 
     Args:
         problem: The primal problem.
         slopes: One guess a row of the loss's derivative at the optimum.
         floor: Replaces the exact minimum of `⟨gradient, model⟩ + penalty(model)`, given the gradient.
+        near: A model near the optimum, at which a gradient that only rounding has left is paid for.
     """
     slopes = _feasible(problem, slopes)
     gradient = problem.gradient(slopes)
-    excess = np.maximum(np.abs(gradient[:-1]) - problem.l1, 0)
+    excess = np.maximum(np.abs(gradient[:-1]) - problem.l1, 0) if problem.l1 else gradient[:-1]
     if floor is not None:
         return _loss_part(problem, slopes) + floor(gradient)
-    bounds = [0.0]  # every loss and penalty is non-negative
+    bounds = [-np.inf]
+    if not problem.is_penalised:
+        # With no penalty the gradient must cancel, down to the rounding of its terms.
+        sizes = np.sqrt(np.outer(problem.column_squares, (problem.weights * slopes**2).sum(axis=0)))
+        if np.all(np.abs(gradient) <= _ROUNDING * sizes):
+            bounds.append(
+                _loss_part(problem, slopes) - (0 if near is None else np.vdot(np.abs(gradient), np.abs(near)))
+            )
     if problem.l2:
-        bounds.append(_loss_part(problem, slopes) - np.square(excess).sum() / (2 * problem.l2))
+        bounds.append(_loss_part(problem, slopes) - np.vdot(excess, excess) / (2 * problem.l2))
     if problem.l1:
         bounds.append(_loss_part(problem, slopes * (problem.l1 / (problem.l1 + excess.max()))))
     return float(np.nanmax(bounds))
 
 
 def _loss_part(problem: Problem, slopes: np.ndarray) -> float:
-    terms = problem.weights * problem.loss.conjugate(slopes, problem.targets)
-    return -terms.sum() - 64 * np.finfo(float).eps * np.abs(terms).sum()  # allowing for rounding
+    def total(slopes: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
+        terms = weights * problem.loss.conjugate(slopes, targets)
+        return float(terms.sum() + _ROUNDING * np.abs(terms).sum())
+
+    return -sum(by_chunks(total, slopes, problem.targets, problem.weights))
+
+
+def least_value(problem: Problem) -> float:
+    """The objective if every row's loss were at its own minimum and the penalty were 0."""
+    if not isinstance(problem.loss, OwnLoss):
+        return 0.0
+    return _loss_part(problem, np.zeros_like(problem.targets))
 
 
 def _feasible(problem: Problem, slopes: np.ndarray) -> np.ndarray:
     """Brings the slopes into their range and, as a free intercept demands, makes their weighted sum 0."""
-    slopes = np.clip(np.nan_to_num(slopes), *problem.loss.slope_range(problem.targets))
+    slopes = np.concatenate(by_chunks(lambda q, y: np.clip(q, *problem.loss.slope_range(y)), slopes, problem.targets))
     if problem.is_coupled:
         probabilities = slopes + problem.targets + 1e-300
         if problem.fit_intercept:

@@ -1,0 +1,184 @@
+"""What every estimator does: check the input, fit a penalty, and keep the model."""
+
+import abc
+import contextlib
+import warnings
+from collections.abc import Iterator
+from numbers import Integral, Real
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import scipy.sparse
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning, DataConversionWarning
+from sklearn.utils import check_random_state
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from o2bjax.conversions import Method
+from o2bjax.domains import Unconstrained
+from o2bjax.linear_model._fit import Check, Fit, fit
+from o2bjax.linear_model._online import Experience
+from o2bjax.linear_model.prepare import Matrix, OwnLoss, Problem, TrainingSet, as_csr
+from o2bjax.losses import Loss
+
+ArrayLike = Any
+
+
+class Examples(NamedTuple):
+    """Checked input.
+
+    Attributes:
+        labels: Two-dimensional. A classifier's are the numbers of the classes. A regressor's offsets come last.
+    """
+
+    X: Matrix
+    labels: np.ndarray
+    weights: np.ndarray
+
+
+def certifiable(loss: Loss) -> Loss:
+    return loss if type(loss).__module__ == Loss.__module__ else OwnLoss(loss)
+
+
+class LinearModel(BaseEstimator, abc.ABC):
+    """The part of an estimator that does not depend on its task."""
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        "penalty": [StrOptions({"l2", "l1", "elasticnet"}), None],
+        "l1_ratio": [Interval(Real, 0, 1, closed="both"), None],
+        "fit_intercept": ["boolean"],
+        "max_iter": [Interval(Integral, 1, None, closed="left")],
+        "tol": [Interval(Real, 0, None, closed="left"), None],
+        "random_state": ["random_state"],
+        "verbose": ["verbose"],
+        "method": [Method, None],
+    }
+
+    loss: str | Loss
+    penalty: str | None
+    l1_ratio: float | None
+    fit_intercept: bool
+    max_iter: int
+    tol: float | None
+    random_state: Any
+    verbose: int
+    method: Method | None
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.target_tags.multi_output = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "coef_" in vars(self)
+
+    @abc.abstractmethod
+    def _unpenalised(self, X: Matrix, labels: np.ndarray, weights: np.ndarray) -> Problem:
+        """The problem without its penalty."""
+
+    @abc.abstractmethod
+    def _fit(self, examples: Examples) -> list[Warning]:
+        """Sets the fitted attributes, and returns what the user should be warned of."""
+
+    def _doubts(self, problem: Problem, result: Fit) -> list[Warning]:
+        if self.tol is None or result.converged:
+            return []
+        epochs, _, gap = result.history[-1]
+        remedies = f"Raise {'max_iter, ' * (epochs == self.max_iter)}alpha or tol."
+        reached = f"the certified gap is {gap:.3g}, above the {result.target:.3g} that tol={self.tol:g} asks for"
+        return [ConvergenceWarning(f"After {epochs} epochs {reached}. {remedies}")]
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[list[Warning]]:
+        """Puts the attributes back if the block fails. Otherwise it issues the warnings that the block has listed."""
+        before, doubts = dict(vars(self)), list[Warning]()
+        try:
+            with np.errstate(all="ignore"):
+                yield doubts
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+        for doubt in doubts:
+            warnings.warn(doubt, stacklevel=4)
+
+    def _validate(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, reset: bool) -> tuple[Any, ...]:
+        self._validate_params()
+        if self.penalty == "elasticnet" and self.l1_ratio is None:
+            raise ValueError('l1_ratio must be set when penalty is "elasticnet"')
+        if self.method is not None and type(self.method.learner.feasible_set) is not Unconstrained:
+            raise ValueError("method runs in preconditioned variables, so its learner cannot have a domain")
+        options = {"accept_sparse": "csr", "dtype": [np.float64, np.float32], "order": "C", "multi_output": True}
+        X, y = validate_data(self, X, y, reset=reset, **options)
+        y = y.toarray() if scipy.sparse.issparse(y) else y
+        if y.shape[1:] == (1,):
+            message = "A column-vector y was passed when a 1d array was expected. It is taken as one."
+            warnings.warn(message, DataConversionWarning, stacklevel=4)
+            y = y[:, 0]
+        weights = np.ones(len(y))
+        if sample_weight is not None:
+            options = {"dtype": np.float64, "ensure_non_negative": True, "allow_all_zero_weights": True}
+            weights = _check_sample_weight(sample_weight, X, **options)
+        return as_csr(X) if scipy.sparse.issparse(X) else X, y, weights
+
+    def _penalised(self, alpha: float) -> tuple[float, float]:
+        """The strengths of the L1 and the L2 penalty."""
+        share = {"l1": 1.0, "elasticnet": self.l1_ratio}.get(self.penalty or "") or 0.0
+        return (float(alpha) * share, float(alpha) * (1 - share)) if self.penalty else (0.0, 0.0)
+
+    def _training_set(self, examples: Examples) -> TrainingSet:
+        if not examples.weights.any():
+            raise ValueError("Sample weights must contain at least one non-zero number.")
+        prefers_dense = self.tol is None or self.method is not None
+        rows = TrainingSet(*examples, self._unpenalised, self.fit_intercept, prefers_dense)
+        if isinstance(rows.problem.loss, OwnLoss):
+            rows.problem.loss.check(rows.problem.targets)
+        return rows
+
+    def _solve(self, problem: Problem, start: np.ndarray | None, reports: bool = True) -> Fit:
+        seed = self.random_state if isinstance(self.random_state, Integral) else None
+        seed = check_random_state(self.random_state).randint(1 << 31) if seed is None else int(seed)
+        options: dict[str, Any] = {"max_epochs": self.max_iter, "tol": self.tol, "method": self.method, "seed": seed}
+        return fit(problem, start, report=self._report if reports else lambda _: None, **options)
+
+    def _keep(self, rows: TrainingSet, result: Fit) -> None:
+        self._set_model(rows.restored(result.model))
+        self._set_history(result.history)
+        problem = rows.problem
+        self._experience = Experience(
+            len(problem.targets), rows.column_scales, problem.score_scale, problem.slope_scale
+        )
+
+    def _model(self) -> np.ndarray:
+        coef = np.atleast_2d(self.coef_)
+        return np.vstack([coef.T, np.broadcast_to(getattr(self, "intercept_", 0.0), len(coef))], dtype=np.float64)
+
+    def _set_model(self, model: np.ndarray) -> None:
+        self.coef_, self.intercept_ = np.ascontiguousarray(model[:-1].T), model[-1].copy()
+
+    def _set_history(self, history: list[Check]) -> None:
+        self.history_ = dict(zip(Check._fields, map(np.array, zip(*history, strict=True)), strict=True))
+        self.n_iter_, self.objective_, self.gap_ = history[-1]
+
+    def _report(self, check: Check) -> None:
+        if self.verbose:
+            print(f"epoch {check.epoch}: objective {check.objective:.6g}, gap {check.gap:.2e}", flush=True)
+
+    def _scores(self, X: ArrayLike) -> np.ndarray:
+        check_is_fitted(self)
+        X = validate_data(self, X, accept_sparse="csr", reset=False)
+        return X @ self.coef_.T + self.intercept_
+
+    def plot_history(self, ax: Any = None) -> Any:
+        """Plots the objective and the certified gap against the epochs, and returns the Matplotlib axes."""
+        import matplotlib.pyplot as plt
+
+        check_is_fitted(self)
+        ax = ax or plt.subplots(layout="constrained")[1]
+        ax.semilogy("epoch", "objective", "o-", data=self.history_, label="objective")
+        ax.semilogy("epoch", "gap", "s--", data=self.history_, label="certified gap")
+        ax.xaxis.get_major_locator().set_params(integer=True)
+        ax.set_xlabel("epoch")
+        ax.legend()
+        return ax

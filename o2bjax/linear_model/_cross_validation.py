@@ -1,0 +1,221 @@
+"""The estimators that choose their penalty by cross-validation, along a warm-started path."""
+
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import check_cv
+from sklearn.utils import check_array
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import check_is_fitted
+
+from o2bjax.conversions import Method
+from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel
+from o2bjax.linear_model._classifier import Classifier
+from o2bjax.linear_model._fit import Fit
+from o2bjax.linear_model._regressor import Regressor
+from o2bjax.linear_model.prepare import Problem
+from o2bjax.losses import Loss
+
+_OWN_CONSTRAINTS = {
+    "alphas": [Interval(Integral, 1, None, closed="left"), "array-like"],
+    "cv": ["cv_object"],
+    "penalty": [StrOptions({"l2", "l1", "elasticnet"})],
+}
+_L1_RANGES = {True: 1e-2, False: 1e-4}
+"""An L1 path ends at this share of its start. With more columns than rows it soon interpolates, and so ends earlier."""
+_MARGIN = 1 + 1e-9  # It starts just where all the coefficients are 0, and this keeps rounding from letting one in.
+_STRONGEST = 10.0  # An L2 path starts at this many times the largest curvature, where the model is nearly flat,
+_WEAKEST = 0.01  # and ends at this share of the curvature that one row gives a typical column.
+_MOST_LINES = 50  # More lines than this would hide each other in a plot.
+
+
+class _PenaltyPath(LinearModel):
+    """Fits every penalty on every fold, and keeps the best one's model of all the rows."""
+
+    alphas: int | ArrayLike
+    cv: Any
+
+    def _alphas(self, problem: Problem) -> np.ndarray:
+        """The penalties, from the strongest."""
+        if not isinstance(self.alphas, Integral):
+            alphas = check_array(self.alphas, ensure_2d=False, dtype=np.float64, input_name="alphas")
+            if alphas.ndim != 1 or alphas.min() < 0:
+                raise ValueError(f"alphas must be a count, or a list of penalties of 0 or more, got {self.alphas!r}")
+            return np.sort(alphas)[::-1]  # type: ignore[no-any-return]
+        share, (rows, columns) = self._penalised(1.0)[0], problem.X.shape
+        if share:
+            strongest = np.abs(problem.gradient(problem.slopes(problem.null_scores))[:-1]).max() * _MARGIN / share
+            weakest = strongest * _L1_RANGES[columns > rows]
+        else:
+            curvatures = problem.curvature_scale * problem.column_squares[:-1]
+            strongest = _STRONGEST * max(curvatures.max(), curvatures.sum() / rows)
+            weakest = _WEAKEST * np.median(curvatures[curvatures > 0]) / rows if curvatures.any() else 0.0
+        if not weakest > 0:  # The features explain nothing, so any penalties will do.
+            strongest, weakest = 1.0, _L1_RANGES[False]
+        return np.geomspace(strongest, weakest, int(self.alphas))
+
+    def _path(self, problem: Problem) -> Iterator[Fit]:
+        model = None
+        for alpha in self.alphas_:
+            result = self._solve(problem.with_penalty(*self._penalised(alpha)), model, reports=False)
+            model = result.model
+            yield result
+
+    def _fit(self, examples: Examples) -> list[Warning]:
+        whole, (X, labels, _) = self._training_set(examples), examples
+        self.alphas_, losses, unproved = self._alphas(whole.problem), [], 0
+        y = labels[:, 0] if labels.shape[1] == 1 else labels
+        folds = check_cv(self.cv, y, classifier=is_classifier(self)).split(X, y)
+        for number, (train, test) in enumerate(folds, 1):
+            rows = self._training_set(Examples._make(each[train] for each in examples))
+            X_test, labels_test, weights = (each[test] for each in examples)
+            if not weights.any():
+                continue
+            held_out = self._unpenalised(
+                X_test[weights > 0], labels_test[weights > 0], weights[weights > 0] / weights.sum()
+            )
+            losses.append([])
+            for result in self._path(rows.problem):
+                model = rows.restored(result.model)
+                losses[-1].append(held_out.objective(model, held_out.scores(model)))
+                unproved += not result.converged
+            if self.verbose:
+                print(
+                    f"fold {number}: least loss {min(losses[-1]):.6g}, at alpha {self.alphas_[np.argmin(losses[-1])]:.3g}",
+                    flush=True,
+                )
+        if not losses:
+            raise ValueError("cv gave no fold with held-out rows of positive weight")
+        self.loss_path_, path = np.transpose(losses), list(self._path(whole.problem))
+        best = int(np.nanargmin(self.loss_path_.mean(axis=1)))
+        models = np.array([whole.restored(result.model) for result in path])
+        self._keep(whole, path[best])
+        self.alpha_ = float(self.alphas_[best])
+        self.coef_path_ = models[:, :-1].transpose(0, 2, 1).reshape(len(path), *self.coef_.shape)
+        self.intercept_path_, self.gap_path_ = models[:, -1], np.array([result.history[-1].gap for result in path])
+        doubts = self._doubts(whole.problem.with_penalty(*self._penalised(self.alpha_)), path[best])
+        unproved += sum(not result.converged for result in path)
+        if unproved and self.tol is not None and path[best].converged:
+            doubts.append(
+                ConvergenceWarning(
+                    f"{unproved} fits on the paths did not reach tol, though the chosen one did. Raise max_iter or tol."
+                )
+            )
+        return doubts
+
+    def plot_path(self, axes: Any = None) -> Any:
+        """Plots the held-out loss and the coefficients against `alpha`, and returns the two Matplotlib axes."""
+        import matplotlib.pyplot as plt
+
+        check_is_fitted(self)
+        upper, lower = axes = plt.subplots(2, sharex=True, layout="constrained")[1] if axes is None else axes
+        mean, error = (
+            self.loss_path_.mean(axis=1),
+            self.loss_path_.std(axis=1) / max(self.loss_path_.shape[1] - 1, 1) ** 0.5,
+        )
+        upper.plot(self.alphas_, mean, "o-", markersize=3, label="mean over the folds")
+        upper.fill_between(self.alphas_, mean - error, mean + error, alpha=0.2, label="standard error")
+        coefficients = self.coef_path_.reshape(len(mean), -1)
+        sizes = np.abs(coefficients).max(axis=0)
+        lower.plot(self.alphas_, coefficients[:, np.argsort(-sizes)[:_MOST_LINES]], linewidth=1)
+        for ax in axes:
+            ax.axvline(self.alpha_, color="grey", linestyle=":", label=f"chosen: {self.alpha_:.3g}")
+            ax.set_xscale("log")
+        upper.set_ylabel("held-out loss")
+        upper.legend()
+        lower.set(
+            xlabel="alpha",
+            ylabel="coefficients" if len(sizes) <= _MOST_LINES else f"{_MOST_LINES} largest coefficients",
+        )
+        return axes
+
+
+class O2BClassifierCV(Classifier, _PenaltyPath):
+    """`O2BClassifier` with the `alpha` that has the least loss on held-out rows.
+
+    The other arguments and attributes are those of `O2BClassifier`, and describe the fit at `alpha_`.
+
+    Args:
+        alphas: The penalties to try, or how many to spread over a range that suits the data.
+        cv: The folds: a count, a scikit-learn splitter, or pairs of row numbers. The default is five, stratified.
+
+    Attributes:
+        alpha_: The chosen penalty.
+        alphas_: Those tried, from the strongest.
+        loss_path_: The mean held-out loss, with shape `(n_alphas, n_folds)`.
+        coef_path_: For each penalty, `coef_` from all the rows.
+        intercept_path_: Likewise `intercept_`.
+        gap_path_: Likewise `gap_`.
+
+    Examples:
+        >>> from sklearn.datasets import load_iris
+        >>> from o2bjax.linear_model import O2BClassifierCV
+        >>> model = O2BClassifierCV("log_loss", alphas=5, cv=3).fit(*load_iris(return_X_y=True))
+        >>> model.coef_path_.shape, model.alpha_ in model.alphas_
+        ((5, 3, 4), True)
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = Classifier._parameter_constraints | _OWN_CONSTRAINTS
+
+    def __init__(
+        self,
+        loss: str | Loss = "hinge",
+        *,
+        penalty: str = "l2",
+        alphas: int | ArrayLike = 20,
+        cv: Any = None,
+        l1_ratio: float | None = 0.15,
+        fit_intercept: bool = True,
+        max_iter: int = 1000,
+        tol: float | None = 1e-3,
+        class_weight: dict[Any, float] | str | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+        method: Method | None = None,
+    ) -> None:
+        self.loss, self.penalty, self.alphas, self.l1_ratio = loss, penalty, alphas, l1_ratio
+        self.fit_intercept, self.max_iter, self.tol, self.class_weight = fit_intercept, max_iter, tol, class_weight
+        self.cv, self.random_state, self.verbose, self.method = cv, random_state, verbose, method
+
+
+class O2BRegressorCV(Regressor, _PenaltyPath):
+    """`O2BRegressor` with the `alpha` that has the least loss on held-out rows.
+
+    `alphas`, `cv` and the attributes of the path are those of `O2BClassifierCV`, but the folds are not stratified.
+
+    Examples:
+        >>> from sklearn.datasets import load_diabetes
+        >>> from o2bjax.linear_model import O2BRegressorCV
+        >>> model = O2BRegressorCV(penalty="l1").fit(*load_diabetes(return_X_y=True))
+        >>> [int((coef != 0).sum()) for coef in model.coef_path_[[0, -1]]]
+        [0, 10]
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = Regressor._parameter_constraints | _OWN_CONSTRAINTS
+
+    def __init__(
+        self,
+        loss: str | Loss = "squared_error",
+        *,
+        penalty: str = "l2",
+        alphas: int | ArrayLike = 20,
+        cv: Any = None,
+        l1_ratio: float | None = 0.15,
+        fit_intercept: bool = True,
+        max_iter: int = 1000,
+        tol: float | None = 1e-3,
+        epsilon: float = 0.1,
+        quantile: float = 0.5,
+        power: float = 1.5,
+        random_state: Any = None,
+        verbose: int = 0,
+        method: Method | None = None,
+    ) -> None:
+        self.loss, self.penalty, self.alphas, self.l1_ratio = loss, penalty, alphas, l1_ratio
+        self.fit_intercept, self.max_iter, self.tol = fit_intercept, max_iter, tol
+        self.epsilon, self.quantile, self.power = epsilon, quantile, power
+        self.cv, self.random_state, self.verbose, self.method = cv, random_state, verbose, method

@@ -1,0 +1,151 @@
+"""What the regressors share: their losses, offsets, and the way from scores to predictions."""
+
+from numbers import Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.metrics import d2_tweedie_score, r2_score
+from sklearn.utils import check_array
+from sklearn.utils._param_validation import Interval, StrOptions
+
+from o2bjax import losses
+from o2bjax._threads import own_threads
+from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel, certifiable
+from o2bjax.linear_model._fit import Fit
+from o2bjax.linear_model.prepare import Matrix, OwnLoss, Problem
+
+_LOSSES = {
+    "squared_error": lambda _: losses.Squared(),
+    "huber": lambda model: losses.Huber(model.epsilon),
+    "epsilon_insensitive": lambda model: losses.EpsilonInsensitive(model.epsilon),
+    "quantile": lambda model: losses.Quantile(model.quantile),
+    "poisson": lambda _: losses.Tweedie(1.0),
+    "gamma": lambda _: losses.Tweedie(2.0),
+    "tweedie": lambda model: losses.Tweedie(float(model.power)),
+}
+_SIGNAL = 0.05  # A penalty is worth a warning if it leaves a column this share of the slopes' variation to explain,
+_CHANCE = 10.0  # and this many times what chance would give.
+_DELIBERATE = 0.01  # A penalty this strong for a standardised column would flatten any targets, and so was chosen to.
+
+
+class Regressor(RegressorMixin, LinearModel):
+    """A linear model whose scores are its predictions, or their logarithms."""
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **LinearModel._parameter_constraints,
+        "loss": [StrOptions(set(_LOSSES)), losses.Loss],
+        "epsilon": [Interval(Real, 0, None, closed="left")],
+        "quantile": [Interval(Real, 0, 1, closed="neither")],
+        "power": [Interval(Real, 1, 2, closed="both")],
+    }
+
+    epsilon: float
+    quantile: float
+    power: float = 1.5  # Estimators that were pickled by 0.1.0 have none of their own.
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        is_named = isinstance(self.loss, str) and self.loss in ("poisson", "gamma", "tweedie")
+        tags.target_tags.positive_only = is_named or isinstance(self.loss, losses.Tweedie)
+        return tags
+
+    def _loss(self) -> losses.Loss:
+        return _LOSSES[self.loss](self) if isinstance(self.loss, str) else certifiable(self.loss)
+
+    def _examples(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, offset: ArrayLike, reset: bool
+    ) -> Examples:
+        X, y, weights = self._validate(X, y, sample_weight, reset)
+        y, loss = np.asarray_chkfinite(y, np.float64).reshape(len(y), -1), self._loss()
+        if isinstance(loss, losses.Hinge | losses.Logistic):
+            raise ValueError(f"the loss {type(loss).__name__} is for classifiers")
+        if isinstance(loss, losses.Tweedie):
+            least = y[weights > 0].min(initial=1)
+            if least < 0 or (least == 0 and loss.power == 2):
+                allowed = "above 0" if loss.power == 2 else "of 0 or more"
+                raise ValueError(f"loss={self.loss!r} needs targets {allowed}, but y has {least:g}")
+        if isinstance(loss, OwnLoss) and offset is not None:
+            raise ValueError("offset needs one of the library's losses")
+        return Examples(X, np.hstack([y, _offsets(offset, y.shape)]), weights)
+
+    def _unpenalised(self, X: Matrix, labels: np.ndarray, weights: np.ndarray) -> Problem:
+        (targets, offsets), loss = np.hsplit(labels, 2), self._loss()
+        weights = weights[:, None] + np.zeros_like(targets)
+        if isinstance(loss, losses.Tweedie):
+            # The deviance is homogeneous, so an offset amounts to another target with another weight.
+            targets, weights = targets * np.exp(-offsets), weights * np.exp((2 - loss.power) * offsets)
+            if not (np.isfinite(targets).all() and np.isfinite(weights).all()):
+                raise ValueError("offset is too large to be a logarithm; for exposures, give np.log(exposure)")
+        else:
+            targets = targets - offsets
+        return Problem(X, targets, weights, loss, 0.0, 0.0, bool(self.fit_intercept))
+
+    def _set_model(self, model: np.ndarray) -> None:
+        super()._set_model(model)
+        self.coef_ = self.coef_[0] if len(self.coef_) == 1 else self.coef_
+
+    def _doubts(self, problem: Problem, result: Fit) -> list[Warning]:
+        doubts = super()._doubts(problem, result)
+        if result.converged and _is_flattened(problem, result.model):
+            size = f"{problem.score_scale:.2g}"
+            message = (
+                f"The penalty holds the model nearly flat: the targets vary by about {size}, and this loss does not "
+                f"pull harder for that. Lower alpha, to {problem.l2 * problem.curvature_scale:.0e} or less, or rescale y."
+            )
+            doubts.append(UserWarning(message))
+        return doubts
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None, *, offset: ArrayLike = None) -> Self:
+        """Fits the model.
+
+        Args:
+            X: The features.
+            y: The targets, with a column for each output if there are several.
+            sample_weight: A row of weight 2 counts as two rows, and one of weight 0 as absent.
+            offset: A known part of each row's score, such as the logarithm of its exposure.
+        """
+        with self._all_or_nothing() as doubts, own_threads():
+            doubts += self._fit(self._examples(X, y, sample_weight, offset, reset=True))
+        return self
+
+    def predict(self, X: ArrayLike, *, offset: ArrayLike = None) -> np.ndarray:
+        """`X @ coef_.T + intercept_ + offset`, or its exponential under the Poisson, Gamma and Tweedie losses."""
+        scores = self._scores(X)
+        if offset is not None:
+            scores = scores + _offsets(offset, scores.reshape(len(scores), -1).shape).reshape(scores.shape)
+        return np.exp(scores) if isinstance(self._loss(), losses.Tweedie) else scores
+
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None, *, offset: ArrayLike = None) -> float:
+        """R², or under the Poisson, Gamma and Tweedie losses the share of the deviance that is explained."""
+        predictions, loss = self.predict(X, offset=offset), self._loss()
+        if not isinstance(loss, losses.Tweedie):
+            return float(r2_score(y, predictions, sample_weight=sample_weight))
+        pairs = zip(*(np.reshape(each, (len(predictions), -1)).T for each in (y, predictions)), strict=True)
+        return float(
+            np.mean([d2_tweedie_score(*pair, sample_weight=sample_weight, power=loss.power) for pair in pairs])
+        )
+
+
+def _offsets(offset: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    if offset is None:
+        return np.zeros(shape)
+    offset = check_array(offset, ensure_2d=False, dtype=np.float64, input_name="offset")
+    if offset.shape not in (shape[:1], shape):
+        raise ValueError(f"offset must have one number for each of the {shape[0]} rows, but has shape {offset.shape}")
+    return np.broadcast_to(offset.reshape(len(offset), -1), shape)
+
+
+def _is_flattened(problem: Problem, model: np.ndarray) -> bool:
+    """Whether an L2 penalty that would be slight for targets of size 1 keeps a robust loss from a clear gain.
+
+    Such a loss grows only linearly, so the penalty's effect grows with the size of the targets.
+    """
+    if not (problem.is_robust and problem.l2):
+        return False
+    rows, spread = len(problem.targets), problem.column_squares[:-1, None] / problem.total_weight
+    # At the optimum the losses' gradient is what the penalty holds back, so this is its correlation with a column.
+    held_back = np.square(problem.l2 * model[:-1] / problem.slope_scale) / np.where(
+        _DELIBERATE * spread > problem.l2, spread, np.inf
+    )
+    return bool(held_back.max() > max(_SIGNAL, _CHANCE / rows))

@@ -1,0 +1,90 @@
+"""Puts a training set into the form that a fit takes. Large data is copied only where that cannot be helped."""
+
+import numpy as np
+import scipy.sparse
+
+from o2bjax.linear_model.prepare._preconditioning import MAX_WHITENED_COLUMNS
+from o2bjax.linear_model.prepare._rows import Matrix
+
+_TINY = 1 << 17  # Up to this many entries, sorting the rows costs next to nothing.
+_CHEAP_TO_COPY = 1 << 22  # Up to this many entries, a float64 copy costs less memory than starting JAX does.
+_DENSE_OVERHEAD = 32  # With more dense entries than this for each stored one, sparse products are quicker.
+_OFFSET_SAMPLE = 1000  # This many rows show which columns lie far from 0.
+_FAR = {np.dtype(np.float64): 1.0, np.dtype(np.float32): 30.0}
+"""A column is shifted if its mean is this many deviations from 0. Float32 must be widened for that, so it waits."""
+
+
+def as_csr(X: Matrix) -> scipy.sparse.csr_array:
+    """`X` in float64 with sorted, distinct indices. The caller's matrix is never changed."""
+    X = scipy.sparse.csr_array(X, dtype=np.float64)
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X
+
+
+def standard_rows(X: Matrix, y: np.ndarray, weights: np.ndarray) -> tuple[Matrix, np.ndarray, np.ndarray]:
+    """Drops rows of weight 0. A tiny table is also sorted and has equal rows merged, so that weights equal repeats."""
+    if not weights.all():
+        X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
+    if X.size <= _CHEAP_TO_COPY:
+        X = X.astype(np.float64, copy=False)
+    if max(X.size, y.size) > _TINY:
+        return X, y, weights
+    direction = np.random.default_rng(0).standard_normal(X.shape[1], dtype=np.float32).astype(X.dtype)
+    # A matrix product might round equal rows differently, by their position.
+    keys = X @ direction if scipy.sparse.issparse(X) else np.einsum("ij,j->i", X, direction)
+    labels = y.reshape(len(y), -1)
+    order = np.lexsort((keys, *labels.T))
+    repeats = np.zeros(len(order), bool)
+    suspects = 1 + np.flatnonzero((np.diff(keys[order]) == 0) & (labels[order][1:] == labels[order][:-1]).all(axis=1))
+    repeats[suspects] = (X[order[suspects]] != X[order[suspects - 1]]).sum(axis=1) == 0
+    firsts = np.flatnonzero(~repeats)
+    return X[order[firsts]], y[order[firsts]], np.add.reduceat(weights[order], firsts)
+
+
+def used_columns(X: Matrix) -> tuple[Matrix, np.ndarray]:
+    """Drops a sparse matrix's empty columns, and returns the numbers of the others too."""
+    if not scipy.sparse.issparse(X):
+        return X, np.arange(X.shape[1])
+    used = np.zeros(X.shape[1], bool)
+    used[X.indices] = True
+    used[0] |= not used.any()
+    if not used.all():
+        indices = (np.cumsum(used, dtype=X.indices.dtype) - 1)[X.indices]
+        X = scipy.sparse.csr_array((X.data, indices, X.indptr), shape=(X.shape[0], int(used.sum())))
+    return X, np.flatnonzero(used)
+
+
+def renumbered(X: Matrix) -> tuple[Matrix, np.ndarray]:
+    """`used_columns` at a cost that does not grow with the columns. They come in no particular order."""
+    places, entries = np.empty(X.shape[1], np.int32), np.arange(X.nnz, dtype=np.int32)
+    indices = X.indices.astype(np.intp)
+    places[indices] = entries
+    used = indices[places.take(indices) == entries]
+    places[used] = entries[: len(used)]
+    return scipy.sparse.csr_array((X.data, places.take(indices), X.indptr), shape=(X.shape[0], len(used))), used
+
+
+def dense_if_cheap(X: Matrix) -> Matrix:
+    """A sparse matrix that is small, narrow and well filled, as a dense one. Any other is returned as it is."""
+    rows, columns = X.shape
+    is_cheap = columns <= MAX_WHITENED_COLUMNS and rows * columns <= min(
+        _DENSE_OVERHEAD * (X.size + rows), _CHEAP_TO_COPY
+    )
+    return X.toarray() if scipy.sparse.issparse(X) and is_cheap else X
+
+
+def without_offsets(X: Matrix) -> tuple[Matrix, np.ndarray]:
+    """Subtracts a constant, for the intercept to make up, from each column that lies far from 0.
+
+    Such a column is mostly stored already, so a sparse matrix stays sparse.
+    """
+    sample = X[:: max(X.shape[0] // _OFFSET_SAMPLE, 1)].astype(np.float64)
+    means, far = sample.mean(axis=0), _FAR[X.dtype] ** 2
+    offsets = np.where((1 + far) * means**2 > far * (sample**2).mean(axis=0), means, 0.0)
+    if not offsets.any():
+        return X, offsets
+    if scipy.sparse.issparse(X):
+        return X - scipy.sparse.csr_array(np.ones((X.shape[0], 1))) @ scipy.sparse.csr_array(offsets[None]), offsets
+    return X - offsets, offsets

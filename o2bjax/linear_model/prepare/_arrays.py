@@ -1,0 +1,35 @@
+"""Prepares arrays for the compiled loops."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from o2bjax._numerics import aligned_zeros
+
+
+def round_up(count: int, digits: int = 4) -> int:
+    """Keeps a few binary digits, so that data sets of nearly the same size share a compiled program."""
+    unit = 1 << max(int(count).bit_length() - digits, 0)
+    return -(-int(count) // unit) * unit
+
+
+def padded(array: np.ndarray, length: int, dtype: type = np.float32) -> np.ndarray:
+    """The array with zeros added to its first axis, in memory that JAX can take over without a copy."""
+    longer = aligned_zeros((length, *array.shape[1:]), dtype)
+    longer[: len(array)] = array
+    return longer
+
+
+def cpu() -> Any:
+    """The device for steps on one row or one entry. They would leave an accelerator idle."""
+    return jax.local_devices(backend="cpu")[0]
+
+
+def on_cpu(tree: Any) -> Any:
+    return jax.device_put(tree, cpu())
+
+
+def put_row(array: Array, value: Array, index: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)

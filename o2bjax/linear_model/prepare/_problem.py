@@ -1,0 +1,220 @@
+"""The objective of a linear model, in the user's own variables and in float64."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from o2bjax.linear_model.prepare._multinomial import Multinomial
+from o2bjax.linear_model.prepare._rows import Matrix, Rows, by_chunks
+from o2bjax.losses import EpsilonInsensitive, Huber, Loss, Quantile, Squared, Tweedie
+
+_OUTLIER = 10  # A value above this many times the ninth decile would distort a typical size.
+_WILD = 1e6  # No score of a sound model comes near a target that is this many times that decile away.
+_SURE = 30.0  # A class whose score is this far ahead leaves the others no probability that matters.
+_DECILE_ROWS = 4096  # A decile is taken from about this many rows, which is as good as sorting them all.
+
+
+def _ninth_decile(values: np.ndarray) -> float:
+    sample = values[:: max(len(values) // _DECILE_ROWS, 1)].ravel()
+    return float(np.partition(sample, place := int(0.9 * (sample.size - 1)))[place])
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """`Σ weights × loss(X coef + intercept, targets) + l1 |coef|₁ + (l2/2) |coef|²`.
+
+    A model is one array of shape `(columns + 1, outputs)`, whose last row is the intercept.
+
+    Attributes:
+        targets: Shape `(rows, outputs)`.
+        weights: Shape `(rows, outputs)`, or `(rows, 1)` for the multinomial loss. They include the division that
+            makes the sum a mean.
+        classifies: Whether the targets are signs or one-hot labels, and so set no scale for the scores.
+    """
+
+    X: Matrix
+    targets: np.ndarray
+    weights: np.ndarray
+    loss: Loss
+    l1: float
+    l2: float
+    fit_intercept: bool
+    classifies: bool = False
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        return Rows(self.X)
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(scipy.sparse.issparse(self.X))
+
+    @property
+    def is_penalised(self) -> bool:
+        return self.l1 > 0 or self.l2 > 0
+
+    @property
+    def is_coupled(self) -> bool:
+        return isinstance(self.loss, Multinomial)
+
+    @property
+    def is_robust(self) -> bool:
+        """Whether the loss pulls no harder toward a target for its being further away."""
+        return type(self.loss) in (Huber, EpsilonInsensitive, Quantile)
+
+    @property
+    def fits_residuals(self) -> bool:
+        """Whether the loss depends only on the score less a real target, so that both may be shifted."""
+        return not self.classifies and (self.is_robust or type(self.loss) is Squared)
+
+    @property
+    def has_log_link(self) -> bool:
+        return type(self.loss) is Tweedie
+
+    @functools.cached_property
+    def total_weight(self) -> float:
+        """It is 1 unless classes have weights."""
+        return float(self.weights.mean(axis=1).sum())
+
+    @functools.cached_property
+    def column_squares(self) -> np.ndarray:
+        """The weighted sum of squares of each column, the intercept's last."""
+        return self.rows.column_squares(self.weights.max(axis=1, keepdims=True))[:, 0]
+
+    @functools.cached_property
+    def row_sizes(self) -> np.ndarray:
+        """Each row's squared length once the columns have equal sizes. A row with a rare column is a long one."""
+        sizes = self.column_squares + self.l2 / self.curvature_scale
+        return self.rows.row_squares(1 / np.where(sizes > 0, sizes, np.inf)[:, None])[:, 0]
+
+    def with_columns(self, columns: np.ndarray) -> "Problem":
+        X = self.X[:, columns] if self.is_sparse else self.X.take(columns, axis=1)
+        part = self._keeping(("score_scale", "slope_scale", "total_weight", "null_intercept"), X=X)
+        part.__dict__["column_squares"] = self.column_squares[np.append(columns, -1)]
+        return part
+
+    def with_penalty(self, l1: float, l2: float) -> "Problem":
+        known = "rows", "column_squares", "score_scale", "slope_scale", "total_weight", "null_intercept"
+        return self._keeping(known, l1=l1, l2=l2)
+
+    def _keeping(self, known: tuple[str, ...], **changes: Any) -> "Problem":
+        """A changed problem, which need not work out the `known` properties again."""
+        changed = dataclasses.replace(self, **changes)
+        changed.__dict__.update({name: getattr(self, name) for name in known})
+        return changed
+
+    def tamed(self) -> "Problem":
+        """The problem with wild targets brought nearer, if the loss has the same slope there, or else itself.
+
+        One target of 1e20 would otherwise take all the digits of the objective.
+        """
+        if not self.is_robust:
+            return self
+        middle = np.median(self.targets[:: max(len(self.targets) // _DECILE_ROWS, 1)], axis=0)
+        reach = _WILD * (_ninth_decile(np.abs(self.targets - middle)) or np.inf)
+        targets = np.clip(self.targets, middle - reach, middle + reach)
+        return self if np.array_equal(targets, self.targets) else dataclasses.replace(self, targets=targets)
+
+    def scores(self, model: np.ndarray) -> np.ndarray:
+        return self.rows.times(model)
+
+    def slopes(self, scores: np.ndarray) -> np.ndarray:
+        """The derivative of each row's loss."""
+        return np.concatenate(by_chunks(self.loss.derivative, scores, self.targets))
+
+    def gradient(self, slopes: np.ndarray) -> np.ndarray:
+        """The gradient of the weighted losses if these are their derivatives. It is shaped like a model."""
+        gradient = self.rows.transposed_times(self.weights * slopes)
+        gradient[-1] *= self.fit_intercept
+        return gradient
+
+    def objective(self, model: np.ndarray, scores: np.ndarray) -> float:
+        def total(scores: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
+            return float(np.vdot(weights, self.loss.value(scores, targets)))
+
+        return sum(by_chunks(total, scores, self.targets, self.weights)) + self.penalty(model)
+
+    def penalty(self, model: np.ndarray) -> float:
+        coef = model[:-1]
+        return float((self.l1 and self.l1 * np.abs(coef).sum()) + (self.l2 and self.l2 * np.vdot(coef, coef) / 2))
+
+    def independent_parts(self) -> Iterator[tuple[slice, "Problem"]]:
+        """The problems that this one is the sum of, each with its outputs."""
+        if self.is_coupled or self.targets.shape[1] == 1:
+            yield slice(None), self
+            return
+        for k in range(self.targets.shape[1]):
+            outputs = slice(k, k + 1)
+            targets, weights = (np.ascontiguousarray(array[:, outputs]) for array in (self.targets, self.weights))
+            yield outputs, self._keeping(("rows", "column_squares"), targets=targets, weights=weights)
+
+    @property
+    def null_model(self) -> np.ndarray:
+        """The best model with zero coefficients."""
+        model = np.zeros((self.X.shape[1] + 1, self.targets.shape[1]))
+        model[-1] = self.null_intercept
+        return model
+
+    @functools.cached_property
+    def null_intercept(self) -> np.ndarray:
+        if not self.fit_intercept:
+            return np.zeros(self.targets.shape[1])
+        if self.is_coupled:
+            logarithms = np.log(np.maximum((self.weights * self.targets).sum(axis=0), np.exp(-_SURE)))
+            return logarithms - logarithms.mean()
+        return np.array([self._best_constant(*pair) for pair in zip(self.targets.T, self.weights.T, strict=True)])
+
+    def _best_constant(self, targets: np.ndarray, weights: np.ndarray) -> float:
+        if type(self.loss) is Squared:
+            return float(targets[0] + np.average(targets - targets[0], weights=weights))
+        if self.has_log_link:
+            return float(np.log(np.average(targets, weights=weights) or np.exp(-_SURE)))
+        if self.classifies:
+            values, weights = np.array([-1.0, 1.0]), np.bincount(targets > 0, weights, 2)
+        else:
+            values, places = np.unique(targets, return_inverse=True)
+            weights = np.bincount(places, weights)
+
+        def slope(score: float) -> float:
+            return float(weights @ self.loss.derivative(np.full(len(values), score), values))
+
+        low, high = (-_SURE, _SURE) if self.classifies else (values[0], values[-1])
+        if not self.classifies and not self.is_robust:
+            # The scores of a user's loss need not be on the scale of its targets.
+            low, high = min(low, -_SURE), max(high, _SURE)
+        for _ in range(np.finfo(float).nmant):
+            middle = (low + high) / 2
+            low, high = (middle, high) if slope(middle) < 0 else (low, middle)
+        return high
+
+    @functools.cached_property
+    def null_scores(self) -> np.ndarray:
+        return np.broadcast_to(self.null_intercept, self.targets.shape)
+
+    def robust_total(self, values: np.ndarray) -> float:
+        """The weighted total of non-negative values, with outliers cut down unless the loss itself follows them."""
+        if self.is_robust:
+            values = np.minimum(values, _OUTLIER * _ninth_decile(values) or np.inf)
+        return float(np.vdot(self.weights, values))
+
+    @functools.cached_property
+    def score_scale(self) -> float:
+        """How far a fit can be expected to move the scores."""
+        if self.classifies or self.has_log_link:
+            return 1.0
+        return self.robust_total(np.abs(self.targets - self.null_scores)) or 1.0
+
+    @functools.cached_property
+    def slope_scale(self) -> float:
+        """The typical derivative of the loss at the start."""
+        if self.classifies:
+            return 1.0
+        return float((self.weights * np.abs(self.slopes(self.null_scores))).sum()) or 1.0
+
+    @property
+    def curvature_scale(self) -> float:
+        return self.slope_scale / self.score_scale

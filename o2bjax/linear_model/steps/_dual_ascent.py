@@ -1,0 +1,207 @@
+"""Stages for sparse rows: one row a step, one entry at a time, and one number for each column.
+
+Each step moves a row's stored slope toward its derivative and gives the change to a learner, whose point is the sum
+of all the rows' gradients. That is dual coordinate ascent (Shalev-Shwartz and Zhang 2013). It needs a strong L2
+penalty, so a weak one is made up by a pull toward the last epoch's model, as in the proximal point method.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array
+
+from o2bjax._numerics import row_of
+from o2bjax._settings import Scalar, Settings
+from o2bjax.conversions import Average
+from o2bjax.engine.loop import scan
+from o2bjax.learners import OGD
+from o2bjax.linear_model.prepare import Problem, on_cpu, padded, put_row, round_up
+from o2bjax.losses import Loss
+
+_NEIGHBOURS = 16  # This many rows are visited together, since a jump to a random row costs more than the row does.
+_DAMPING = 1.0  # With a mean damping above this, in units of the inverse curvature, an epoch achieves little.
+_LATE_CURVATURE = 0.1  # Near an optimum, the mean curvature of a classifier's loss is about this share of its scale.
+_INTERCEPT_SHARE = 0.1  # The intercept gets this share of the damping.
+_LATENESS = 4  # Epoch t has the weight t to this power, so that the average forgets the first ones.
+_FEW_COLUMNS = 4096  # This many columns are enough to estimate the damping from.
+
+
+class _Progress(NamedTuple):
+    """What goes from one stage to the next.
+
+    Attributes:
+        sums: For each coordinate, the pull toward its anchor less its gradient. The model is read from this.
+        anchor: The model that it is pulled toward.
+        slopes: The stored derivative of each row's loss.
+    """
+
+    sums: Array
+    anchor: Array
+    slopes: Array
+
+
+class _Ascent(Settings):
+    """Shuffled rows in CSR form, without the intercept's column. It is the last coordinate.
+
+    Attributes:
+        values: For each entry its value, and that times its coordinate's step.
+        per_row: For each row its target, its weight and its damping.
+        steps: For each coordinate, 1 over its L2 penalty and its pull.
+        pulls: For each coordinate, the strength of its pull.
+    """
+
+    ends: Array
+    columns: Array
+    values: tuple[Array, Array]
+    per_row: tuple[Array, Array, Array]
+    steps: Array
+    pulls: Array
+    loss: Loss
+    l1: Scalar | None
+
+    def _shrunk(self, sums: Array) -> Array:
+        return sums if self.l1 is None else sums - jnp.clip(sums, -self.l1, self.l1)
+
+    def model(self, sums: Array) -> Array:
+        return self.steps * self._shrunk(sums).at[-1].set(sums[-1])
+
+    def epoch(self, progress: _Progress, order: Array, count: Array) -> _Progress:
+        """Visits the first `count` groups of neighbours in `order`, and then moves the anchor."""
+        learner = OGD(1.0)
+
+        def learn(point: Array, gradient: Array) -> Array:
+            return learner.iterate(learner.update(learner.init(point), gradient))
+
+        # XLA breaks up a kernel in which two operations on large arrays could run side by side. So a step gets its
+        # row's numbers in the ticket, and the new slopes go into the same array as the sums, behind them.
+        def step(carry: tuple[Array, Array], ticket: tuple[Array, ...]) -> tuple[Array, Array]:
+            (cells, last_sum), (place, first, last, stored, target, weight, damping) = carry, ticket
+
+            def add_score(entry: Array, score: Array) -> Array:
+                return score + row_of(self.values[1], entry) * self._shrunk(row_of(cells, row_of(self.columns, entry)))
+
+            def update(entry: Array, cells: Array) -> Array:
+                column = row_of(self.columns, entry)
+                return put_row(cells, learn(row_of(cells, column), row_of(self.values[0], entry) * change), column)
+
+            score = jax.lax.fori_loop(first, last, add_score, self.steps[-1] * last_sum)
+            fresh = self.loss.damped_derivative(score, target, stored, damping)
+            change = weight * (fresh - stored)
+            cells = jax.lax.fori_loop(
+                first, jnp.where((change != 0).any(), last, first), update, put_row(cells, fresh, place)
+            )
+            return cells, learn(last_sum, change)
+
+        def draw(numbers: Array) -> tuple[Array, ...]:
+            rows = order.at[numbers // _NEIGHBOURS].get(mode="clip") * _NEIGHBOURS + numbers % _NEIGHBOURS
+            arrays = self.ends[:-1], self.ends[1:], progress.slopes, *self.per_row
+            return len(self.steps) + rows, *(array.at[rows].get(mode="promise_in_bounds") for array in arrays)
+
+        sums, anchor, slopes = progress
+        cells, last_sum = scan(
+            step, (jnp.concatenate([sums, slopes]), sums[-1]), 0 * count, count * _NEIGHBOURS, draw=draw
+        )
+        sums, slopes = cells[: len(sums)].at[-1].set(last_sum), cells[len(sums) :]
+        model = self.model(sums)
+        return _Progress(sums + self.pulls * (model - anchor), model, slopes)
+
+
+@jax.jit(donate_argnames=("progress", "average"))
+def _epoch(
+    ascent: _Ascent, progress: _Progress, average: Average, order: Array, count: Array, weight: Array
+) -> tuple[_Progress, Average]:
+    progress = ascent.epoch(progress, order, count)
+    return progress, average.add((progress.anchor, progress.slopes), weight)
+
+
+_empty_average = jax.jit(Average.empty)
+_mean = jax.jit(lambda average: average.mean(average.anchor))
+
+
+class DualAscent:
+    """Advances a fit a few epochs at a time, like `EpochRunner`. It averages the models at the ends of the epochs.
+
+    Attributes:
+        slopes: The average of the stored derivatives, which tends to the solution of the dual problem.
+    """
+
+    least_epochs = 3  # A check costs about as much as one of these epochs.
+
+    def __init__(self, problem: Problem, start: np.ndarray, seed: int) -> None:
+        self._random, (rows, columns), self._epochs = np.random.default_rng(seed), problem.X.shape, 0
+        self._order, self._columns = self._random.permutation(rows), columns
+        self._groups = -(-rows // _NEIGHBOURS)
+        length = round_up(self._groups) * _NEIGHBOURS
+        # Regression runs on centred targets, or float32 would spend its digits on their mean.
+        self._offset = problem.null_intercept * problem.fits_residuals
+        pulls = _pulls(problem)
+        steps = 1 / (pulls + problem.l2 * (np.arange(columns + 1) < columns)[:, None])
+        steps[-1] *= problem.fit_intercept
+        X = problem.X
+        X = scipy.sparse.csr_array((X.data.astype(np.float32), X.indices, X.indptr), X.shape)[self._order]
+        stepped = steps[:, 0].astype(np.float32).take(X.indices) * X.data
+        reach = scipy.sparse.csr_array((stepped * X.data, X.indices, X.indptr), X.shape).sum(axis=1)
+        weights = problem.weights[self._order]
+        per_row = problem.targets[self._order] - self._offset, weights, weights * (reach[:, None] + steps[-1])
+        targets, weights, damping = (padded(array, length) for array in per_row)
+        damping += np.finfo(np.float32).tiny ** 0.5
+        ends, entries = padded(X.indptr, length + 1, np.int32), round_up(max(X.nnz, 1))
+        ends[rows:] = X.nnz
+        values = padded(X.data, entries), padded(stepped, entries)
+        arrays = ends, padded(X.indices, entries, np.int32), values, (targets, weights, damping)
+        l1 = np.float32(problem.l1) if problem.l1 else None
+        self._ascent = on_cpu(_Ascent(*arrays, self._widened(steps), self._widened(pulls), problem.loss, l1))
+
+        anchor, self.slopes = start.copy(), np.zeros_like(problem.targets)
+        anchor[-1] -= self._offset
+        sums = pulls * anchor
+        if start[:-1].any():
+            self.slopes = problem.slopes(problem.scores(start))
+            sums -= problem.gradient(self.slopes)
+        progress = _Progress(self._widened(sums), self._widened(anchor), padded(self.slopes[self._order], length))
+        self._progress = on_cpu(progress)
+        self._average = _empty_average((self._progress.anchor, self._progress.slopes))
+
+    def _widened(self, array: np.ndarray) -> np.ndarray:
+        """Adds idle coordinates before the intercept's, so that data sets of nearly one size share a program."""
+        widened = padded(array[:-1], round_up(len(array)))
+        widened[-1] = array[-1]
+        return widened
+
+    def advance(self, epochs: int) -> np.ndarray:
+        """Runs some epochs, and returns the average as a model."""
+        for _ in range(epochs):
+            self._epochs += 1
+            order = padded(self._random.permutation(self._groups), round_up(self._groups), np.int32)
+            numbers = on_cpu((order, np.int32(self._groups), np.float32(self._epochs) ** _LATENESS))
+            self._progress, self._average = _epoch(self._ascent, self._progress, self._average, *numbers)
+        coordinates, slopes = jax.device_get(_mean(self._average))
+        self.slopes = np.empty_like(self.slopes)
+        self.slopes[self._order] = slopes[: len(self._order)]
+        model = np.vstack([coordinates[: self._columns], coordinates[-1] + self._offset])
+        if self._ascent.l1 is not None:
+            # Averaging blurs the zeros of an L1 penalty.
+            model[:-1] *= np.array(self._progress.anchor)[: self._columns] != 0
+        return model
+
+    def slow_down(self) -> None:
+        """Nothing needs to be done after a setback, since no step can overshoot."""
+
+
+def _pulls(problem: Problem) -> np.ndarray:
+    """The weakest pulls, in proportion to the columns' sizes, that keep the rows' mean damping within bounds."""
+    squares = problem.column_squares / problem.total_weight
+    curvature = problem.curvature_scale * problem.total_weight * (_LATE_CURVATURE if problem.classifies else 1)
+    allowed = _DAMPING * len(problem.targets) / curvature
+    stride = max(len(squares) // _FEW_COLUMNS, 1)
+    sample = np.maximum(np.sort(squares[:-1])[::-stride], np.finfo(np.float32).tiny)
+    # No column may take more than its share, or one on a large scale would leave the others no step.
+    candidates = len(squares) / allowed * 0.5 ** np.arange(30)
+    loads = stride * (sample / (problem.l2 + candidates[:, None] * sample)).sum(axis=1)
+    pull = candidates[max(np.count_nonzero(loads <= allowed) - 1, 0)]
+    pulls = pull * np.maximum(squares, squares.max() * np.finfo(np.float32).eps ** 4)
+    pulls[-1] = max(pull, 1 / (_INTERCEPT_SHARE * allowed))
+    return pulls[:, None]

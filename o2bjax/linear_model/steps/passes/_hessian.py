@@ -1,0 +1,247 @@
+"""Solves Newton's equations for a linear model: by a factorisation if that is affordable, or by conjugate gradients."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+import scipy.linalg.lapack
+
+from o2bjax._threads import in_parallel
+from o2bjax.linear_model.prepare import MAX_WHITENED_COLUMNS, Problem, Rows, gram_cost, gram_matrix
+
+Map: TypeAlias = Callable[[np.ndarray], np.ndarray]
+
+NEAR = 10.0
+"""A step that gains at most this many times the wanted gap may end near enough to the optimum to prove it."""
+
+_GRAM_OPERATIONS = 1e9  # Above this, the matrix to factorise comes from a sample of the rows,
+_FEW_COLUMNS = 64  # unless it has so few columns that forming it costs no more than conjugate gradients would.
+_GRAM_ROWS = (4, 50)  # That sample has between these many rows for each column.
+_PRODUCT_OPERATIONS = {False: 20, True: 100}  # A product takes as long as this for each dense or sparse entry.
+_FACTOR_ENTRIES = 1 << 23  # Above this, the classes share one factorisation, so memory does not grow with them.
+_COUPLED_UNKNOWNS = 400  # Up to this many, a multinomial model's whole Hessian is cheap to factorise.
+_RIDGE = 1e-13  # This share of the diagonal keeps the matrix of collinear columns positive definite.
+_ITERATIONS = (30, 200)  # With fewer, a diagonal preconditioner is not worth trying. More gain less than a new pass.
+_RESIDUALS = (1e-2, 1e-8)  # The squared residual falls by the first factor, and toward the second for a proof.
+
+
+def factoring_cost(problem: Problem) -> float:
+    """About how many operations one exact Newton step on one output takes, or infinity for too many columns."""
+    columns = problem.X.shape[1]
+    return np.inf if columns > MAX_WHITENED_COLUMNS else gram_cost(problem.X) + columns**3 / 3
+
+
+def factorised(matrix: np.ndarray, bend: np.ndarray | float) -> Map:
+    """The inverse of `matrix + diag(bend)`, as a function."""
+    diagonal, ridge = matrix.diagonal() + bend, _RIDGE
+    while ridge < 1:
+        bent = matrix.copy()
+        bent.flat[:: len(bent) + 1] = np.where(diagonal > 0, diagonal * (1 + ridge), 1)
+        factor, failure = scipy.linalg.lapack.dpotrf(bent.T, lower=True, overwrite_a=True, clean=False)
+        if not failure:
+            return lambda wanted: scipy.linalg.lapack.dpotrs(factor, wanted, lower=True)[0]
+        ridge *= 1000
+    raise np.linalg.LinAlgError("the Hessian is not finite")
+
+
+def response(curvatures: np.ndarray, probabilities: np.ndarray | None, movement: np.ndarray) -> np.ndarray:
+    """How the rows' slopes change when their scores do."""
+    if probabilities is None:
+        return curvatures * movement
+    return probabilities * (movement - np.einsum("ij,ij->i", probabilities, movement)[:, None])
+
+
+class Hessian:
+    """The Hessian of a problem that has no independent parts. It acts on arrays that are shaped like a model.
+
+    Attributes:
+        is_formed: Whether it is held as a matrix, which makes `times` cheap and `solve` exact.
+    """
+
+    def __init__(
+        self, problem: Problem, curvatures: np.ndarray, probabilities: np.ndarray | None, bend: np.ndarray
+    ) -> None:
+        """Forms the matrix if that is cheap.
+
+        Args:
+            problem: The problem.
+            curvatures: The diagonal of each row's Hessian in its scores.
+            probabilities: For the multinomial loss, the classes' probabilities, which give the rest of that Hessian.
+            bend: What to add to the diagonal, as a column or shaped like a model.
+        """
+        self._problem, self._rows, self._weights, self._kept = problem, problem.rows, problem.weights, slice(None)
+        self._curvatures, self._probabilities = curvatures, probabilities
+        (rows, columns), outputs = problem.X.shape, curvatures.shape[1]
+        self._bend = np.broadcast_to(bend, (columns + 1, outputs))
+        if probabilities is None and 0 < np.count_nonzero(curvatures) < rows / 2:
+            self._kept = np.flatnonzero(curvatures)  # type: ignore[assignment]
+            self._rows, self._weights, self._curvatures = (
+                Rows(problem.X[self._kept]),
+                problem.weights[self._kept],
+                curvatures[self._kept],
+            )
+        self._can_factorise, grams = columns <= MAX_WHITENED_COLUMNS, max(outputs * (outputs - 1) // 2, 1)
+        product = _PRODUCT_OPERATIONS[problem.is_sparse] * max(self._rows.entries, 1) * outputs**0.5
+        # A diagonal preconditioner is tried first, for as many iterations as a factorisation would cost.
+        self._trials = int(min(columns**3 * self._block_count / 3 / product, _ITERATIONS[1]))
+        self.is_formed = (
+            self._can_factorise
+            and (outputs == 1 or self._bend.size <= _COUPLED_UNKNOWNS)
+            and (
+                columns * outputs <= _FEW_COLUMNS
+                or grams * gram_cost(self._rows.X) <= _GRAM_OPERATIONS
+                or self._rows.X.shape[0] * grams <= _GRAM_ROWS[0] * columns
+            )
+            and (self._trials < _ITERATIONS[0] or columns**3 <= _GRAM_OPERATIONS / 10)
+        )
+
+    @property
+    def _block_count(self) -> int:
+        unknowns, outputs = self._bend.shape
+        return 1 if outputs * unknowns**2 > _FACTOR_ENTRIES else outputs
+
+    @functools.cached_property
+    def _matrix(self) -> np.ndarray:
+        """The whole Hessian, for a model that is flattened by rows."""
+        X, (size, classes), probabilities = self._rows.X, self._bend.shape, self._probabilities
+        if probabilities is None:
+            matrix = gram_matrix(X, (self._weights * self._curvatures)[:, 0])
+        else:
+            blocks = np.zeros((size, classes, size, classes))
+            for j, k in zip(*np.triu_indices(classes, 1), strict=True):
+                gram = gram_matrix(X, self._weights[:, 0] * probabilities[:, j] * probabilities[:, k])
+                blocks[:, j, :, k] = blocks[:, k, :, j] = -gram
+                blocks[:, j, :, j] += gram
+                blocks[:, k, :, k] += gram
+            matrix = blocks.reshape(size * classes, -1)
+        matrix.flat[:: len(matrix) + 1] += self._bend.ravel()
+        return matrix
+
+    @functools.cached_property
+    def diagonal(self) -> np.ndarray:
+        if self.is_formed:
+            return self._matrix.diagonal().reshape(self._bend.shape)
+        return self._rows.column_squares(self._weights * self._curvatures) + self._bend
+
+    def times(self, direction: np.ndarray) -> np.ndarray:
+        if self.is_formed:
+            return (self._matrix @ direction.ravel()).reshape(direction.shape)
+
+        def pushes(rows: slice, movement: np.ndarray) -> np.ndarray:
+            probabilities = None if self._probabilities is None else self._probabilities[rows]
+            return self._weights[rows] * response(self._curvatures[rows], probabilities, movement)
+
+        image = self._rows.there_and_back(direction, pushes)
+        image += self._bend * direction
+        return image
+
+    def solve(self, wanted: np.ndarray, is_free: np.ndarray | None = None, accuracy: float = 0.0) -> np.ndarray:
+        """The direction whose image is `wanted`, if only the free coordinates may move and count.
+
+        Args:
+            wanted: The negative gradient.
+            is_free: By default all the coordinates are, but for an intercept that is not fitted.
+            accuracy: The gap to be proved. A step that gains little more than this is worked out well enough for that.
+        """
+        if is_free is None:
+            is_free = np.ones(wanted.shape, bool)
+            is_free[-1] = self._problem.fit_intercept
+        if self.is_formed:
+            places, direction = np.flatnonzero(is_free), np.zeros(wanted.shape)
+            if len(places):
+                direction.flat[places] = factorised(self._matrix.take(places, 0).take(places, 1), 0.0)(
+                    wanted.flat[places]
+                )
+            return direction
+        if self._trials >= _ITERATIONS[0] or not self._can_factorise:
+            inverse = is_free / np.where(self.diagonal > 0, self.diagonal, np.inf)
+            limit = self._trials if self._can_factorise else _ITERATIONS[1]
+            direction, is_solved = self._iterate(lambda residual: inverse * residual, wanted, is_free, accuracy, limit)
+            if is_solved or not self._can_factorise:
+                return direction
+        return self._iterate(self._block_inverse(is_free), wanted, is_free, accuracy, _ITERATIONS[1])[0]
+
+    def _iterate(
+        self, inverse: Map, wanted: np.ndarray, is_free: np.ndarray, accuracy: float, limit: int
+    ) -> tuple[np.ndarray, bool]:
+        """Conjugate gradients. The residual is measured through `inverse`, so the columns' scales do not matter."""
+        problem = self._problem
+
+        def preconditioned(residual: np.ndarray) -> np.ndarray:
+            direction = inverse(residual)
+            if problem.is_coupled and not problem.l1:
+                # Adding the same to every class changes no loss, and the preconditioner does not know that.
+                direction -= direction @ np.full((direction.shape[1], 1), 1 / direction.shape[1])
+            return direction
+
+        solution, residual, gain = np.zeros_like(wanted), wanted * is_free, 0.0
+        direction = preconditioned(residual)
+        size = first_size = np.vdot(residual, direction)
+        for _ in range(limit):
+            if size <= _RESIDUALS[0] * first_size:
+                # Without an L1 penalty, the residual costs the proof its square over twice the L2 penalty.
+                is_proof = (
+                    np.vdot(residual, residual) <= problem.l2 * accuracy / 2 or size <= _RESIDUALS[1] * first_size
+                )
+                if gain > NEAR * accuracy or is_proof:
+                    return solution, True
+            image = self.times(direction)
+            image *= is_free
+            curvature = np.vdot(direction, image)
+            if not curvature > 0:
+                return solution, True
+            solution += size / curvature * direction
+            residual -= size / curvature * image
+            fresh, earlier_size, gain = preconditioned(residual), size, gain + size**2 / curvature / 2
+            size = np.vdot(residual, fresh)
+            direction = fresh + size / earlier_size * direction
+        return solution, False
+
+    @functools.cached_property
+    def _blocks(self) -> list[np.ndarray]:
+        """An estimate of each output's own block of the Hessian, or of their mean."""
+        weights, bend, X = self._weights * self._curvatures, self._bend, self._rows.X
+        if self._block_count == 1:
+            weights, bend = weights.mean(axis=1, keepdims=True), bend.mean(axis=1, keepdims=True)
+        columns = X.shape[1]
+        count = int(np.clip(_GRAM_OPERATIONS / self._block_count / columns**3, *_GRAM_ROWS) * columns)
+        sizes = self._problem.row_sizes[self._kept] if count < X.shape[0] else None
+
+        def block(output: int) -> np.ndarray:
+            chosen, kept = (
+                (slice(None), weights[:, output]) if sizes is None else _sample(weights[:, output], sizes, count)
+            )
+            gram = gram_matrix(X[chosen], kept)
+            gram.flat[:: len(gram) + 1] += bend[:, output]
+            return gram
+
+        return in_parallel(block, range(self._block_count))
+
+    def _block_inverse(self, is_free: np.ndarray) -> Map:
+        blocks = self._blocks
+        outputs = [slice(None)] if len(blocks) == 1 else [slice(k, k + 1) for k in range(len(blocks))]
+        places = [np.flatnonzero(is_free[:, each].any(axis=1)) for each in outputs]
+        factors = in_parallel(
+            lambda k: factorised(blocks[k].take(places[k], 0).take(places[k], 1), 0.0) if len(places[k]) else np.copy,
+            range(len(blocks)),
+        )
+
+        def inverse(residual: np.ndarray) -> np.ndarray:
+            direction = np.zeros_like(residual)
+            for factor, rows, each in zip(factors, places, outputs, strict=True):
+                direction[rows, each] = factor(residual[rows, each])
+            return direction * is_free
+
+        return inverse
+
+
+def _sample(weights: np.ndarray, sizes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """About `count` rows, chosen by their share of the Hessian, and the weights with which they stand for all."""
+    totals = np.cumsum(weights * sizes)
+    if not totals[-1] > 0:
+        return np.arange(1), np.zeros(1)
+    # Each row is drawn from a stretch of its own of the running total, which varies less than free draws do.
+    marks = (np.arange(count) + np.random.default_rng(0).random(count)) * totals[-1] / count
+    chosen, repeats = np.unique(np.searchsorted(totals[:-1], marks, side="right"), return_counts=True)
+    return chosen, repeats * totals[-1] / count / sizes[chosen]

@@ -1,0 +1,151 @@
+"""Newton passes for a loss with kinks, where interior points would cost too much or the kinks are not known.
+
+Kinks, of the loss and of an L1 penalty, are rounded around the present slopes, and then rounded less. That is the
+method of multipliers (Rockafellar 1976) with semismooth Newton steps (Li, Sun and Toh 2018).
+"""
+
+import dataclasses
+
+import numpy as np
+import scipy.optimize
+
+from o2bjax.linear_model.prepare import MAX_WHITENED_COLUMNS, Problem
+from o2bjax.linear_model.steps.passes._hessian import Hessian
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounding:
+    """How kinks are rounded.
+
+    Attributes:
+        first_width: The width of a rounded kink at first, in typical scores.
+        sharpening: Each time that the rounded problem is solved, the width shrinks by this factor,
+        quick_steps: provided that took at most this many steps. Narrow kinks make Newton's method slow.
+        sharpest: The width shrinks by at most this factor in all, which keeps digits in the slopes.
+        accuracy: The rounded problem counts as solved once a step promises this share of what moving the slopes gains.
+        cautions: The least, the first and the most damping, as a share of the curvature if every row were on a kink.
+            It keeps the steps short while few are.
+    """
+
+    first_width: float = 0.3
+    sharpening: float = 2.0
+    quick_steps: int = 2
+    sharpest: float = 1e6
+    accuracy: float = 1.0
+    cautions: tuple[float, float, float] = (1e-15, 1e-4, 1e-1)
+
+
+_LENDING_ROWS = 4  # This many rows for each column give the damping its shape.
+_NEARLY_WHOLE = 0.99  # A step this long met no new kink, and so solved the rounded problem.
+_DIFFERENCE = 1e-4  # A loss's curvature is measured over this share of the width of its bend.
+
+
+class RoundedPasses:
+    """Minimises a problem with one output. It has the attributes of `SmoothPasses`, but its zeros are approximate.
+
+    Attributes:
+        sharpness: By what factor the kinks have narrowed.
+    """
+
+    may_prove = True
+
+    def __init__(
+        self,
+        problem: Problem,
+        model: np.ndarray,
+        scores: np.ndarray,
+        slopes: np.ndarray,
+        sharpness: float = 1.0,
+        rounding: Rounding = Rounding(),
+    ) -> None:
+        self._problem, self._rounding, self.sharpness = problem, rounding, sharpness
+        self.model, self.scores, self.slopes = model, scores, slopes
+        is_coefficient = (np.arange(len(model)) < len(model) - 1)[:, None]
+        self._l1, self._l2 = problem.l1 * is_coefficient, problem.l2 * is_coefficient
+        self._anchor, self._l1_anchor, self._steps = slopes, np.zeros_like(model), 0
+        if problem.l1:
+            at_zero = np.clip(-problem.gradient(slopes), -self._l1, self._l1)
+            self._l1_anchor = np.where(model == 0, at_zero, self._l1 * np.sign(model))
+        self._caution = rounding.cautions[1]
+
+    @property
+    def _stiffness(self) -> float:
+        """The curvature of a rounded kink of the loss."""
+        return self.sharpness * self._problem.curvature_scale / self._rounding.first_width
+
+    @property
+    def _column_stiffness(self) -> np.ndarray:
+        """The curvature along each coefficient if every row were on a kink. The L1 penalty's kinks are given it."""
+        return self._stiffness * self._problem.column_squares[:, None]
+
+    def _slopes(self, scores: np.ndarray) -> np.ndarray:
+        loss, targets = self._problem.loss, self._problem.targets
+        return loss.damped_derivative(scores, targets, self._anchor, 1 / self._stiffness)
+
+    def _l1_slopes(self, model: np.ndarray) -> np.ndarray:
+        return np.clip(self._l1_anchor + self._column_stiffness * model, -self._l1, self._l1)
+
+    def _penalty_gradient(self, model: np.ndarray) -> np.ndarray:
+        return self._l2 * model + (self._l1_slopes(model) if self._problem.l1 else 0)
+
+    def _curvatures(self) -> np.ndarray:
+        width = _DIFFERENCE * self._problem.slope_scale / self._stiffness
+        return np.maximum(self._slopes(self.scores + width) - self._slopes(self.scores - width), 0) / (2 * width)
+
+    @property
+    def is_zero(self) -> np.ndarray:
+        """Which coefficients lie on the kink of the L1 penalty."""
+        return np.abs(self._l1_slopes(self.model)) < self._l1
+
+    def step(self, accuracy: float) -> bool:
+        """Makes a pass, and returns whether another could gain anything."""
+        problem, slopes = self._problem, self._slopes(self.scores)
+        gradient = problem.gradient(slopes) + self._penalty_gradient(self.model)
+        curvatures = self._curvatures()
+        bend = self._l2 + self._column_stiffness * (self.is_zero + self._rounding.cautions[0])
+        # Only some rows of a large table are lent curvature, so that the others can be left out of the equations.
+        stride, lent = max(len(slopes) // (_LENDING_ROWS * len(gradient)), 1), curvatures.copy()
+        if problem.X.shape[1] > MAX_WHITENED_COLUMNS:
+            bend = bend + self._caution * self._column_stiffness
+        else:
+            lent[::stride] += stride * self._caution * self._stiffness
+        direction = Hessian(problem, lent, None, bend).solve(-gradient, accuracy=accuracy)
+        movement = problem.scores(direction)
+        # The slopes that the step predicts cancel the gradient exactly, which the true ones need not.
+        self.slopes = slopes + curvatures * movement
+        length = self._line_search(direction, movement)
+        self.model, self.scores = self.model + length * direction, self.scores + length * movement
+        least, _, most = self._rounding.cautions
+        self._caution = np.clip(
+            self._caution * (0.1 if length > 0.5 else np.clip(0.1 / (length or 1), 1, 100)), least, most
+        )
+        return self._move_anchors(-np.vdot(gradient, direction), length) or length > 0
+
+    def _move_anchors(self, promise: float, length: float) -> bool:
+        """Rounds the kinks around the present slopes, if the last step all but solved the rounded problem."""
+        rounding, slopes, l1_slopes = self._rounding, self._slopes(self.scores), self._l1_slopes(self.model)
+        gain = np.sum(
+            (l1_slopes - self._l1_anchor) ** 2 / np.where(self._column_stiffness > 0, self._column_stiffness, 1)
+        )
+        gain += np.vdot(self._problem.weights, (slopes - self._anchor) ** 2) / self._stiffness
+        self._steps += 1
+        if promise > rounding.accuracy * gain and 0 < length < _NEARLY_WHOLE:
+            return False
+        if self._steps <= rounding.quick_steps:
+            self.sharpness = min(self.sharpness * rounding.sharpening, rounding.sharpest)
+        self._anchor, self._l1_anchor, self._steps = slopes, l1_slopes, 0
+        return bool(gain > 0)
+
+    def _line_search(self, direction: np.ndarray, movement: np.ndarray) -> float:
+        weighted = self._problem.weights * movement
+
+        def derivative(length: float) -> float:
+            of_losses = np.vdot(weighted, self._slopes(self.scores + length * movement))
+            return float(of_losses + np.vdot(direction, self._penalty_gradient(self.model + length * direction)))
+
+        at_start = derivative(0.0)
+        if not at_start < 0:
+            return 0.0
+        if not derivative(1.0) > -_DIFFERENCE * at_start:
+            return 1.0
+        return scipy.optimize.brentq(derivative, 0.0, 1.0, xtol=1e-14, rtol=1e-2, disp=False)

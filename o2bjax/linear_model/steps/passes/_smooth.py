@@ -1,0 +1,141 @@
+"""Newton passes for a smooth loss. Each improves the model, and gives the slopes that prove how good it is."""
+
+import functools
+
+import numpy as np
+
+from o2bjax.linear_model.prepare import Problem
+from o2bjax.linear_model.steps.passes._coordinate_descent import CoordinateDescent
+from o2bjax.linear_model.steps.passes._hessian import NEAR, Hessian, response
+from o2bjax.losses import Logistic, Squared, Tweedie
+
+_LENGTHS = 0.5 ** np.arange(60)
+_LONGER = (2.0, 4.0)  # Far from the optimum the curvature fades on the way, so these lengths are tried too,
+_SURPRISE = 1.15  # if the step gained this many times what it promised.
+_CAUTION = 1e-15  # This share of the first curvature is kept, so that a step stays finite where the loss is flat.
+_ROUNDS = 1000  # The active set changes at most this often in a pass, in case rounding makes it cycle.
+_PROJECTIONS = 0.25 ** np.arange(4)
+_SATISFIED = 1e-10  # A gradient that exceeds the L1 penalty by less than this share may do so only by rounding.
+
+
+def is_smooth(problem: Problem) -> bool:
+    return problem.is_coupled or type(problem.loss) in (Logistic, Squared, Tweedie)
+
+
+def _curvatures(problem: Problem, scores: np.ndarray, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """The diagonal of each row's Hessian, and the probabilities if the loss is multinomial."""
+    if problem.is_coupled:
+        return (slopes + problem.targets) * (1 - slopes - problem.targets), slopes + problem.targets
+    if isinstance(problem.loss, Tweedie):
+        return problem.loss.curvature(scores, problem.targets), None
+    return np.abs(slopes) - slopes**2 if isinstance(problem.loss, Logistic) else np.ones_like(slopes), None
+
+
+class SmoothPasses:
+    """Minimises a problem that has no independent parts, one pass at a time.
+
+    Attributes:
+        model: The present model.
+        scores: Its scores.
+        slopes: The latest guess at the derivatives of the rows' losses at the optimum.
+        may_prove: Whether those are worth the pass that a proof costs.
+    """
+
+    sharpness = 1.0
+
+    def __init__(self, problem: Problem, model: np.ndarray, scores: np.ndarray) -> None:
+        self._problem, self.model, self.scores = problem, model, scores
+        self._objective = problem.objective(model, scores)
+
+    @property
+    def is_zero(self) -> np.ndarray:
+        return self.model == 0
+
+    @functools.cached_property
+    def _descent(self) -> CoordinateDescent:
+        return CoordinateDescent(self._problem)
+
+    def step(self, accuracy: float) -> bool:
+        """Makes a pass toward a gap of `accuracy`, and returns whether another could gain anything."""
+        problem, model, slopes = self._problem, self.model, self._problem.slopes(self.scores)
+        curvatures = _curvatures(problem, self.scores, slopes)
+        l2 = np.append(np.full(len(model) - 1, problem.l2), 0.0)[:, None]
+        damping = _CAUTION * problem.curvature_scale * problem.column_squares[:, None]
+        hessian, gradient = Hessian(problem, *curvatures, l2 + damping), problem.gradient(slopes) + l2 * model
+        if problem.l1 and hessian.is_formed:
+            direction = _lasso_point(problem, hessian, gradient, model) - model
+        elif problem.l1:
+            direction = self._descent.lasso_point(*curvatures, l2 + damping, gradient, model, accuracy) - model
+        else:
+            direction = hessian.solve(-gradient, accuracy=accuracy)
+        movement = problem.scores(direction)
+        # The slopes that the step predicts cancel the gradient, which the true ones need not.
+        self.slopes = slopes + response(*curvatures, movement)
+        promise = -np.vdot(gradient, direction) / 2
+        length, objective = self._line_search(direction, movement, promise)
+        self.may_prove = self._objective - objective <= NEAR * accuracy or (
+            hessian.is_formed and type(problem.loss) is Squared
+        )
+        self.model, self.scores, self._objective = (
+            model + length * direction,
+            self.scores + length * movement,
+            objective,
+        )
+        return length > 0
+
+    def _line_search(self, direction: np.ndarray, movement: np.ndarray, promise: float) -> tuple[float, float]:
+        def objective(length: float) -> float:
+            return self._problem.objective(self.model + length * direction, self.scores + length * movement)
+
+        # A step that only rounding keeps from gaining still improves the slopes.
+        allowed = self._objective + 4 * np.spacing(abs(self._objective))
+        found = ((length, value) for length in _LENGTHS if (value := objective(length)) <= allowed)
+        length, lowest = next(found, (0.0, self._objective))
+        if length == 1 and not self._problem.l1 and self._objective - lowest > _SURPRISE * promise > 0:
+            for longer in _LONGER:
+                if not (value := objective(longer)) < lowest:
+                    break
+                length, lowest = longer, value
+        return length, lowest
+
+
+def _lasso_point(problem: Problem, hessian: Hessian, gradient: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Minimises a quadratic around `start` plus the L1 penalty, by Newton steps that each keep to one orthant.
+
+    It is feature-sign search (Lee, Battle, Raina and Ng 2006), with many coefficients entering or leaving at once.
+    """
+    l1 = np.append(np.full(len(start) - 1, problem.l1), 0.0)[:, None]
+    point, is_solved, is_stalled = start, False, False
+    for _ in range(_ROUNDS):
+        is_free = point != 0
+        is_free[-1] = problem.fit_intercept
+        excess = np.abs(gradient) - (1 + _SATISFIED) * l1
+        excess[-1] = 0
+        enters = (excess > 0) & ~is_free
+        if is_solved and not enters.any():
+            break
+        # With more free coefficients than rows the equations are singular, and only one can leave in a round.
+        room = 0 if not is_solved else 1 if is_stalled else max((problem.targets.size - is_free.sum()) // 4, 1)
+        if np.count_nonzero(enters) > room:
+            demands = np.where(enters, excess / np.sqrt(hessian.diagonal + np.finfo(float).tiny), 0)
+            enters &= demands >= (np.partition(demands, -room, axis=None)[-room] if room else np.inf)
+        signs = np.sign(np.where(enters, -gradient, point)) * (l1 > 0)
+        direction = hessian.solve(-(gradient + l1 * signs), is_free | enters)
+        while (turns_back := enters & (direction * signs < 0)).any():
+            enters &= ~turns_back
+            direction = hessian.solve(-(gradient + l1 * signs), is_free | enters)
+        crosses = (point + direction) * signs < 0
+        to_zero = -point[crosses] / direction[crosses]
+        first = to_zero[to_zero > 0].min(initial=1.0)
+        for length in [*_PROJECTIONS[_PROJECTIONS > first], first]:
+            moved = point + length * direction
+            moved[crosses] *= to_zero > length
+            image = hessian.times(moved - point)
+            gain = -np.vdot(moved - point, gradient + l1 * signs + image / 2)
+            if gain > 0:
+                point, gradient = moved, gradient + image
+                break
+        if not gain > 0 and is_stalled:
+            break
+        is_stalled, is_solved = is_solved and not gain > 0, not (crosses.any() and gain > 0)
+    return point

@@ -1,0 +1,109 @@
+"""Newton passes on the columns that matter. Under an L1 penalty those are few."""
+
+import numpy as np
+
+from o2bjax.linear_model.certificate import dual_value
+from o2bjax.linear_model.prepare import Problem
+from o2bjax.linear_model.steps.passes._hessian import factoring_cost
+from o2bjax.linear_model.steps.passes._interior import InteriorPasses, has_known_kinks
+from o2bjax.linear_model.steps.passes._near_rows import NearRowPasses, near_row_count
+from o2bjax.linear_model.steps.passes._rounded import RoundedPasses
+from o2bjax.linear_model.steps.passes._smooth import SmoothPasses, is_smooth
+
+_LEAST_COLUMNS = 64  # A smaller working set would save less than choosing it costs.
+_COSTLY_TO_PICK = 2e5  # This many sparse entries make a working set costly to change.
+_CHEAP = 4e9  # Up to this many operations for a factorisation, kinks are handled exactly and not by rounding them.
+_LARGE = 1e7  # Beyond this many entries that allowance grows with the data, since every other pass costs more too.
+_FEW_ROWS = 0.5  # Merging the rows that are far from a kink pays if at most this share is left.
+_SOLVED = 0.2  # A working set is chosen again once its own gap is this share of the whole problem's.
+_SOFTENING = 16  # New columns need wider kinks, by this factor, than the old ones had come to.
+
+
+class Finisher:
+    """Finishes a problem that has no independent parts.
+
+    With an L1 penalty it works on the columns in use and those that most want to be, as celer does (Massias, Gramfort
+    and Salmon 2018).
+
+    Attributes:
+        model: The latest model, with its exact zeros.
+        scores: Its scores.
+        slopes: The latest guess at the derivatives of the rows' losses at the optimum.
+        may_prove: Whether those are worth the pass that a proof costs.
+    """
+
+    def __init__(
+        self, problem: Problem, model: np.ndarray, scores: np.ndarray, slopes: np.ndarray, is_near: bool
+    ) -> None:
+        """`is_near` says whether the model is near enough to the optimum to tell which rows will end on a kink."""
+        self._problem, self.model, self.scores, self.slopes, self._is_near = problem, model, scores, slopes, is_near
+        # Picking columns from sparse rows costs several passes, so a large matrix gives all that might be needed.
+        self._is_generous = problem.is_sparse and problem.rows.entries > _COSTLY_TO_PICK and is_smooth(problem)
+        # Interior points start afresh on each working set, so they take all the columns if they can.
+        takes_all = not problem.l1 or (has_known_kinks(problem) and factoring_cost(problem) <= _CHEAP)
+        self._begin(None if takes_all else self._wanted_columns(self._excess()), 1.0)
+
+    def _excess(self) -> np.ndarray:
+        """How far each column's gradient is beyond what the penalty can hold at 0."""
+        return np.abs(self._problem.gradient(self.slopes)[:-1]).max(axis=1) - self._problem.l1
+
+    def _wanted_columns(self, excess: np.ndarray) -> np.ndarray | None:
+        is_used = self.model[:-1].any(axis=1)
+        count = max(2 * np.count_nonzero(is_used), _LEAST_COLUMNS)
+        if self._is_generous:
+            count = max(count, 2 * np.count_nonzero(is_used | (excess > 0)))
+        if count >= len(excess):
+            return None
+        # Dividing by a column's size gives how far the slopes are from making it enter.
+        distances = -excess / np.sqrt(self._problem.column_squares[:-1] + np.finfo(float).tiny)
+        return np.sort(np.argpartition(np.where(is_used, -np.inf, distances), count)[:count])
+
+    def _begin(self, columns: np.ndarray | None, sharpness: float) -> None:
+        problem = self._problem
+        self._part = part = problem if columns is None else problem.with_columns(columns)
+        self._places = slice(None) if columns is None else np.append(columns, problem.X.shape[1])
+        start = part, self.model[self._places], self.scores
+        self._passes: SmoothPasses | InteriorPasses | NearRowPasses | RoundedPasses
+        if is_smooth(part):
+            self._passes = SmoothPasses(*start)
+            return
+        cost = factoring_cost(part) if has_known_kinks(part) else np.inf
+        share = near_row_count(part, self.scores) / len(self.scores) if self._is_near and cost < np.inf else 1
+        if share < _FEW_ROWS and share * cost <= _CHEAP * max(part.rows.entries / _LARGE, 1):
+            self._passes = NearRowPasses(*start)
+        elif cost <= _CHEAP:
+            self._passes = InteriorPasses(*start)
+        else:
+            self._passes = RoundedPasses(*start, self.slopes, sharpness)
+
+    def step(self, accuracy: float) -> bool:
+        """Makes a pass toward a gap of `accuracy`, and returns whether another could gain anything."""
+        passes, problem = self._passes, self._problem
+        goes_on = passes.step(accuracy)
+        self.model, self.scores, self.slopes, self.may_prove = (
+            passes.model,
+            passes.scores,
+            passes.slopes,
+            passes.may_prove,
+        )
+        if not problem.l1:
+            return goes_on
+        sparse, self.model = np.where(passes.is_zero, 0, passes.model), np.zeros_like(problem.null_model)
+        self.model[self._places] = sparse
+        self.scores = self.scores if np.array_equal(sparse, passes.model) else self._part.scores(sparse)
+        if isinstance(self._places, slice) or (self._is_generous and goes_on and not self.may_prove):
+            return goes_on
+        excess = self._excess()
+        inside, outside = max(excess[self._places[:-1]].max(), 0), np.delete(excess, self._places[:-1]).max()
+        if outside <= 0:
+            return goes_on
+        if isinstance(passes, SmoothPasses):
+            is_solved = inside <= outside
+        else:
+            objective = self._part.objective(sparse, self.scores)
+            own_gap, whole_gap = (objective - dual_value(each, self.slopes) for each in (self._part, problem))
+            is_solved = own_gap <= _SOLVED * whole_gap
+        if is_solved or not goes_on:
+            self._begin(self._wanted_columns(excess), max(passes.sharpness / _SOFTENING, 1))
+            return True
+        return goes_on
