@@ -1,6 +1,7 @@
 """The estimators for one given penalty, which can also learn from a stream."""
 
 import dataclasses
+import operator
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -36,6 +37,7 @@ class _OnePenalty(LinearModel):
     _stream: Stream | None = None
     _unread: tuple[Problem, float] | None = None
     _published: np.ndarray | None = None
+    _checked: list[Any] | None = None
 
     def __sklearn_is_fitted__(self) -> bool:
         return super().__sklearn_is_fitted__() or self._stream is not None
@@ -55,6 +57,14 @@ class _OnePenalty(LinearModel):
         if self._stream is not None and self._published is None:
             self._published = self._model()
 
+    def _validate_params(self) -> None:
+        """Checks the settings, unless a stream has checked these very objects. That takes as long as a small chunk."""
+        settings = [getattr(self, name) for name in self._parameter_constraints]
+        if self._stream is None or not self._checked or any(map(operator.is_not, settings, self._checked)):
+            super()._validate_params()
+        if self._stream is not None:
+            self._checked = settings
+
     def _fit(self, examples: Examples) -> list[Warning]:
         rows, start = self._training_set(examples), None
         problem = rows.problem.with_penalty(*self._penalised(self.alpha))
@@ -71,21 +81,20 @@ class _OnePenalty(LinearModel):
         X, labels, weights = examples if examples.weights.all() else (each[examples.weights > 0] for each in examples)
         if not len(weights):
             return
-        X = X if scipy.sparse.issparse(X) else scipy.sparse.csr_array(X)
-        if not X.data.all():
+        if scipy.sparse.issparse(X) and not X.data.all():
             X = X.copy()
             X.eliminate_zeros()
         l1, l2 = self._penalised(self.alpha)
         problem = dataclasses.replace(self._unpenalised(X, labels, weights), l1=l1, l2=l2)
         stream = self._stream_for(problem)
-        loss = stream.learn(problem, weights.sum())
+        loss, model = stream.learn(problem, weights.sum())
         for name in _ON_DEMAND:
             vars(self).pop(name, None)
         settings = dataclasses.replace(problem, X=None, targets=np.empty(0), weights=np.empty(0))
         self._stream, self._unread, self._published = stream, (settings, loss), None
         self.n_iter_, self.gap_, self.progressive_loss_ = 1, np.inf, stream.forecasts[0] / stream.forecasts[1]
-        if X.nnz >= X.shape[1]:
-            self._publish()
+        if model is not None:
+            self._publish(model)
         if self.verbose:
             print(f"loss on this chunk {loss:.6g}, progressive loss {self.progressive_loss_:.6g}", flush=True)
 
@@ -105,11 +114,11 @@ class _OnePenalty(LinearModel):
             raise ValueError("this model came from partial_fit and was saved without that state; pickle keeps it")
         return Stream.start(problem, model, self.method, experience)
 
-    def _publish(self) -> None:
+    def _publish(self, model: np.ndarray | None = None) -> None:
         assert self._stream is not None
         assert self._unread is not None
         (problem, loss), assigned = self._unread, {name: vars(self)[name] for name in _ON_DEMAND if name in vars(self)}
-        self._unread, self._published = None, self._stream.model(problem)
+        self._unread, self._published = None, self._stream.model(problem) if model is None else model
         self._set_model(self._published.copy())
         self._set_history([Check(1, loss + problem.penalty(self._published), np.inf)])
         vars(self).update(assigned)

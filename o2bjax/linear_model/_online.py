@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from o2bjax._numerics import PERIOD
+from o2bjax._numerics import PERIOD, aligned_zeros
 from o2bjax.conversions import Method, classic
 from o2bjax.learners import AdaGrad, COCOBBackprop
-from o2bjax.linear_model.prepare import Problem, cpu, on_cpu, padded, renumbered, round_up
+from o2bjax.linear_model.prepare import Problem, cpu, padded, renumbered, round_up
 from o2bjax.linear_model.steps import (
     BY_STEP,
     Chunk,
@@ -24,6 +24,7 @@ from o2bjax.linear_model.steps import (
     StreamColumns,
     Table,
     learn_rows,
+    read_out,
     require_sparse_updates,
 )
 from o2bjax.weights import FromFunction
@@ -35,6 +36,7 @@ _FIRST_WEALTH = 3.0  # It starts with this many of the units in which AdaGrad wo
 _SETTLED_SIGN = 0.7  # Under an L1 penalty, a coefficient that keeps its sign less than this is reported as 0.
 _PIECES = (16, 128)  # A row is read between these many entries at a time, so that the loop stays one kernel.
 _LEAST_LENGTH = 1024  # Shorter arrays are padded to this, so that all small chunks share a program.
+_LEAST_ENTRIES = 1 << 16  # Dense rows are padded to this many entries instead, which costs less if they are wide.
 _TINY = 1e-300
 
 
@@ -61,12 +63,6 @@ class _Sums(NamedTuple):
 @jax.jit
 def _first_table(state: Any, model: Array, scales: Array) -> Table:
     return Table.pack(state, StreamColumns(scales, 0 * scales, jnp.sign(model), model))
-
-
-@jax.jit
-def _read_out(method: Method, table: Table) -> tuple[Array, Array, Array]:
-    state, columns, _ = table.unpack(method)
-    return method.average(state), columns.scale, columns.sign
 
 
 _recentred = jax.jit(Table.recentred)
@@ -135,7 +131,7 @@ class Stream:
         return jax.tree.structure(jax.eval_shape(lambda x: _first_table(self.method.init(x), x, x), x))
 
     def _table(self, cells: np.ndarray) -> Table:
-        return jax.tree.unflatten(self._structure, on_cpu([cells, *self.leaves[1:]]))  # type: ignore[no-any-return]
+        return jax.tree.unflatten(self._structure, [cells, *self.leaves[1:]])  # type: ignore[no-any-return]
 
     def _center_and_unit(self, problem: Problem, sums: _Sums) -> tuple[Any, Any]:
         """What the scores are measured from and in, once the rows have these sums."""
@@ -151,13 +147,14 @@ class Stream:
 
     def _rows(self, problem: Problem, base_scores: np.ndarray) -> tuple[Row, _Sums]:
         """The numbers of each row, from the rows up to it, and the sums after the last."""
-        ends, weights, targets = problem.X.indptr, problem.weights.max(axis=1, keepdims=True), problem.targets
+        X, weights, targets = problem.X, problem.weights.max(axis=1, keepdims=True), problem.targets
         before = _Sums(*self.sums)
 
         def running(start: Any, terms: np.ndarray) -> np.ndarray:
             return np.cumsum(np.vstack([start + np.zeros(terms.shape[1]), terms]), axis=0)
 
-        lengths = np.diff(ends)[:, None] + problem.fit_intercept
+        ends = X.indptr if problem.is_sparse else np.arange(len(X) + 1)
+        lengths = (np.diff(ends) if problem.is_sparse else np.count_nonzero(X, axis=1))[:, None] + problem.fit_intercept
         sums = _Sums(running(before.weight, weights), running(before.length, weights * lengths))
         if problem.fits_residuals:
             # The scores so far are taken out of the targets in float64, which leaves float32 all of its digits.
@@ -184,48 +181,61 @@ class Stream:
         least = max(PERIOD, len(self.base) * isinstance(getattr(self.method, "weights", None), FromFunction))
         return [2**k - step for k in range(step.bit_length(), (step + count).bit_length()) if 2**k >= least]
 
-    def learn(self, problem: Problem, total: float) -> float:
-        """Takes a step on each row, and returns the new model's mean loss on them.
+    def learn(self, problem: Problem, total: float) -> tuple[float, np.ndarray | None]:
+        """Takes a step on each row, and returns the new model's mean loss on them, and that model if it is whole.
 
         Args:
-            problem: A chunk in CSR form with no stored zeros. The rows' weights are used as they are.
+            problem: A chunk, which if it is sparse has no stored zeros. The rows' weights are used as they are.
             total: The sum of its sample weights.
         """
         X, cells, (count, width) = problem.X, self.leaves[0], problem.X.shape
         pauses = self._pauses(int(self.leaves[1]), count)
         used: Any = slice(width + 1)
-        if X.nnz < width / 2 and not pauses:
+        if problem.is_sparse and X.nnz < width / 2 and not pauses:
             X, used = renumbered(X)
             used = np.append(used, width)
-            cells = padded(cells.take(used, axis=0), _length(X.nnz + 2))
+            cells = aligned_zeros((_length(len(used) + 1), *cells.shape[1:]))
+            self.leaves[0].take(used, axis=0, out=cells[: len(used)], mode="clip")
         base, problem = self.base[used], dataclasses.replace(problem, X=X)
         rows, sums = self._rows(problem, X @ base[:-1] + base[-1] if base.any() else np.zeros_like(problem.targets))
         chunk, table, lost = self._chunk(problem, rows), self._table(cells), 0.0
-        for first, last in zip([0, *pauses], [*pauses, count], strict=True):
-            table = _recentred(table, self.method) if first else table
-            table, losses = learn_rows(chunk, self.method, table, np.int32(first), np.int32(last))
-            lost += float(losses)
-        model = self._model(problem, table, base, sums)
+        with jax.default_device(cpu()):
+            for first, last in zip([0, *pauses], [*pauses, count], strict=True):
+                table = _recentred(table, self.method) if first else table
+                table, readings, losses = learn_rows(chunk, self.method, table, np.int32(first), np.int32(last))
+                lost += float(losses)
+        model = self._model(problem, readings, base, sums)
         if not np.isfinite(model).all():
             raise FloatingPointError("partial_fit met a value too large for float32; the model is unchanged")
         cells, *shared = map(np.asarray, jax.tree.leaves(table))
         if not self.leaves[0].flags.writeable:
             self.leaves[0] = self.leaves[0].copy()
-        self.leaves[0][used], self.leaves[1:], self.sums = cells[: len(base)], map(np.array, shared), sums
+        # Cells that are viewed as single items are scattered several times faster.
+        as_item = np.dtype((np.void, cells[0].nbytes))
+        all_cells, cells = (each.reshape(len(each), -1).view(as_item)[:, 0] for each in (self.leaves[0], cells))
+        all_cells[used], self.leaves[1:], self.sums = cells[: len(base)], map(np.array, shared), sums
         self.forecasts = self.forecasts[0] + lost, self.forecasts[1] + total
-        return float(np.vdot(problem.weights, problem.loss.value(X @ model[:-1] + model[-1], problem.targets))) / total
+        loss = np.vdot(problem.weights, problem.loss.value(X @ model[:-1] + model[-1], problem.targets)) / total
+        return float(loss), model if isinstance(used, slice) else None
 
     def _chunk(self, problem: Problem, rows: Row) -> Chunk:
         X, length = problem.X, _length(problem.X.shape[0])
         rows = Row._make(padded(array, length, np.int32 if array.ndim == 1 else np.float32) for array in rows)
-        entries = padded(X.indices, _length(X.nnz + 2), np.int32), padded(X.data, _length(X.nnz + 2))
+        if problem.is_sparse:
+            entries = padded(X.indices, _length(X.nnz + 2), np.int32), padded(X.data, _length(X.nnz + 2))
+            piece = int(np.clip(round_up(X.nnz // X.shape[0] + 2, 1), *_PIECES))
+        else:
+            entries, piece = (
+                (None, aligned_zeros((round_up(max(len(X), _LEAST_ENTRIES // X.shape[1]), 1), X.shape[1] + 1))),
+                0,
+            )
+            entries[1][: len(X), :-1], entries[1][: len(X), -1] = X, problem.fit_intercept
         numbers = np.int32(X.shape[1]), np.float32(problem.fit_intercept), np.float32(self.earlier_rows)
         penalties = (np.float32(problem.l1), np.float32(problem.l2)) if problem.is_penalised else None
-        piece = int(np.clip(round_up(X.nnz // X.shape[0] + 2, 1), *_PIECES))
         return Chunk(*entries, rows, *numbers, problem.loss, penalties, piece)  # type: ignore[arg-type]
 
-    def _model(self, problem: Problem, table: Table, base: np.ndarray, sums: _Sums) -> np.ndarray:
-        average, scales, signs = (np.asarray(array)[: len(base)] for array in _read_out(self.method, table))
+    def _model(self, problem: Problem, readings: Array, base: np.ndarray, sums: _Sums) -> np.ndarray:
+        average, scales, signs = np.asarray(readings)[:, : len(base)]
         center, unit = self._center_and_unit(problem, sums)
         model = base + unit * average.astype(np.float64) / np.where(scales, scales, 1)
         if problem.l1:
@@ -233,13 +243,17 @@ class Stream:
         model[-1] += center
         return model  # type: ignore[no-any-return]
 
+    def _readings(self) -> Array:
+        with jax.default_device(cpu()):
+            return read_out(self.method, self._table(self.leaves[0]))  # type: ignore[no-any-return]
+
     def model(self, problem: Problem) -> np.ndarray:
         """The whole model. Only the loss and the settings of `problem` matter."""
-        return self._model(problem, self._table(self.leaves[0]), self.base, _Sums(*self.sums))
+        return self._model(problem, self._readings(), self.base, _Sums(*self.sums))
 
     def experience(self, problem: Problem) -> Experience:
         """What this stream tells another, which starts from a model that the user has set."""
-        sums, scales = _Sums(*self.sums), np.asarray(_read_out(self.method, self._table(self.leaves[0]))[1])
+        sums, scales = _Sums(*self.sums), np.asarray(self._readings())[1]
         deviation = float(np.mean(sums.deviation / sums.weight)) if problem.fits_residuals else 1.0
         slope = float(np.mean((sums.slope if np.any(sums.slope) else sums.weight) / int(self.leaves[1])))
         return Experience(

@@ -3,7 +3,7 @@
 from o2bjax.linear_model.steps._dual_ascent import DualAscent
 from o2bjax.linear_model.steps._sparse_updates import Table, require_sparse_updates
 from o2bjax.linear_model.steps._stages import BY_STEP, MOST_EPOCHS, EpochRunner
-from o2bjax.linear_model.steps._streaming import Chunk, Row, StreamColumns, learn_rows
+from o2bjax.linear_model.steps._streaming import Chunk, Row, StreamColumns, learn_rows, read_out
 
 __all__ = [
     "BY_STEP",
@@ -15,5 +15,6 @@ __all__ = [
     "StreamColumns",
     "Table",
     "learn_rows",
+    "read_out",
     "require_sparse_updates",
 ]

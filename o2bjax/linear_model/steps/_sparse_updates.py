@@ -1,6 +1,6 @@
 """Runs a per-coordinate method on a few coordinates at a time, at no cost for the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -39,12 +39,12 @@ class Table(Settings):
         """Takes a state whose average is up to date, and extras that broadcast to its points."""
         shape = state.average.anchor.shape
         extras, total = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape), (extras, state.average.total.value))
-        cells, shared, structure = _split(Coordinates(state, extras, total))
-        return cls(jnp.pad(cells, ((0, 1), (0, 0), (0, 0)), constant_values=1), shared, structure)
+        own, shared, structure = _split(Coordinates(state, extras, total))
+        return cls(jnp.pad(side_by_side(own), ((0, 1), (0, 0), (0, 0)), constant_values=1), shared, structure)
 
-    def opened(self, method: Method, cells: Array) -> Coordinates:
-        """What some of the table's cells hold, with their averages brought up to date."""
-        columns = iter(jnp.unstack(cells, axis=1))
+    def opened(self, method: Method, own: Sequence[Array]) -> Coordinates:
+        """Coordinates with these leaves of their own, and with their averages brought up to date."""
+        columns = iter(own)
         leaves = [next(columns) if leaf is None else leaf for leaf in self.shared]
         state, extras, averaged_to = jax.tree.unflatten(self.structure, leaves)
         # An unvisited coordinate stood still, so one weighted term stands for all the rounds that it missed.
@@ -54,13 +54,13 @@ class Table(Settings):
         return Coordinates(state._replace(average=average._replace(total=total)), extras)
 
     def unpack(self, method: Method) -> Coordinates:
-        return self.opened(method, self.cells[:-1])
+        return self.opened(method, jnp.unstack(self.cells[:-1], axis=1))
 
     def read(self, method: Method, indices: Array) -> Coordinates:
-        return self.opened(method, self.cells.at[indices].get(mode="promise_in_bounds"))
+        return self.opened(method, jnp.unstack(self.cells.at[indices].get(mode="promise_in_bounds"), axis=1))
 
     @staticmethod
-    def closed(state: Any, extras: PyTree) -> tuple[Array, list[Array | None]]:
+    def closed(state: Any, extras: PyTree) -> tuple[list[Array], list[Array | None]]:
         """Undoes `opened`, and gives the shared leaves too."""
         total = jnp.broadcast_to(state.average.total.value, state.average.anchor.shape)
         return _split(Coordinates(state, extras, total))[:2]
@@ -71,18 +71,22 @@ class Table(Settings):
         return Table.pack(method.recentre(state), extras)
 
     def write(self, indices: Array, state: Any, extras: PyTree) -> "Table":
-        cells, shared = self.closed(state, extras)
-        return Table(self.cells.at[indices].set(cells, mode="promise_in_bounds"), shared, self.structure)
+        own, shared = self.closed(state, extras)
+        return Table(self.cells.at[indices].set(side_by_side(own), mode="promise_in_bounds"), shared, self.structure)
 
 
-def _split(coordinates: Coordinates) -> tuple[Array, list[Array | None], Any]:
+def _split(coordinates: Coordinates) -> tuple[list[Array], list[Array | None], Any]:
     leaves, structure = jax.tree.flatten(coordinates)
-    own = [leaf.astype(jnp.float32)[:, None] for leaf in leaves if leaf.ndim]
-    # The same as a concatenation, which XLA's CPU back end would do one number at a time.
-    cells = own[0]
+    own = [leaf.astype(jnp.float32) for leaf in leaves if leaf.ndim]
+    return own, [None if leaf.ndim else leaf for leaf in leaves], structure
+
+
+def side_by_side(own: Sequence[Array]) -> Array:
+    """`jnp.stack` on the second axis, which XLA's CPU back end would do one number at a time."""
+    cells = own[0][:, None]
     for place, leaf in enumerate(own[1:], 1):
-        cells = jnp.where(jnp.arange(len(own))[:, None] == place, leaf, cells)
-    return cells, [None if leaf.ndim else leaf for leaf in leaves], structure
+        cells = jnp.where(jnp.arange(len(own))[:, None] == place, leaf[:, None], cells)
+    return cells
 
 
 def require_sparse_updates(method: Method) -> None:

@@ -4,7 +4,8 @@ A stream cannot be whitened beforehand. Instead each column is divided by the ro
 has had so far (Ross, Mineiro and Langford 2013).
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,14 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax._numerics import row_of
-from o2bjax._settings import Scalar, Settings, static
+from o2bjax._settings import PyTree, Scalar, Settings, static
 from o2bjax.conversions import Method
 from o2bjax.engine.loop import scan
 from o2bjax.linear_model.prepare import put_row
-from o2bjax.linear_model.steps._sparse_updates import Coordinates, Table
+from o2bjax.linear_model.steps._sparse_updates import Table
 from o2bjax.losses import Loss
+
+_TINY = float(jnp.finfo(jnp.float32).tiny)
 
 
 class StreamColumns(NamedTuple):
@@ -40,7 +43,7 @@ class Row(NamedTuple):
     """A row's numbers. The pairs hold one for the step, and one for the forecast that is made without the target.
 
     Attributes:
-        first: Where its entries begin.
+        first: Where its entries begin. For a dense row it is the row's number.
         last: Where they end.
         base_scores: The part of its score that the learner does not give, as a pair.
         units: The score that the learner calls 1, as a pair.
@@ -56,16 +59,26 @@ class Row(NamedTuple):
     haste: Array
 
 
+class _Visit(NamedTuple):
+    """Some entries of a row, and their coordinates with the scales brought up to date."""
+
+    values: Array
+    state: Any
+    columns: StreamColumns
+
+
 class Chunk(Settings):
-    """Rows in CSR form, read `piece` entries at a time so that a row costs about its own length.
+    """Some rows, and the step that each of them takes.
 
     Attributes:
+        values: The entries, in CSR form. If there are no `indices`, a matrix with a last column for the intercept.
         intercept: The intercept's coordinate, which follows the entries of every row.
         intercept_value: Its entry, which is 0 if no intercept is fitted.
         earlier_rows: How many rows the first scales stand for.
+        piece: Sparse rows are read this many entries at a time, so that each costs about its own length.
     """
 
-    indices: Array
+    indices: Array | None
     values: Array
     rows: Row
     intercept: Array
@@ -75,81 +88,122 @@ class Chunk(Settings):
     penalties: tuple[Scalar, Scalar] | None
     piece: int = static()
 
+    def _visit(self, method: Method, table: Table, values: Array, own: Sequence[Array]) -> _Visit:
+        state, columns, _ = table.opened(method, own)
+        values, visits = values[:, None], columns.visits + 1
+        share, larger = 1 / (visits + self.earlier_rows), jnp.maximum(jnp.maximum(columns.scale, abs(values)), _TINY)
+        square = (1 - share) * (columns.scale / larger) ** 2 + jnp.where(columns.scale == 0, 1, share) * (
+            values / larger
+        ) ** 2
+        return _Visit(values, state, columns._replace(scale=larger * jnp.sqrt(square), visits=visits))
+
+    def _scores(self, method: Method, visit: _Visit) -> Array:
+        """What these entries add to the score and to the forecast, in the learner's units."""
+        entries = nx.divide(visit.values, visit.columns.scale)
+        return jnp.stack([(entries * x).sum(axis=0) for x in (method.query(visit.state), method.average(visit.state))])
+
+    def _judge(self, row: Row, scores: Array) -> tuple[Array, Array]:
+        """The slope at the score, and the weighted loss of the forecast."""
+        score, forecast = row.base_scores + row.units * scores
+        return self.loss.derivative(score, row.target), (row.weight * self.loss.value(forecast, row.target)).sum()
+
+    def _learn(
+        self, method: Method, row: Row, visit: _Visit, slope: Array, features: Array
+    ) -> tuple[list[Array], list[Any]]:
+        """The leaves after the step, as `Table.closed` gives them. The first `features` entries are penalised."""
+        (values, state, columns), inverse = visit, nx.divide(1, visit.columns.scale)
+        gradient = values * slope[None]
+        if self.penalties is not None:
+            (l1, l2), coef = self.penalties, columns.base + row.units[:1] * method.query(state) * inverse
+            is_penalised = (jnp.arange(len(values), dtype=features.dtype) < features)[:, None]
+            rarity = jnp.where(is_penalised, (state.step + 1).astype(jnp.float32) / columns.visits, 0)
+            gradient += rarity * (l1 * jnp.sign(coef) + l2 * coef)
+            columns = columns._replace(sign=columns.sign + 2 / (columns.visits + 1) * (jnp.sign(coef) - columns.sign))
+        gradient = ((row.haste * row.weight)[None] * gradient * inverse).astype(jnp.float32)
+        return Table.closed(method.advance(state, gradient), columns)
+
+    def dense_step(self, method: Method, carry: tuple[Table, Array], row: Row) -> tuple[tuple[Table, Array], Array]:
+        """The carry holds a table whose cells are a list of leaves, and the row's values."""
+        table, values = carry
+        visit = self._visit(method, table, values, table.cells)  # type: ignore[arg-type]
+        slope, loss = self._judge(row, self._scores(method, visit))
+        own, shared = self._learn(method, row, visit, slope, self.intercept)
+        own = [jnp.where(visit.values != 0, new, old) for new, old in zip(own, table.cells, strict=True)]
+        return (Table(own, shared, table.structure), row_of(self.values, row.last)), loss  # type: ignore[arg-type]
+
     def _coordinate(self, row: Row, entry: Array) -> Array:
         return jnp.where(entry < row.last, row_of(self.indices, entry), self.intercept)
 
     def _count(self, row: Row, first: Array) -> Array:
         return jnp.minimum(row.last + 1 - first, self.piece)
 
-    def _read(self, method: Method, table: Table, row: Row, first: Array) -> tuple[Array, Coordinates]:
+    def _read(self, method: Method, table: Table, row: Row, first: Array) -> _Visit:
         # Copying in a loop keeps the step one kernel, which XLA's gathers and scatters would break up.
         def copy(place: Array, copies: tuple[Array, Array]) -> tuple[Array, Array]:
             entry = first + place
             value = jnp.where(entry < row.last, row_of(self.values, entry), self.intercept_value)
-            return put_row(copies[0], value, place), put_row(
-                copies[1], row_of(table.cells, self._coordinate(row, entry)), place
-            )
+            cell = row_of(table.cells, self._coordinate(row, entry))
+            own = jax.lax.dynamic_update_index_in_dim(copies[1], cell, place, 1, allow_negative_indices=False)
+            return put_row(copies[0], value, place), own
 
-        empty = jnp.zeros(self.piece, jnp.float32), jnp.ones((self.piece, *table.cells.shape[1:]), jnp.float32)
-        values, cells = jax.lax.fori_loop(0, self._count(row, first), copy, empty)
-        state, columns, _ = table.opened(method, cells)
-        values, visits = values[:, None], columns.visits + 1
-        share, larger = 1 / (visits + self.earlier_rows), jnp.maximum(columns.scale, abs(values))
-        square = (1 - share) * nx.divide(columns.scale, larger) ** 2 + share * nx.divide(values, larger) ** 2
-        scale = jnp.maximum(larger * jnp.sqrt(square), abs(values) * jax.lax.rsqrt(visits))
-        return values, Coordinates(state, columns._replace(scale=scale, visits=visits))
+        _, leaves, outputs = table.cells.shape
+        empty = jnp.zeros(self.piece, jnp.float32), jnp.ones((leaves, self.piece, outputs), jnp.float32)
+        values, own = jax.lax.fori_loop(0, self._count(row, first), copy, empty)
+        return self._visit(method, table, values, jnp.unstack(own))
 
-    def step(self, method: Method, table: Table, row: Row) -> tuple[Table, Array]:
-        """Returns the table after a step on the row, and the loss of the forecast before it."""
+    def sparse_step(self, method: Method, table: Table, row: Row) -> tuple[Table, Array]:
+        """Returns the table after a step on the row, and the weighted loss of the forecast before it."""
         pieces = (row.last - row.first) // self.piece + 1
 
         def add_scores(number: Array, scores: Array) -> Array:
-            values, (state, columns, _) = self._read(method, table, row, row.first + number * self.piece)
-            entries = nx.divide(values, columns.scale)
-            return scores + jnp.stack([(entries * x).sum(axis=0) for x in (method.query(state), method.average(state))])
+            return scores + self._scores(method, self._read(method, table, row, row.first + number * self.piece))
 
-        score, forecast = row.base_scores + row.units * jax.lax.fori_loop(
-            0, pieces, add_scores, jnp.zeros_like(row.base_scores)
-        )
-        slope = self.loss.derivative(score, row.target)
+        def write(cells: Array, visit: _Visit, first: Array) -> tuple[Array, list[Any]]:
+            own, shared = self._learn(method, row, visit, slope, row.last - first)
 
-        def update(number: Array, latest: Table) -> Table:
+            def copy(place: Array, cells: Array) -> Array:
+                return put_row(cells, jnp.stack(row_of(own, place)), self._coordinate(row, first + place))
+
+            return jax.lax.fori_loop(0, self._count(row, first), copy, cells), shared
+
+        def update(number: Array, cells: Array) -> Array:
             # Every piece starts from the same step count and total weight.
-            before, first = Table(latest.cells, table.shared, table.structure), row.first + number * self.piece
-            values, (state, columns, _) = self._read(method, before, row, first)
-            gradient = values * slope[None]
-            if self.penalties is not None:
-                (l1, l2), coef = (
-                    self.penalties,
-                    columns.base + row.units[:1] * nx.divide(method.query(state), columns.scale),
-                )
-                is_penalised = (jnp.arange(self.piece, dtype=first.dtype) < row.last - first)[:, None]
-                rarity = jnp.where(is_penalised, (state.step + 1).astype(jnp.float32) / columns.visits, 0)
-                gradient += rarity * (l1 * jnp.sign(coef) + l2 * coef)
-                columns = columns._replace(
-                    sign=columns.sign + 2 / (columns.visits + 1) * (jnp.sign(coef) - columns.sign)
-                )
-            gradient = nx.divide((row.haste * row.weight)[None] * gradient, columns.scale).astype(jnp.float32)
-            cells, shared = Table.closed(method.advance(state, gradient), columns)
+            before, first = Table(cells, table.shared, table.structure), row.first + number * self.piece
+            return write(cells, self._read(method, before, row, first), first)[0]
 
-            def copy(place: Array, all_cells: Array) -> Array:
-                return put_row(all_cells, row_of(cells, place), self._coordinate(row, first + place))
-
-            return Table(jax.lax.fori_loop(0, self._count(row, first), copy, latest.cells), shared, table.structure)
-
-        return jax.lax.fori_loop(0, pieces, update, table), (row.weight * self.loss.value(forecast, row.target)).sum()
+        # Most rows have one piece, and that is read only once.
+        visit = self._read(method, table, row, row.first)
+        slope, loss = self._judge(row, jax.lax.fori_loop(1, pieces, add_scores, self._scores(method, visit)))
+        cells, shared = write(table.cells, visit, row.first)
+        return Table(jax.lax.fori_loop(1, pieces, update, cells), shared, table.structure), loss
 
 
-@jax.jit(donate_argnames="table")
-def learn_rows(chunk: Chunk, method: Method, table: Table, first: Array, last: Array) -> tuple[Table, Array]:
-    """Takes a step on each of these rows, and returns the weighted sum of the forecasts' losses too."""
+@jax.jit
+def read_out(method: Method, table: Table) -> Array:
+    """The average, the scales and the signs of all the coordinates, stacked."""
+    state, columns, _ = table.unpack(method)
+    return jnp.stack([method.average(state), columns.scale, columns.sign])
 
-    def step(carry: tuple[Table, nx.CompensatedSum], row: Row) -> tuple[Table, nx.CompensatedSum]:
-        table, loss = chunk.step(method, carry[0], row)
-        return table, carry[1].add(loss.astype(jnp.float32))
 
-    def draw(numbers: Array) -> Row:
-        return jax.tree.map(lambda array: array.at[numbers].get(mode="clip"), chunk.rows)
+@jax.jit
+def learn_rows(chunk: Chunk, method: Method, table: Table, first: Array, last: Array) -> tuple[Table, Array, Array]:
+    """Takes a step on each of these rows. Returns the table, its `read_out` and the forecasts' weighted loss."""
 
-    table, total = scan(step, (table, nx.CompensatedSum.zero(dtype=jnp.float32)), first, last, draw=draw)
-    return table, total.value
+    def run(one_step: Callable[..., tuple[PyTree, Array]], start: PyTree) -> tuple[PyTree, Array]:
+        def step(carry: tuple[PyTree, nx.CompensatedSum], row: Row) -> tuple[PyTree, nx.CompensatedSum]:
+            state, loss = one_step(method, carry[0], row)
+            return state, carry[1].add(loss.astype(jnp.float32))
+
+        def draw(numbers: Array) -> PyTree:
+            return jax.tree.map(lambda array: array.at[numbers].get(mode="clip"), chunk.rows)
+
+        end, total = scan(step, (start, nx.CompensatedSum.zero(dtype=jnp.float32)), first, last, draw=draw)
+        return end, total.value
+
+    if chunk.indices is not None:
+        table, total = run(chunk.sparse_step, table)
+    else:
+        apart = Table(list(jnp.unstack(table.cells[:-1], axis=1)), table.shared, table.structure)  # type: ignore[arg-type]
+        (apart, _), total = run(chunk.dense_step, (apart, chunk.values[first]))
+        table = Table(table.cells.at[:-1].set(jnp.stack(apart.cells, axis=1)), apart.shared, table.structure)
+    return table, read_out(method, table), total
