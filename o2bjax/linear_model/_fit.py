@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from o2bjax._threads import in_parallel
 from o2bjax.conversions import Method
 from o2bjax.linear_model.certificate import Standing, dual_value
 from o2bjax.linear_model.prepare import OwnLoss, Problem
 from o2bjax.linear_model.steps import MOST_EPOCHS, DualAscent, EpochRunner
-from o2bjax.linear_model.steps.passes import Finisher, factoring_cost, is_smooth
+from o2bjax.linear_model.steps.passes import Finisher, cancelling, factoring_cost, is_smooth
 
 
 class Check(NamedTuple):
@@ -45,10 +46,11 @@ class FitPolicy:
         entry_work: A pass that does not factorise counts as this many for each entry of the data.
         check_share: A stage lasts this share of the epochs so far, so that checks take a shrinking part of the time.
         near: Stages give way to passes once they seem to have less than this share of the objective left to gain.
-        rates: That guess assumes that each stage gains between these shares of what the one before did.
+        longest_wait: They also give way after this many epochs, since slow progress can go on for long.
+        rates: The guess of what is left assumes that each stage gains between these shares of what the one before did.
         setback: A stage that multiplies the gap by this factor had too long a step.
         patience: Passes that cannot factorise give way to stages again after this many have not halved the gap.
-        stuck: Passes that can factorise give up after this many have not halved the gap.
+        stuck: Passes that can factorise give up after this many have neither halved the gap nor gained the tolerance.
         least_objective: The tolerance multiplies at least this share of the objective at zero coefficients, so that an
             optimum of 0 can be reached.
         least_gap: No gap below this share of that objective is pursued, since it would be rounding.
@@ -61,6 +63,7 @@ class FitPolicy:
     entry_work: float = 4e3
     check_share: float = 0.25
     near: float = 3e-3
+    longest_wait: int = 24
     rates: tuple[float, float] = (0.25, 0.6)
     setback: float = 1.5
     patience: int = 6
@@ -80,6 +83,7 @@ class _Part:
         self.outputs, self.standing, self._tol = outputs, Standing(problem), tol or 0.0
         self._slopes: np.ndarray | None = None
         self._finisher: Finisher | None = None
+        self._objectives: list[float] = []
         self.is_stuck, self.idle_passes, self._halved_from, self._passes_since_believed = False, 0, np.inf, 0
 
     @property
@@ -94,9 +98,12 @@ class _Part:
         return self.standing.objective - self.standing.believed <= self.target
 
     @property
+    def is_proved(self) -> bool:
+        return self.standing.objective - self.standing.proved <= self.target
+
+    @property
     def is_done(self) -> bool:
-        is_proved = self.standing.objective - self.standing.proved <= self.target
-        return is_proved or self.is_stuck or self._passes_since_believed > _POLICY.proof_passes
+        return self.is_proved or self.is_stuck or self._passes_since_believed > _POLICY.proof_passes
 
     def offer(self, model: np.ndarray, scores: np.ndarray, slopes: np.ndarray | None = None) -> float:
         """Takes a model from a stage or a warm start, and returns its objective."""
@@ -119,10 +126,16 @@ class _Part:
                 standing.offer_model(self._finisher.model, self._finisher.scores)
             if self._finisher.may_prove or is_last or not goes_on:
                 standing.offer_slopes(self._finisher.slopes)
+            if self.is_believed and not self.is_proved:
+                standing.offer_slopes(cancelling(problem, self._finisher.slopes))
         gap = standing.objective - standing.believed
         has_halved = gap < self._halved_from / 2
         self.idle_passes, self._halved_from = (0, gap) if has_halved else (self.idle_passes + 1, self._halved_from)
-        self.is_stuck = not goes_on or self.idle_passes >= _POLICY.stuck
+        self._objectives.append(standing.objective)
+        has_stalled = (
+            self.idle_passes >= _POLICY.stuck and self._objectives[-_POLICY.stuck] - standing.objective <= self.target
+        )
+        self.is_stuck = not goes_on or has_stalled
         self._passes_since_believed += self.is_believed
 
 
@@ -160,8 +173,7 @@ class _Fitting:
         while self.epochs_left and (
             open_parts := [p for p in self.parts if not p.is_done and p.idle_passes < patience]
         ):
-            for part in open_parts:
-                part.make_pass(is_last=self.epochs_left == 1)
+            in_parallel(lambda part: part.make_pass(is_last=self.epochs_left == 1), open_parts)
             self.epoch += 1
             self.note()
 
@@ -212,6 +224,9 @@ def _passes_suffice(problem: Problem) -> bool:
     # A smooth loss takes few passes if they can factorise, or if an L1 penalty leaves them few of the columns.
     if is_smooth(problem) and (cost < np.inf or problem.l1):
         return True
+    # On wide data the stages would leave so many columns in use that no working set could be factorised.
+    if problem.l1 and not problem.l2 and cost == np.inf:
+        return True
     iterating = _POLICY.entry_work * problem.rows.entries * outputs**0.5
     return bool(min(cost + _POLICY.row_work * rows, iterating) <= _POLICY.small)
 
@@ -246,7 +261,8 @@ def _run_stages(fitting: _Fitting, method: Method | None, seed: int, finishes: b
                 if not part.is_done:
                     part.make_pass(is_last=True, moves_model=False)
         fitting.note()
-        if finishes and fitting.epoch >= next_passes and _left_to_gain(objectives) < _POLICY.near * fitting.objective:
+        is_near = _left_to_gain(objectives) < _POLICY.near * fitting.objective
+        if finishes and fitting.epoch >= next_passes and (is_near or fitting.epoch >= _POLICY.longest_wait):
             fitting.make_passes(patience)
             next_passes = 2 * fitting.epoch
         if finishes and fitting.is_done:

@@ -146,6 +146,6 @@ def _is_flattened(problem: Problem, model: np.ndarray) -> bool:
     rows, spread = len(problem.targets), problem.column_squares[:-1, None] / problem.total_weight
     # At the optimum the losses' gradient is what the penalty holds back, so this is its correlation with a column.
     held_back = np.square(problem.l2 * model[:-1] / problem.slope_scale) / np.where(
-        _DELIBERATE * spread > problem.l2, spread, np.inf
+        (spread > 0) & (_DELIBERATE * np.maximum(spread, 1) > problem.l2), spread, np.inf
     )
     return bool(held_back.max() > max(_SIGNAL, _CHANCE / rows))

@@ -1,5 +1,6 @@
 """Products with a data matrix, dense or sparse: in float64, on every core, and without a copy of the data."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -113,6 +114,15 @@ class Rows:
         total = self._summed(lambda piece: piece.squared().T @ weights[piece.rows], weights.shape[1])
         total[-1] = weights.sum(axis=0)
         return total
+
+    def weighted_kernel(self, weights: np.ndarray) -> np.ndarray:
+        """`X diag(weights) Xᵀ`."""
+        return gram_matrix(self.X.T.tocsr() if self.is_sparse else self.X.T, weights)[:-1, :-1]
+
+    @functools.cached_property
+    def kernel(self) -> np.ndarray:
+        """`X Xᵀ`, which all the classes share."""
+        return self.weighted_kernel(np.ones(self.X.shape[1]))
 
     def row_squares(self, weights: np.ndarray) -> np.ndarray:
         """`times` with every entry squared."""

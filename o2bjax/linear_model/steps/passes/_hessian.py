@@ -1,16 +1,12 @@
 """Solves Newton's equations for a linear model: by a factorisation if that is affordable, or by conjugate gradients."""
 
 import functools
-from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
-import scipy.linalg.lapack
 
 from o2bjax._threads import in_parallel
 from o2bjax.linear_model.prepare import MAX_WHITENED_COLUMNS, Problem, Rows, gram_cost, gram_matrix
-
-Map: TypeAlias = Callable[[np.ndarray], np.ndarray]
+from o2bjax.linear_model.steps.passes._factors import Map, factorised
 
 NEAR = 10.0
 """A step that gains at most this many times the wanted gap may end near enough to the optimum to prove it."""
@@ -19,30 +15,13 @@ _GRAM_OPERATIONS = 1e9  # Above this, the matrix to factorise comes from a sampl
 _FEW_COLUMNS = 64  # unless it has so few columns that forming it costs no more than conjugate gradients would.
 _GRAM_ROWS = (4, 50)  # That sample has between these many rows for each column.
 _PRODUCT_OPERATIONS = {False: 20, True: 100}  # A product takes as long as this for each dense or sparse entry.
+_DESCENT_OPERATIONS = 1e4  # Without the matrix, a pass under an L1 penalty takes as long as this for each entry.
+_ACTIVE_SETS = 3  # With it, that pass costs about this many times the cube of the unknowns.
 _FACTOR_ENTRIES = 1 << 23  # Above this, the classes share one factorisation, so memory does not grow with them.
-_COUPLED_UNKNOWNS = 400  # Up to this many, a multinomial model's whole Hessian is cheap to factorise.
-_RIDGE = 1e-13  # This share of the diagonal keeps the matrix of collinear columns positive definite.
+_COUPLED_UNKNOWNS = {False: 400, True: 1000}
+"""Up to this many, a multinomial model's whole Hessian is formed. Under an L1 penalty only a part is factorised."""
 _ITERATIONS = (30, 200)  # With fewer, a diagonal preconditioner is not worth trying. More gain less than a new pass.
 _RESIDUALS = (1e-2, 1e-8)  # The squared residual falls by the first factor, and toward the second for a proof.
-
-
-def factoring_cost(problem: Problem) -> float:
-    """About how many operations one exact Newton step on one output takes, or infinity for too many columns."""
-    columns = problem.X.shape[1]
-    return np.inf if columns > MAX_WHITENED_COLUMNS else gram_cost(problem.X) + columns**3 / 3
-
-
-def factorised(matrix: np.ndarray, bend: np.ndarray | float) -> Map:
-    """The inverse of `matrix + diag(bend)`, as a function."""
-    diagonal, ridge = matrix.diagonal() + bend, _RIDGE
-    while ridge < 1:
-        bent = matrix.copy()
-        bent.flat[:: len(bent) + 1] = np.where(diagonal > 0, diagonal * (1 + ridge), 1)
-        factor, failure = scipy.linalg.lapack.dpotrf(bent.T, lower=True, overwrite_a=True, clean=False)
-        if not failure:
-            return lambda wanted: scipy.linalg.lapack.dpotrs(factor, wanted, lower=True)[0]
-        ridge *= 1000
-    raise np.linalg.LinAlgError("the Hessian is not finite")
 
 
 def response(curvatures: np.ndarray, probabilities: np.ndarray | None, movement: np.ndarray) -> np.ndarray:
@@ -81,20 +60,23 @@ class Hessian:
                 problem.weights[self._kept],
                 curvatures[self._kept],
             )
-        self._can_factorise, grams = columns <= MAX_WHITENED_COLUMNS, max(outputs * (outputs - 1) // 2, 1)
+        self._can_factorise = columns <= MAX_WHITENED_COLUMNS
         product = _PRODUCT_OPERATIONS[problem.is_sparse] * max(self._rows.entries, 1) * outputs**0.5
         # A diagonal preconditioner is tried first, for as many iterations as a factorisation would cost.
         self._trials = int(min(columns**3 * self._block_count / 3 / product, _ITERATIONS[1]))
-        self.is_formed = (
-            self._can_factorise
-            and (outputs == 1 or self._bend.size <= _COUPLED_UNKNOWNS)
-            and (
-                columns * outputs <= _FEW_COLUMNS
-                or grams * gram_cost(self._rows.X) <= _GRAM_OPERATIONS
-                or self._rows.X.shape[0] * grams <= _GRAM_ROWS[0] * columns
-            )
-            and (self._trials < _ITERATIONS[0] or columns**3 <= _GRAM_OPERATIONS / 10)
-        )
+        self.is_formed = self._is_worth_forming()
+
+    def _is_worth_forming(self) -> bool:
+        X, outputs, has_l1 = self._rows.X, self._bend.shape[1], self._problem.l1 > 0
+        (rows, columns), grams = X.shape, max(outputs * (outputs - 1) // 2, 1)
+        if not self._can_factorise or (outputs > 1 and self._bend.size > _COUPLED_UNKNOWNS[has_l1]):
+            return False
+        if has_l1:
+            work = grams * gram_cost(X) + _ACTIVE_SETS * self._bend.size**3
+            return bool(work <= max(_GRAM_OPERATIONS, _DESCENT_OPERATIONS * self._rows.entries * outputs**0.5))
+        is_cheap = columns * outputs <= _FEW_COLUMNS or grams * gram_cost(X) <= _GRAM_OPERATIONS
+        needs_it = self._trials < _ITERATIONS[0] or columns**3 <= _GRAM_OPERATIONS / 10
+        return bool((is_cheap or rows * grams <= _GRAM_ROWS[0] * columns) and needs_it)
 
     @property
     def _block_count(self) -> int:

@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from o2bjax.linear_model.prepare import Problem, gram_matrix
-from o2bjax.linear_model.steps.passes._hessian import NEAR, factorised
+from o2bjax.linear_model.prepare import Problem
+from o2bjax.linear_model.steps.passes._factors import newton_steps
+from o2bjax.linear_model.steps.passes._hessian import NEAR
 from o2bjax.losses import EpsilonInsensitive, Hinge, Huber, Quantile, SquaredHinge
 
 _TO_THE_BOUNDARY = 0.99  # A step goes this share of the way, so that every slope stays strictly inside.
+_JAMMED = 1e-10  # A step shorter than this shows that rounding has spoilt the equations.
 _EXHAUSTED = 1e-18  # Once the barrier has shrunk by this factor, only rounding is left.
 
 
@@ -40,7 +42,9 @@ class Kinks:
         self._room = np.where(self._has_end, [self.slopes - low, high - self.slopes], 1)
         self._signs = np.reshape([1, -1], (2,) + (1,) * arguments.ndim)
         self._prices = self._has_end * (np.maximum(-self._signs * self._residuals(arguments), 0) + margin)
-        self.size = int(self._has_end.sum())
+        # Heavy terms get no more of the barrier than a typical one, or the light ones would keep every step short.
+        self._shares = 1 / np.maximum(self._weights, np.median(self._weights) or self._weights.mean())
+        self.size = float(np.sum(self._has_end * self._weights * self._shares))
 
     def _residuals(self, arguments: np.ndarray) -> np.ndarray:
         return arguments - self._targets - self._softness * self.slopes
@@ -58,7 +62,7 @@ class Kinks:
     def aim(self, arguments: np.ndarray, barrier: float, is_corrector: bool) -> np.ndarray:
         """The slopes that a step would reach if the arguments stayed as they are."""
         self._wanted = self._has_end * (
-            barrier / self._weights - (self._room_step * self._price_step if is_corrector else 0)
+            barrier * self._shares - (self._room_step * self._price_step if is_corrector else 0)
         )
         self._aim = self.curvatures * (
             self._residuals(arguments) + (self._signs * self._wanted / self._room).sum(axis=0)
@@ -125,34 +129,36 @@ class InteriorPasses:
     def step(self, accuracy: float) -> bool:
         """Makes a pass, and returns whether another could gain anything."""
         problem, terms = self._problem, self._rows + self._columns
-        size, bend = len(self.model) - (not problem.fit_intercept), self._l2.copy()
-        gram = gram_matrix(problem.X, (problem.weights * sum(term.curvatures for term in self._rows))[:, 0])[
-            :size, :size
-        ]
+        bend, curvatures = self._l2.copy(), sum(term.curvatures for term in self._rows)
         for term in self._columns:
             bend[:-1] += self._column_weight * term.curvatures
-        inverse, step, movement = (
-            factorised(gram, bend[:size, 0]),
+        step_for, step, movement = (
+            newton_steps(problem, curvatures, bend),
             np.zeros_like(self.model),
             np.zeros_like(self.scores),
         )
 
         def direction(barrier: float, is_corrector: bool) -> float:
-            wanted = problem.gradient(sum(term.aim(self.scores, barrier, is_corrector) for term in self._rows))
+            slopes, of_penalty = (
+                sum(term.aim(self.scores, barrier, is_corrector) for term in self._rows),
+                self._l2 * self.model,
+            )
             for term in self._columns:
-                wanted[:-1] += self._column_weight * term.aim(self.model[:-1], barrier, is_corrector)
-            step[:size] = inverse(-(wanted + self._l2 * self.model)[:size])
-            movement[:] = problem.scores(step)
+                of_penalty[:-1] += self._column_weight * term.aim(self.model[:-1], barrier, is_corrector)
+            step[:], movement[:] = step_for(slopes, of_penalty)
             return min(
                 [term.follow(movement) for term in self._rows] + [term.follow(step[:-1]) for term in self._columns]
             )
 
         length = _predict_and_correct(terms, direction)
-        self.model, self.scores = self.model + length * step, self.scores + length * movement
+        self.model = self.model + length * step
+        self.scores = problem.scores(self.model)
         self.slopes = sum(term.slopes for term in self._rows)
         for term in self._columns:
-            stiffness = gram.diagonal()[: len(self.model) - 1, None] / self._column_weight
-            self.is_zero[:-1] = term.is_on_kink(stiffness)
+            # The rows' curvature grows as fast as that of a coefficient at 0, so the line is drawn half way to it.
+            present = problem.rows.column_squares(problem.weights * curvatures)[:-1]
+            first = problem.curvature_scale * problem.column_squares[:-1, None]
+            self.is_zero[:-1] = term.is_on_kink(np.sqrt(present * first) / self._column_weight)
         self.barrier_gap = sum(term.complementarity() for term in terms)
         self.may_prove = self.barrier_gap <= NEAR * accuracy
-        return length > 0 and self.barrier_gap > _EXHAUSTED * self._first
+        return length > _JAMMED and self.barrier_gap > _EXHAUSTED * self._first

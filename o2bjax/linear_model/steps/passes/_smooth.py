@@ -7,25 +7,31 @@ import numpy as np
 from o2bjax.linear_model.prepare import Problem
 from o2bjax.linear_model.steps.passes._coordinate_descent import CoordinateDescent
 from o2bjax.linear_model.steps.passes._hessian import NEAR, Hessian, response
-from o2bjax.losses import Logistic, Squared, Tweedie
+from o2bjax.losses import Logistic, Squared, SquaredHinge, Tweedie
 
 _LENGTHS = 0.5 ** np.arange(60)
 _LONGER = (2.0, 4.0)  # Far from the optimum the curvature fades on the way, so these lengths are tried too,
 _SURPRISE = 1.15  # if the step gained this many times what it promised.
-_CAUTION = 1e-15  # This share of the first curvature is kept, so that a step stays finite where the loss is flat.
+_CAUTIONS = (1e-15, 0.1)
+"""The least and the most damping, as shares of the first curvature. It keeps a step short where the loss is flat."""
+_TRUST = 0.1  # After a whole step the damping shrinks by this factor, and after a much shortened one it grows.
 _ROUNDS = 1000  # The active set changes at most this often in a pass, in case rounding makes it cycle.
 _PROJECTIONS = 0.25 ** np.arange(4)
 _SATISFIED = 1e-10  # A gradient that exceeds the L1 penalty by less than this share may do so only by rounding.
 
 
 def is_smooth(problem: Problem) -> bool:
-    return problem.is_coupled or type(problem.loss) in (Logistic, Squared, Tweedie)
+    """The squared hinge counts only under an L1 penalty, where interior points would start afresh too often."""
+    loss = type(problem.loss)
+    return problem.is_coupled or loss in (Logistic, Squared, Tweedie) or (loss is SquaredHinge and problem.l1 > 0)
 
 
 def _curvatures(problem: Problem, scores: np.ndarray, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     """The diagonal of each row's Hessian, and the probabilities if the loss is multinomial."""
     if problem.is_coupled:
         return (slopes + problem.targets) * (1 - slopes - problem.targets), slopes + problem.targets
+    if isinstance(problem.loss, SquaredHinge):
+        return 2.0 * (slopes != 0), None
     if isinstance(problem.loss, Tweedie):
         return problem.loss.curvature(scores, problem.targets), None
     return np.abs(slopes) - slopes**2 if isinstance(problem.loss, Logistic) else np.ones_like(slopes), None
@@ -46,6 +52,8 @@ class SmoothPasses:
     def __init__(self, problem: Problem, model: np.ndarray, scores: np.ndarray) -> None:
         self._problem, self.model, self.scores = problem, model, scores
         self._objective = problem.objective(model, scores)
+        # A rare class has little curvature at first, and an L1 penalty adds none.
+        self._caution = _CAUTIONS[problem.is_coupled and problem.l1 > 0]
 
     @property
     def is_zero(self) -> np.ndarray:
@@ -60,7 +68,7 @@ class SmoothPasses:
         problem, model, slopes = self._problem, self.model, self._problem.slopes(self.scores)
         curvatures = _curvatures(problem, self.scores, slopes)
         l2 = np.append(np.full(len(model) - 1, problem.l2), 0.0)[:, None]
-        damping = _CAUTION * problem.curvature_scale * problem.column_squares[:, None]
+        damping = self._caution * problem.curvature_scale * problem.column_squares[:, None]
         hessian, gradient = Hessian(problem, *curvatures, l2 + damping), problem.gradient(slopes) + l2 * model
         if problem.l1 and hessian.is_formed:
             direction = _lasso_point(problem, hessian, gradient, model) - model
@@ -81,6 +89,10 @@ class SmoothPasses:
             self.scores + length * movement,
             objective,
         )
+        if problem.l1:
+            self._caution = np.clip(
+                self._caution * _TRUST if length >= 0.5 else max(self._caution / _TRUST, _TRUST**3), *_CAUTIONS
+            )
         return length > 0
 
     def _line_search(self, direction: np.ndarray, movement: np.ndarray, promise: float) -> tuple[float, float]:

@@ -4,13 +4,14 @@ import numpy as np
 
 from o2bjax.linear_model.certificate import dual_value
 from o2bjax.linear_model.prepare import Problem
-from o2bjax.linear_model.steps.passes._hessian import factoring_cost
+from o2bjax.linear_model.steps.passes._factors import factoring_cost
 from o2bjax.linear_model.steps.passes._interior import InteriorPasses, has_known_kinks
 from o2bjax.linear_model.steps.passes._near_rows import NearRowPasses, near_row_count
 from o2bjax.linear_model.steps.passes._rounded import RoundedPasses
 from o2bjax.linear_model.steps.passes._smooth import SmoothPasses, is_smooth
 
-_LEAST_COLUMNS = 64  # A smaller working set would save less than choosing it costs.
+_LEAST_COLUMNS = {True: 64, False: 512}
+"""A smaller working set would save less than changing it costs, for a smooth loss and for one with kinks."""
 _COSTLY_TO_PICK = 2e5  # This many sparse entries make a working set costly to change.
 _CHEAP = 4e9  # Up to this many operations for a factorisation, kinks are handled exactly and not by rounding them.
 _LARGE = 1e7  # Beyond this many entries that allowance grows with the data, since every other pass costs more too.
@@ -45,11 +46,12 @@ class Finisher:
 
     def _excess(self) -> np.ndarray:
         """How far each column's gradient is beyond what the penalty can hold at 0."""
-        return np.abs(self._problem.gradient(self.slopes)[:-1]).max(axis=1) - self._problem.l1
+        gradient = self._problem.gradient(self.slopes) + self._problem.l2 * self.model
+        return np.abs(gradient[:-1]).max(axis=1) - self._problem.l1
 
     def _wanted_columns(self, excess: np.ndarray) -> np.ndarray | None:
         is_used = self.model[:-1].any(axis=1)
-        count = max(2 * np.count_nonzero(is_used), _LEAST_COLUMNS)
+        count = max(2 * np.count_nonzero(is_used), _LEAST_COLUMNS[is_smooth(self._problem)])
         if self._is_generous:
             count = max(count, 2 * np.count_nonzero(is_used | (excess > 0)))
         if count >= len(excess):

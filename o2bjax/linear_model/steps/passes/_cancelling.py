@@ -1,0 +1,24 @@
+"""Without a penalty, slopes prove a bound only if their gradient is 0. This moves good slopes the last of the way."""
+
+import numpy as np
+
+from o2bjax.linear_model.prepare import Problem
+from o2bjax.linear_model.steps.passes._factors import factoring_cost, is_wide, newton_steps
+
+_ON_END = 1e-7  # A slope this near an end of its range, as a share of the typical slope, belongs on that end.
+_ROUNDS = 3  # Each round removes what rounding has left of the last.
+
+
+def cancelling(problem: Problem, slopes: np.ndarray) -> np.ndarray:
+    """Nearby slopes, if they are cheap to find. Each moves in proportion to the room that it has in its range."""
+    if problem.is_coupled or is_wide(problem) or factoring_cost(problem) == np.inf:
+        return slopes
+    lowest, highest = problem.loss.slope_range(problem.targets)
+    near = _ON_END * problem.slope_scale
+    slopes = np.where(slopes - lowest < near, lowest, np.where(highest - slopes < near, highest, slopes))
+    room = np.minimum(np.minimum(slopes - lowest, highest - slopes), problem.slope_scale)
+    zeros = np.zeros_like(problem.null_model)
+    step_for = newton_steps(problem, room, zeros)
+    for _ in range(_ROUNDS):
+        slopes = slopes + room * step_for(slopes, zeros)[1]
+    return slopes

@@ -1,0 +1,90 @@
+"""Factorises `Xᵀ diag(weights) X + diag(bend)`, through the columns or through the rows, whichever are fewer."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+import scipy.linalg.lapack
+
+from o2bjax.linear_model.prepare import MAX_WHITENED_COLUMNS, Problem, gram_cost, gram_matrix
+
+Map: TypeAlias = Callable[[np.ndarray], np.ndarray]
+NewtonStep: TypeAlias = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+_RIDGE = 1e-13  # This share of the diagonal keeps the matrix of collinear columns positive definite.
+_LEAST_BEND = (
+    1e-12  # The way through the rows divides by the bend, so without a penalty it gets this share of the curvature.
+)
+
+
+def is_wide(problem: Problem) -> bool:
+    return bool(problem.X.shape[0] < problem.X.shape[1])
+
+
+def factoring_cost(problem: Problem) -> float:
+    """About how many operations one exact Newton step on one output takes, or infinity if the matrix is too large."""
+    size, X = min(problem.X.shape), problem.X
+    if size > MAX_WHITENED_COLUMNS:
+        return np.inf
+    return gram_cost(X if not is_wide(problem) else X.T.tocsr() if problem.is_sparse else X.T) + size**3 / 3
+
+
+def factorised(matrix: np.ndarray, bend: np.ndarray | float) -> Map:
+    """The inverse of `matrix + diag(bend)`, as a function."""
+    diagonal, ridge = matrix.diagonal() + bend, _RIDGE
+    while ridge < 1:
+        bent = matrix.copy()
+        bent.flat[:: len(bent) + 1] = np.where(diagonal > 0, diagonal * (1 + ridge), 1)
+        factor, failure = scipy.linalg.lapack.dpotrf(bent.T, lower=True, overwrite_a=True, clean=False)
+        if not failure:
+            return lambda wanted: scipy.linalg.lapack.dpotrs(factor, wanted, lower=True)[0]
+        ridge *= 1000
+    raise np.linalg.LinAlgError("the Hessian is not finite")
+
+
+def newton_steps(problem: Problem, curvatures: np.ndarray, bend: np.ndarray) -> NewtonStep:
+    """For a problem with one output, maps the rows' slopes and the penalty's gradient to a step and its scores."""
+    if is_wide(problem):
+        return _through_rows(problem, curvatures, bend)
+    size = len(bend) - (not problem.fit_intercept)
+    inverse = factorised(gram_matrix(problem.X, (problem.weights * curvatures)[:, 0])[:size, :size], bend[:size, 0])
+
+    def step(slopes: np.ndarray, of_penalty: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        direction = np.zeros_like(bend)
+        direction[:size] = -inverse((problem.gradient(slopes) + of_penalty)[:size])
+        return direction, problem.scores(direction)
+
+    return step
+
+
+def _through_rows(problem: Problem, curvatures: np.ndarray, bend: np.ndarray) -> NewtonStep:
+    """Solves for the slopes after the step, and reads the step from those. The curvatures must be positive."""
+    rows, roots = problem.rows, np.sqrt(problem.weights * curvatures)
+    if problem.l2 and not problem.l1:
+        softness, kernel = np.full_like(bend, 1 / problem.l2), rows.kernel / problem.l2
+    else:
+        least = (not problem.l1) * _LEAST_BEND * problem.curvature_scale * problem.column_squares[:, None]
+        softness = 1 / np.where(bend + least > 0, bend + least, np.inf)
+        kernel = rows.weighted_kernel(softness[:-1, 0])
+    softness[-1] = 0
+    # Centred columns leave the kernel singular along the intercept. Adding a constant mends that and changes no step.
+    constant = problem.fit_intercept * kernel.diagonal().mean()
+    inverse = factorised(roots * (kernel + constant) * roots.T, 1.0)
+    of_ones = roots * inverse(roots)
+
+    def solve(wanted: np.ndarray, of_penalty: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
+        weighted = roots * inverse(roots * wanted)
+        intercept = -weighted.sum() / of_ones.sum() * problem.fit_intercept
+        weighted += intercept * of_ones
+        direction = -softness * (of_penalty + rows.transposed_times(weighted))
+        direction[-1] = intercept
+        return direction, weighted
+
+    def step(slopes: np.ndarray, of_penalty: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        direction, weighted = solve(slopes / curvatures - rows.times(softness * of_penalty), of_penalty)
+        # Soft coefficients magnify rounding. So the scores' movement is read from the slopes, and the step is mended.
+        actual = rows.times(direction)
+        movement = np.where(roots > 0, (weighted / problem.weights - slopes) / curvatures, actual)
+        return direction + solve(actual - movement, 0.0)[0], movement
+
+    return step
