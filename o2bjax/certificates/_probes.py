@@ -78,7 +78,7 @@ def _probe(objective: Objective, origin: PyTree, query: PyTree, answer: PyTree, 
         losses = objective.probe_losses(x)
         return losses.mean(), jnp.abs(losses).mean()
 
-    def around(x: PyTree) -> tuple[Array, Array, Array]:
+    def around(x: PyTree) -> tuple[Array, Array, Array, Array]:
         (value, size), grad = jax.value_and_grad(mean_and_size, has_aux=True)(x)
         reach = domain.diameter(x) if domain.bounded else _UNBOUNDED_REACH * (1 + nx.norm(x))
 

@@ -97,8 +97,8 @@ class LinearModel(BaseEstimator, abc.ABC):
             with np.errstate(all="ignore"):
                 yield doubts
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__.clear()
+            self.__dict__.update(before)
             raise
         for doubt in doubts:
             warnings.warn(doubt, stacklevel=4)
@@ -137,8 +137,9 @@ class LinearModel(BaseEstimator, abc.ABC):
         return rows
 
     def _solve(self, problem: Problem, start: np.ndarray | None, reports: bool = True) -> Fit:
-        seed = self.random_state if isinstance(self.random_state, Integral) else None
-        seed = check_random_state(self.random_state).randint(1 << 31) if seed is None else int(seed)
+        # Making a generator from a number takes longer than a small fit on a path does.
+        state = self.random_state
+        seed = state if isinstance(state, int | np.integer) else check_random_state(state).randint(1 << 31)
         options: dict[str, Any] = {"max_epochs": self.max_iter, "tol": self.tol, "method": self.method, "seed": seed}
         return fit(problem, start, report=self._report if reports else lambda _: None, **options)
 

@@ -66,9 +66,7 @@ class Classifier(ClassifierMixin, LinearModel):
         used, self.classes_, self._is_multilabel = weights > 0, classes, y.ndim == 2
         if self._is_multilabel:
             if not np.isin(y, (0, 1)).all() or y.shape[1] != len(classes):
-                raise ValueError(
-                    f"a two-dimensional y must hold only 0 and 1, in a column for each of {len(classes)} labels"
-                )
+                raise ValueError(f"a two-dimensional y needs 0 and 1, in a column for each label ({len(classes)})")
             y, self._class_weights = y.astype(np.intp), np.ones((2, len(classes)))
             for label, column in enumerate(y[used].T):
                 present = np.unique(column) if self.class_weight == "balanced" else np.arange(2)
@@ -103,7 +101,7 @@ class Classifier(ClassifierMixin, LinearModel):
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """The class with the highest score. With several labels, 1 for each whose score is positive and 0 for the rest."""
+        """The class with the highest score. With several labels, 1 for each positive score and 0 for the rest."""
         scores = self.decision_function(X)
         if self._is_multilabel:
             return (scores > 0).astype(int)

@@ -1,5 +1,6 @@
 """The estimators that choose their penalty by cross-validation, along a warm-started path."""
 
+import dataclasses
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any, ClassVar
@@ -42,8 +43,10 @@ class _PenaltyPath(LinearModel):
     def _alphas(self, problem: Problem) -> np.ndarray:
         """The penalties, from the strongest."""
         if not isinstance(self.alphas, Integral):
-            alphas = check_array(self.alphas, ensure_2d=False, dtype=np.float64, input_name="alphas")
-            if alphas.ndim != 1 or alphas.min() < 0:
+            alphas = check_array(
+                self.alphas, ensure_2d=False, dtype=np.float64, input_name="alphas", ensure_min_samples=0
+            )
+            if alphas.ndim != 1 or not alphas.size or alphas.min() < 0:
                 raise ValueError(f"alphas must be a count, or a list of penalties of 0 or more, got {self.alphas!r}")
             return np.sort(alphas)[::-1]  # type: ignore[no-any-return]
         share, (rows, columns) = self._penalised(1.0)[0], problem.X.shape
@@ -58,8 +61,8 @@ class _PenaltyPath(LinearModel):
             strongest, weakest = 1.0, _L1_RANGES[False]
         return np.geomspace(strongest, weakest, int(self.alphas))
 
-    def _path(self, problem: Problem) -> Iterator[Fit]:
-        model = None
+    def _path(self, problem: Problem, whole: Problem) -> Iterator[Fit]:
+        problem, model = dataclasses.replace(problem, room=(*whole.X.shape, whole.X.size * whole.is_sparse)), None
         for alpha in self.alphas_:
             result = self._solve(problem.with_penalty(*self._penalised(alpha)), model, reports=False)
             model = result.model
@@ -67,7 +70,7 @@ class _PenaltyPath(LinearModel):
 
     def _fit(self, examples: Examples) -> list[Warning]:
         whole, (X, labels, _) = self._training_set(examples), examples
-        self.alphas_, losses, unproved = self._alphas(whole.problem), [], 0
+        self.alphas_, losses, unproved = self._alphas(whole.problem), list[list[float]](), 0
         y = labels[:, 0] if labels.shape[1] == 1 else labels
         folds = check_cv(self.cv, y, classifier=is_classifier(self)).split(X, y)
         for number, (train, test) in enumerate(folds, 1):
@@ -79,18 +82,18 @@ class _PenaltyPath(LinearModel):
                 X_test[weights > 0], labels_test[weights > 0], weights[weights > 0] / weights.sum()
             )
             losses.append([])
-            for result in self._path(rows.problem):
+            for result in self._path(rows.problem, whole.problem):
                 model = rows.restored(result.model)
                 losses[-1].append(held_out.objective(model, held_out.scores(model)))
                 unproved += not result.converged
             if self.verbose:
                 print(
-                    f"fold {number}: least loss {min(losses[-1]):.6g}, at alpha {self.alphas_[np.argmin(losses[-1])]:.3g}",
+                    f"fold {number}: least loss {min(losses[-1]):.6g}, at {self.alphas_[np.argmin(losses[-1])]:.3g}",
                     flush=True,
                 )
         if not losses:
             raise ValueError("cv gave no fold with held-out rows of positive weight")
-        self.loss_path_, path = np.transpose(losses), list(self._path(whole.problem))
+        self.loss_path_, path = np.transpose(losses), list(self._path(whole.problem, whole.problem))
         best = int(np.nanargmin(self.loss_path_.mean(axis=1)))
         models = np.array([whole.restored(result.model) for result in path])
         self._keep(whole, path[best])

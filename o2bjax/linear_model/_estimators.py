@@ -13,7 +13,7 @@ from o2bjax.conversions import Method
 from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel
 from o2bjax.linear_model._classifier import Classifier
 from o2bjax.linear_model._fit import Check
-from o2bjax.linear_model._online import Experience, Stream
+from o2bjax.linear_model._online import Stream
 from o2bjax.linear_model._regressor import Regressor
 from o2bjax.linear_model.prepare import Problem
 from o2bjax.losses import Loss
@@ -74,11 +74,13 @@ class _OnePenalty(LinearModel):
             start = rows.arranged(self._model())
         self._keep(rows, result := self._solve(problem, start))
         self._stream = self._unread = self._published = None
-        vars(self).pop("progressive_loss_", None)
+        self.__dict__.pop("progressive_loss_", None)
         return self._doubts(problem, result)
 
     def _partial_fit(self, examples: Examples) -> None:
-        X, labels, weights = examples if examples.weights.all() else (each[examples.weights > 0] for each in examples)
+        X, labels, weights = examples
+        if not weights.all():
+            X, labels, weights = X[weights > 0], labels[weights > 0], weights[weights > 0]
         if not len(weights):
             return
         if scipy.sparse.issparse(X) and not X.data.all():
@@ -89,7 +91,7 @@ class _OnePenalty(LinearModel):
         stream = self._stream_for(problem)
         loss, model = stream.learn(problem, weights.sum())
         for name in _ON_DEMAND:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         settings = dataclasses.replace(problem, X=None, targets=np.empty(0), weights=np.empty(0))
         self._stream, self._unread, self._published = stream, (settings, loss), None
         self.n_iter_, self.gap_, self.progressive_loss_ = 1, np.inf, stream.forecasts[0] / stream.forecasts[1]
@@ -105,7 +107,8 @@ class _OnePenalty(LinearModel):
         model = self._model() if is_set else np.zeros(shape) if stream is None else stream.base
         if model.shape != shape:
             raise ValueError(
-                f"the model has {len(model) - 1} features and {model.shape[1]} outputs, but this chunk has {shape[0] - 1} and {shape[1]}"
+                f"the model has {len(model) - 1} features and {model.shape[1]} outputs, "
+                f"but this chunk has {shape[0] - 1} and {shape[1]}"
             )
         if stream is not None and (not is_set or np.array_equal(model, self._published)):  # type: ignore[arg-type]
             return stream
@@ -121,7 +124,7 @@ class _OnePenalty(LinearModel):
         self._unread, self._published = None, self._stream.model(problem) if model is None else model
         self._set_model(self._published.copy())
         self._set_history([Check(1, loss + problem.penalty(self._published), np.inf)])
-        vars(self).update(assigned)
+        self.__dict__.update(assigned)
 
 
 class O2BClassifier(Classifier, _OnePenalty):
@@ -262,17 +265,3 @@ class O2BRegressor(Regressor, _OnePenalty):
         with self._all_or_nothing():
             self._partial_fit(self._examples(X, y, sample_weight, offset, reset=not self.__sklearn_is_fitted__()))
         return self
-
-
-def experience_tensors(estimator: O2BClassifier | O2BRegressor) -> dict[str, np.ndarray]:
-    """What `partial_fit` needs in order to go on from a `fit`, under the names that a model file gives it."""
-    experience = getattr(estimator, "_experience", None)
-    fields = {} if experience is None else experience._asdict()
-    return {f"experience.{name}": np.atleast_1d(value) for name, value in fields.items()}
-
-
-def restore_experience(estimator: O2BClassifier | O2BRegressor, tensors: dict[str, np.ndarray]) -> None:
-    """Undoes `experience_tensors`."""
-    if "experience.rows" in tensors:
-        rows, column_scales, *scales = (tensors[f"experience.{name}"] for name in Experience._fields)
-        estimator._experience = Experience(rows.item(), column_scales, *(scale.item() for scale in scales))

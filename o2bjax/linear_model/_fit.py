@@ -46,7 +46,7 @@ class FitPolicy:
         entry_work: A pass that does not factorise counts as this many for each entry of the data.
         check_share: A stage lasts this share of the epochs so far, so that checks take a shrinking part of the time.
         near: Stages give way to passes once they seem to have less than this share of the objective left to gain.
-        longest_wait: They also give way after this many epochs, since slow progress can go on for long.
+        longest_wait: They also give way after this many epochs or, on a smooth loss, once they would need as many more.
         rates: The guess of what is left assumes that each stage gains between these shares of what the one before did.
         setback: A stage that multiplies the gap by this factor had too long a step.
         patience: Passes that cannot factorise give way to stages again after this many have not halved the gap.
@@ -56,6 +56,7 @@ class FitPolicy:
         least_gap: No gap below this share of that objective is pursued, since it would be rounding.
         proof_passes: The passes that `tol=None` spends on the certificate alone, and that a fit without a penalty adds
             in the hope of a proof.
+        refutation: A user's loss is refused if the objective falls below its bound by more than this share.
     """
 
     small: float = 1e9
@@ -71,6 +72,7 @@ class FitPolicy:
     least_objective: float = 1e-6
     least_gap: float = 1e-13
     proof_passes: int = 10
+    refutation: float = 1e-9
 
 
 _POLICY = FitPolicy()
@@ -88,10 +90,10 @@ class _Part:
 
     @property
     def target(self) -> float:
-        standing = self.standing
-        return max(
-            self._tol * standing.yardstick(_POLICY.least_objective), _POLICY.least_gap * abs(standing.null_objective)
-        )
+        standing, problem = self.standing, self.standing.problem
+        # A label that no row has leaves next to no objective even at zero coefficients.
+        size = max(abs(standing.null_objective), problem.classifies * problem.total_weight)
+        return max(self._tol * standing.yardstick(_POLICY.least_objective), _POLICY.least_gap * size)
 
     @property
     def is_believed(self) -> bool:
@@ -156,6 +158,11 @@ class _Fitting:
         return sum(part.standing.objective for part in self.parts)
 
     @property
+    def excess(self) -> float:
+        """The largest ratio of a part's gap to its target."""
+        return max(np.divide(part.standing.objective - part.standing.believed, part.target) for part in self.parts)
+
+    @property
     def epochs_left(self) -> int:
         return self._max_epochs - self.epoch
 
@@ -185,6 +192,10 @@ class _Fitting:
             pairs = zip(self._given.independent_parts(), self.parts, strict=True)
             proved = sum(
                 dual_value(given, part.standing.slopes, near=part.standing.model) for (_, given), part in pairs
+            )
+        if isinstance(self.problem.loss, OwnLoss) and proved > objective + _POLICY.refutation * abs(proved):
+            raise ValueError(
+                "the loss has gone below the bound from its conjugate, so that is wrong or it is not convex"
             )
         self.history.append(Check(self.epoch, objective, max(objective - proved, 0.0)))
         self._report(self.history[-1])
@@ -240,11 +251,10 @@ def _run_stages(fitting: _Fitting, method: Method | None, seed: int, finishes: b
         else EpochRunner(problem, fitting.model, method, seed)
     )
     patience = np.inf if factoring_cost(problem) < np.inf or problem.l1 else _POLICY.patience
-    next_passes = 0
+    next_passes, needed = 0, np.inf
     while fitting.epochs_left:
-        length = min(
-            max(int(_POLICY.check_share * fitting.epoch), stages.least_epochs), MOST_EPOCHS, fitting.epochs_left
-        )
+        usual = min(max(int(_POLICY.check_share * fitting.epoch), stages.least_epochs), MOST_EPOCHS)
+        length, excess = int(min(usual, needed, fitting.epochs_left)), fitting.excess
         model = stages.advance(length)
         fitting.epoch += length
         if not np.isfinite(model).all():
@@ -261,12 +271,21 @@ def _run_stages(fitting: _Fitting, method: Method | None, seed: int, finishes: b
                 if not part.is_done:
                     part.make_pass(is_last=True, moves_model=False)
         fitting.note()
+        if not finishes:
+            continue
+        needed = _epochs_needed(excess, fitting.excess, length)
         is_near = _left_to_gain(objectives) < _POLICY.near * fitting.objective
-        if finishes and fitting.epoch >= next_passes and (is_near or fitting.epoch >= _POLICY.longest_wait):
+        is_slow = fitting.epoch >= _POLICY.longest_wait or (is_smooth(problem) and needed > _POLICY.longest_wait)
+        if fitting.epoch >= next_passes and needed > usual and (is_near or (is_slow and method is None)):
             fitting.make_passes(patience)
             next_passes = 2 * fitting.epoch
-        if finishes and fitting.is_done:
+        if fitting.is_done:
             return
+
+
+def _epochs_needed(before: float, after: float, epochs: int) -> float:
+    """How many more epochs would close the gap, if these took its `excess` from `before` to `after`."""
+    return float(np.ceil(epochs * np.log(after) / np.log(before / after))) if before > after > 1 else np.inf
 
 
 def _left_to_gain(objectives: list[float]) -> float:

@@ -34,6 +34,7 @@ _RARE = 100  # With more columns than this for each entry of the first row, most
 _CAUTION = 5.0  # A bettor on such a column stakes little until it has had about this many rows.
 _FIRST_WEALTH = 3.0  # It starts with this many of the units in which AdaGrad works.
 _SETTLED_SIGN = 0.7  # Under an L1 penalty, a coefficient that keeps its sign less than this is reported as 0.
+_LOG_STEP = 0.3  # The first steps move a logarithm by about this much.
 _PIECES = (16, 128)  # A row is read between these many entries at a time, so that the loop stays one kernel.
 _LEAST_LENGTH = 1024  # Shorter arrays are padded to this, so that all small chunks share a program.
 _LEAST_ENTRIES = 1 << 16  # Dense rows are padded to this many entries instead, which costs less if they are wide.
@@ -100,7 +101,7 @@ class Stream:
         """`problem` is the first chunk."""
         is_fresh = method is None and experience is None
         first_row = problem.X[:1].toarray() if problem.is_sparse else problem.X[0]
-        bets = is_fresh and len(model) > _RARE * max(np.count_nonzero(first_row), 1)
+        bets = is_fresh and len(model) > _RARE * max(int(np.count_nonzero(first_row)), 1)
         own = method or classic(COCOBBackprop(_CAUTION) if bets else AdaGrad(_STEP_SIZE), BY_STEP, average_only=True)
         require_sparse_updates(own)
         with jax.default_device(cpu()):
@@ -117,9 +118,9 @@ class Stream:
                 root = 1.0 if experience is None else experience.slope_scale * experience.rows**0.5
                 state = state._replace(learner=state.learner._replace(root=zeros + np.float32(root)))
             table = _first_table(state, model.astype(np.float32), (zeros + scales).astype(np.float32))
-        earlier = (None, 0) if experience is None else (experience.score_scale, experience.rows)
+        scale, rows = (None, 0) if experience is None else (experience.score_scale, experience.rows)
         leaves = [np.array(leaf) for leaf in jax.tree.leaves(table)]
-        return cls(own, model, leaves, _Sums(), *earlier, _FIRST_WEALTH if bets else 1.0, is_fresh)
+        return cls(own, model, leaves, _Sums(), scale, rows, _FIRST_WEALTH if bets else 1.0, is_fresh)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -163,7 +164,8 @@ class Stream:
             means = targets * np.exp(-base_scores) if problem.has_log_link else targets
             sums = sums._replace(target=running(before.target, weights * means))
             centers = self._center_and_unit(problem, sums)[0][1:]
-            slopes = problem.loss.derivative(base_scores + centers, targets)
+            # Under a log link the first slope is 0 but for rounding, so it is measured a typical step away.
+            slopes = problem.loss.derivative(base_scores + centers + _LOG_STEP * problem.has_log_link, targets)
             deviations = running(before.deviation, weights * np.abs(targets - centers))
             sums = sums._replace(deviation=deviations, slope=running(before.slope, weights * np.abs(slopes)))
         sums = sums._replace(count=before.count + np.arange(len(ends))[:, None])
@@ -172,7 +174,8 @@ class Stream:
             targets, centers = targets - centers[:, 0], centers - centers[:, :1]
         slopes = (sums.weight if problem.classifies else sums.slope)[1:]
         haste = sums.count[1:] / np.where(slopes > 0, slopes, np.inf) if self.scales_slopes else np.ones_like(weights)
-        rows = Row(ends[:-1], ends[1:], targets, problem.weights, base_scores[:, None] + centers, units, haste)
+        numbers: list[Any] = [targets, problem.weights, base_scores[:, None] + centers, units, haste]
+        rows = Row._make([ends[:-1], ends[1:], *numbers])
         return rows, _Sums._make(each[-1].copy() if np.ndim(each) else each for each in sums)
 
     def _pauses(self, step: int, count: int) -> list[int]:

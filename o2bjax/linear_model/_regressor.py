@@ -48,6 +48,8 @@ class Regressor(RegressorMixin, LinearModel):
         tags = super().__sklearn_tags__()
         is_named = isinstance(self.loss, str) and self.loss in ("poisson", "gamma", "tweedie")
         tags.target_tags.positive_only = is_named or isinstance(self.loss, losses.Tweedie)
+        # Under this tag scikit-learn would try targets of either sign.
+        tags.target_tags.multi_output = not tags.target_tags.positive_only
         return tags
 
     def _loss(self) -> losses.Loss:
@@ -88,10 +90,9 @@ class Regressor(RegressorMixin, LinearModel):
     def _doubts(self, problem: Problem, result: Fit) -> list[Warning]:
         doubts = super()._doubts(problem, result)
         if result.converged and _is_flattened(problem, result.model):
-            size = f"{problem.score_scale:.2g}"
             message = (
-                f"The penalty holds the model nearly flat: the targets vary by about {size}, and this loss does not "
-                f"pull harder for that. Lower alpha, to {problem.l2 * problem.curvature_scale:.0e} or less, or rescale y."
+                f"The penalty holds the model back: the targets vary by about {problem.score_scale:.2g}, and this loss "
+                f"pulls no harder for that. Lower alpha to about {problem.l2 * problem.curvature_scale:.0e}."
             )
             doubts.append(UserWarning(message))
         return doubts

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import r2_score
 
 from o2bjax._csv import csv_bytes
 from o2bjax._files import write_atomically
@@ -70,12 +71,12 @@ def _classes(path: Path, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _score(model: Model, data: Dataset) -> str:
-    if isinstance(model.estimator, O2BClassifier):
+    if hasattr(model.estimator, "classes_"):
         return f"accuracy {np.mean(model.estimator.predict(data.X) == data.y):.4f}"
     error = np.sqrt(np.mean((model.estimator.predict(data.X) - data.y) ** 2))
     if data.X.shape[0] == 1:
         return f"error {error:.6g}"
-    return f"R² {model.estimator.score(data.X, data.y):.4f}, root mean squared error {error:.6g}"
+    return f"R² {r2_score(data.y, model.estimator.predict(data.X)):.4f}, root mean squared error {error:.6g}"
 
 
 def fit_file(

@@ -11,10 +11,18 @@ import safetensors.numpy
 
 from o2bjax._files import read_tensors, write_atomically
 from o2bjax.datasets import Schema
-from o2bjax.linear_model import O2BClassifier, O2BRegressor, experience_tensors, restore_experience
+from o2bjax.linear_model import (
+    Estimator,
+    O2BClassifier,
+    O2BRegressor,
+    experience_tensors,
+    has_several_targets,
+    restore_experience,
+)
 
 _FORMAT = "o2bjax model"
-_VERSION = 1
+_VERSION = 2
+_LOG_LINK_LOSSES = ("poisson", "gamma", "tweedie")  # Only these need version 2, so other files open in 0.1.0 too.
 
 
 class ModelError(ValueError):
@@ -30,7 +38,7 @@ class Model:
         schema: Pass it to `o2bjax.datasets.read` to turn a file into the estimator's features.
     """
 
-    estimator: O2BClassifier | O2BRegressor
+    estimator: Estimator
     schema: Schema
 
     def __post_init__(self) -> None:
@@ -38,9 +46,23 @@ class Model:
             raise ValueError(f"the estimator has {width} features, but the schema has {self.schema.width}")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one safetensors file, atomically. A custom `method` or a generator as `random_state` is left out."""
+        """Writes one safetensors file, atomically. A custom `method` or a generator as `random_state` is left out.
+
+        A cross-validated estimator is stored as the plain one with its `alpha_`.
+        """
         estimator = self.estimator
-        settings = {name: value for name, value in estimator.get_params().items() if name != "method"}
+        settings = {
+            name: value for name, value in estimator.get_params().items() if name not in ("method", "alphas", "cv")
+        }
+        if not isinstance(estimator.loss, str):
+            raise ValueError("a model file cannot hold a Loss object, since loading runs no code; pickle the estimator")
+        if has_several_targets(estimator):
+            raise ValueError("a model file holds one label or target for each row; pickle the estimator")
+        if hasattr(estimator, "alpha_"):
+            settings["alpha"] = estimator.alpha_
+        version = _VERSION if estimator.loss in _LOG_LINK_LOSSES else 1
+        if version == 1:
+            settings.pop("power", None)
         if isinstance(settings["random_state"], np.random.RandomState):
             settings["random_state"] = None
         if isinstance(settings.get("class_weight"), dict):
@@ -55,7 +77,7 @@ class Model:
         tensors |= experience_tensors(estimator)
         tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
         text = json.dumps(description, default=lambda value: value.tolist())
-        metadata = {"format": _FORMAT, "version": str(_VERSION), "model": text, "checksum": _checksum(text, tensors)}
+        metadata = {"format": _FORMAT, "version": str(version), "model": text, "checksum": _checksum(text, tensors)}
         write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 

@@ -8,8 +8,20 @@ import scipy.sparse
 import scipy.special
 from hypothesis import given
 from hypothesis import strategies as st
+from linear_model.references import (
+    ALPHA,
+    CANCER,
+    DIABETES,
+    IRIS,
+    RAW_CANCER,
+    SCALED_DIABETES,
+    SICK,
+    assert_certified,
+    logistic,
+    objective,
+    text_like,
+)
 from sklearn import linear_model as peers
-from sklearn.datasets import load_breast_cancer, load_diabetes, load_iris
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import scale
 from sklearn.svm import SVC, SVR, LinearSVC
@@ -21,49 +33,6 @@ from o2bjax.linear_model.prepare._multinomial import Multinomial
 from o2bjax.linear_model.prepare._problem import Problem
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
-
-RAW_CANCER, SICK = load_breast_cancer(return_X_y=True)
-CANCER = scale(RAW_CANCER), SICK
-DIABETES = load_diabetes(return_X_y=True, scaled=False)
-SCALED_DIABETES = scale(DIABETES[0]), DIABETES[1]
-IRIS = load_iris(return_X_y=True)
-ALPHA = 0.01
-
-LOSSES = {
-    "hinge": lambda m, y: np.maximum(1 - (2 * y - 1) * m, 0),
-    "squared_hinge": lambda m, y: np.maximum(1 - (2 * y - 1) * m, 0) ** 2,
-    "log_loss": lambda m, y: np.logaddexp(0, -(2 * y - 1) * m),
-    "squared_error": lambda m, y: (m - y) ** 2 / 2,
-    "huber": lambda m, y: scipy.special.huber(0.1, m - y),
-    "epsilon_insensitive": lambda m, y: np.maximum(abs(m - y) - 0.1, 0),
-    "quantile": lambda m, y: np.maximum(0.8 * (y - m), 0.2 * (m - y)),
-}
-
-
-def objective(ours, coef, intercept, X, y, weights=None):
-    coef = np.atleast_2d(coef)
-    scores = X @ coef.T + intercept
-    if len(coef) == 1:
-        losses = LOSSES[ours.loss](scores[:, 0], y)
-    elif ours.loss == "log_loss":
-        losses = -scipy.special.log_softmax(scores, axis=1)[np.arange(len(y)), y]
-    else:
-        losses = LOSSES[ours.loss](scores, np.eye(len(coef))[y]).sum(axis=1)
-    l1 = {"l1": 1, "elasticnet": ours.l1_ratio}.get(ours.penalty, 0)
-    penalty = bool(ours.penalty) * ours.alpha * (l1 * abs(coef).sum() + (1 - l1) * (coef**2).sum() / 2)
-    return np.average(losses, weights=weights) + penalty
-
-
-def assert_certified(ours, peer, X, y, weights=None):
-    """The objective is as reported, the certificate is true, and the peer is accurate enough to show it."""
-    value, best = (objective(ours, model.coef_, model.intercept_, X, y, weights) for model in (ours, peer))
-    assert value == pytest.approx(ours.objective_, rel=1e-9)
-    assert np.all(ours.history_["objective"] - ours.history_["gap"] <= best + 1e-12)
-    assert best <= value * (1 + 1e-4)
-
-
-def logistic(C, **options):
-    return peers.LogisticRegression(C=C, **{"solver": "newton-cholesky", "tol": 1e-10} | options)
 
 
 @pytest.mark.parametrize(
@@ -151,11 +120,42 @@ def test_unscaled_columns_do_as_well_as_least_squares(stretch, penalty):
 
 
 def test_stopping_follows_tol():
-    null = 2 * min(SICK.mean(), 1 - SICK.mean())
-    assert O2BClassifier(tol=1e-4, random_state=0).fit(*CANCER).gap_ <= 1e-4 * null
+    model = O2BClassifier(tol=1e-4, random_state=0).fit(*CANCER)
+    assert model.gap_ <= 1e-4 * model.objective_
     assert O2BClassifier(tol=None, max_iter=37).fit(*CANCER).n_iter_ == 37
-    with pytest.warns(ConvergenceWarning, match="certified gap is"):
-        assert O2BClassifier(max_iter=1, random_state=0).fit(*CANCER).gap_ > 1e-3 * null
+    with pytest.warns(ConvergenceWarning, match="certified gap is") as caught:
+        model = O2BClassifier(max_iter=2, random_state=0).fit(*CANCER)
+    assert (model.n_iter_, caught[0].filename) == (2, __file__)
+    assert model.gap_ > 1e-3 * model.objective_
+
+
+@pytest.mark.parametrize("penalty", ["l2", "l1", "elasticnet"])
+@pytest.mark.parametrize("loss", ["log_loss", "squared_hinge", "squared_error", "huber", "poisson"])
+def test_smooth_losses_reach_nine_digits(loss, penalty):
+    estimator, data = (O2BClassifier, CANCER) if loss in ("log_loss", "squared_hinge") else (O2BRegressor, DIABETES)
+    model = estimator(loss, penalty=penalty, tol=1e-9).fit(*data)
+    assert model.gap_ <= 1e-9 * model.objective_
+
+
+def test_an_unpenalised_fit_is_proved():
+    ours = O2BRegressor("quantile", quantile=0.8, penalty=None).fit(*DIABETES)
+    assert_certified(ours, peers.QuantileRegressor(quantile=0.8, alpha=0).fit(*DIABETES), *DIABETES)
+    X, y = RAW_CANCER[:, :4], SICK
+    classifier = O2BClassifier("log_loss", penalty=None).fit(X, y)
+    assert_certified(classifier, logistic(np.inf).fit(X, y), X, y)
+    assert max(model.gap_ / model.objective_ for model in (ours, classifier)) <= 1e-3
+
+
+def test_an_optimum_of_zero_is_reached():
+    X = np.random.default_rng(0).normal(size=(50, 3))
+    np.testing.assert_allclose(O2BRegressor(penalty=None).fit(X, X @ [1, 2, 3]).coef_, [1, 2, 3])
+    assert O2BClassifier("log_loss", penalty=None).fit(X, X[:, 0] > 0).objective_ < 1e-8
+
+
+def test_a_small_fit_compiles_nothing(compilations):
+    for loss in "hinge", "log_loss":
+        O2BClassifier(loss).fit(*CANCER)
+    assert compilations == []
 
 
 def test_l1_gives_the_lassos_zeros():
@@ -187,14 +187,6 @@ def test_warm_start_and_verbose(capsys):
 def test_constant_targets_and_columns():
     model = O2BRegressor().fit(np.c_[DIABETES[0][:, :9], np.full(442, 7.0)], np.full(442, 3.0))
     assert (model.gap_, model.intercept_[0], abs(model.coef_).max()) == (0, 3, 0)
-
-
-def text_like(rows=600, columns=200_000):
-    rng = np.random.default_rng(0)
-    lengths = np.minimum(rng.lognormal(2, 1, rows).astype(int), 300)
-    places = np.repeat(np.arange(rows), lengths), (columns * rng.random(lengths.sum()) ** 8).astype(np.int32)
-    X = scipy.sparse.csr_array((rng.random(lengths.sum()), places), shape=(rows, columns))
-    return X, 150 + X @ rng.normal(size=columns)
 
 
 def test_wide_sparse_data_stays_sparse_and_matches_dense():

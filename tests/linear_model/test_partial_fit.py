@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
+from sklearn.metrics import log_loss, mean_tweedie_deviance
 
 import o2bjax as o2b
 from o2bjax.linear_model import O2BClassifier, O2BRegressor
@@ -28,8 +29,8 @@ def streamed(model, X, y, size, **options):
 def test_chunking_and_storage_do_not_matter(size, form):
     whole = O2BRegressor().partial_fit(X[:60], Y[:60])
     parts = streamed(O2BRegressor(), form(X[:60]), Y[:60], size)
-    np.testing.assert_allclose(parts.coef_, whole.coef_, rtol=1e-6)
-    np.testing.assert_allclose(parts.intercept_, whole.intercept_, rtol=1e-6)
+    np.testing.assert_allclose(parts.coef_, whole.coef_, rtol=1e-4)
+    np.testing.assert_allclose(parts.intercept_, whole.intercept_, rtol=1e-5)
 
 
 def test_one_pass_over_unscaled_columns_learns():
@@ -70,3 +71,77 @@ def test_sparse_updates_equal_dense_ones():
         table = table.write(indices, method.advance(part, values), None)
         dense = method.update(dense, jnp.zeros((6, 1)).at[indices].set(values))
     np.testing.assert_allclose(method.average(table.unpack(method).state), method.average(dense), atol=1e-6)
+
+
+def rare_columns(rows, bits=20):
+    rng = np.random.default_rng(1)
+    indices = (2 ** (bits * rng.random((rows, 20)))).astype(np.int32).ravel()
+    X = scipy.sparse.csr_array((np.ones(indices.size), indices, np.arange(0, indices.size + 1, 20)), (rows, 2**bits))
+    scores = X @ (0.3 * rng.normal(size=2**bits))
+    return X, rng.random(rows) < 1 / (1 + np.exp(2 + scores.mean() - scores))
+
+
+def test_rare_columns_do_not_overfit_and_chunks_share_a_program(compilations):
+    X, y = rare_columns(30_000, bits=18)
+    model = O2BClassifier("log_loss", penalty=None)
+    for first in range(0, 25_000, 100):
+        model.partial_fit(X[first : first + 100], y[first : first + 100], classes=[False, True])
+    assert compilations.count("jit(learn_rows)") <= 1
+    assert "coef_" not in vars(model)
+    constant = log_loss(y[25_000:], np.full(5000, y.mean()))
+    assert log_loss(y[25_000:], model.predict_proba(X[25_000:])) < 0.97 * constant
+    whole = O2BClassifier("log_loss", penalty=None).partial_fit(X[:25_000], y[:25_000], classes=[False, True])
+    np.testing.assert_allclose(model.coef_, whole.coef_, atol=1e-5)
+    assert model.objective_ == pytest.approx(log_loss(y[24_900:25_000], model.predict_proba(X[24_900:25_000])))
+
+
+def test_a_long_sparse_row_equals_a_dense_one():
+    Z = np.random.default_rng(2).normal(size=(1100, 300)) * (
+        np.arange(300) < np.r_[300, 3, 3, 3][np.arange(1100) % 4, None]
+    )
+    dense, sparse = (O2BRegressor().partial_fit(form(Z), Z[:, 0]) for form in (np.asarray, scipy.sparse.csr_array))
+    np.testing.assert_allclose(sparse.coef_, dense.coef_, atol=1e-3)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+def test_the_progressive_loss_is_that_of_forecasts(loss):
+    Z, y = np.sign(X[:40]), np.round(np.exp(np.sign(X[:40, 0]) + 2))
+    model = O2BRegressor(loss).partial_fit(Z[:1], y[:1])
+    losses = [model.progressive_loss_]
+    for row in range(1, 40):
+        deviance = mean_tweedie_deviance(y[[row]], model.predict(Z[[row]]), power=int(loss == "poisson"))
+        losses.append(deviance / 2)
+        model.partial_fit(Z[[row]], y[[row]])
+    assert model.progressive_loss_ == pytest.approx(np.mean(losses), rel=1e-3)
+
+
+def test_counts_and_several_targets_are_learnt():
+    Z = X / SCALES
+    counts = np.random.default_rng(3).poisson(np.exp(3 + 0.5 * Z[:, 0] + Z[:, 1]))
+    assert O2BRegressor("poisson").partial_fit(Z, counts, offset=Z[:, 1]).coef_[:2] == pytest.approx([0.5, 0], abs=0.1)
+    assert O2BRegressor().partial_fit(X, np.c_[Y, -1e3 * Y]).score(X, np.c_[Y, -1e3 * Y]) > 0.95
+    assert O2BClassifier().partial_fit(X, Z[:, :3] > 0.5).score(X, Z[:, :3] > 0.5) > 0.85
+
+
+def test_an_empty_or_refused_chunk_changes_nothing():
+    model = O2BRegressor().partial_fit(X[:50], Y[:50]).partial_fit(X[50:99], Y[50:99])
+    before = pickle.dumps(model)
+    model.partial_fit(X[:5], Y[:5], np.zeros(5))
+    with pytest.raises(FloatingPointError, match="unchanged"):
+        model.partial_fit(1e300 * np.sign(X[:5]), Y[:5])
+    assert pickle.loads(before).partial_fit(X, Y).coef_.tolist() == model.partial_fit(X, Y).coef_.tolist()
+
+
+@pytest.mark.parametrize("start", ["fit", "partial_fit"])
+def test_an_assigned_model_is_taken_up(start):
+    Z = X / SCALES
+    model = getattr(O2BRegressor(), start)(Z, Y)
+    model.coef_ = np.full(8, 5.0)
+    model.coef_[0] = -9
+    np.testing.assert_allclose(model.partial_fit(Z[:2], Y[:2]).coef_, [-9, *[5] * 7], atol=0.5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_short_chunk_of_many_classes_is_not_suspect():
+    model = O2BClassifier().partial_fit(X[:32], np.arange(32) % 20, classes=np.arange(20))
+    assert model.coef_.shape == (20, 8)

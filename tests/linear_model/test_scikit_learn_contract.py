@@ -14,14 +14,25 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import o2bjax as o2b
-from o2bjax.linear_model import O2BClassifier, O2BRegressor
+from o2bjax.linear_model import O2BClassifier, O2BClassifierCV, O2BRegressor, O2BRegressorCV
 
 X, y = load_breast_cancer(return_X_y=True)
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("estimator", [O2BClassifier(), O2BRegressor()], ids=["classifier", "regressor"])
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        O2BClassifier(),
+        O2BClassifier("log_loss"),
+        O2BRegressor(),
+        O2BRegressor("poisson"),
+        O2BClassifierCV(alphas=3),
+        O2BRegressorCV(alphas=3),
+    ],
+    ids=repr,
+)
 def test_check_estimator(estimator):
     results = check_estimator(estimator, on_fail=None)
     assert {result["check_name"]: result["exception"] for result in results if result["status"] == "failed"} == {}

@@ -3,11 +3,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 from sklearn.linear_model import LogisticRegression
 
 from o2bjax import models
 from o2bjax.cli import main
 from o2bjax.datasets import read
+from o2bjax.linear_model import O2BRegressor, O2BRegressorCV
+from o2bjax.losses import Huber
 
 FROZEN = Path(__file__).with_name("model-v1.safetensors")
 rng = np.random.default_rng(0)
@@ -118,3 +121,30 @@ def test_a_damaged_model_is_named(damage, named):
     Path("m").write_bytes(damage(FROZEN.read_bytes()))
     with pytest.raises(models.ModelError, match=named):
         models.load("m")
+
+
+def test_a_frozen_count_model_opens():
+    estimator = models.load(FROZEN.with_name("model-v2.safetensors")).estimator
+    assert (estimator.loss, estimator.power) == ("tweedie", 1.2)
+    np.testing.assert_allclose(estimator.predict([[0.0], [3.0]]), [1, 8], rtol=0.01)
+
+
+@pytest.mark.parametrize(("loss", "version"), [("huber", "1"), ("poisson", "2")])
+def test_a_file_has_the_oldest_version_that_holds_it(loss, version):
+    write_table(np.exp(SCORES / 4))
+    data = read("train.csv", label="outcome")
+    chosen = O2BRegressorCV(loss, alphas=3).fit(data.X, data.y)
+    models.Model(chosen, data.schema).save("m")
+    with safe_open("m", "numpy") as file:
+        assert (file.metadata()["version"], "power" in file.metadata()["model"]) == (version, version == "2")
+    loaded = models.load("m").estimator
+    assert loaded.alpha == chosen.alpha_
+    np.testing.assert_array_equal(loaded.predict(data.X), chosen.predict(data.X))
+
+
+def test_what_a_file_cannot_hold_is_refused():
+    write_table(SCORES)
+    data = read("train.csv", label="outcome")
+    for estimator, y in (O2BRegressor(Huber()), data.y), (O2BRegressor(), np.c_[data.y, data.y]):
+        with pytest.raises(ValueError, match="pickle the estimator"):
+            models.Model(estimator.fit(data.X, y), data.schema).save("m")

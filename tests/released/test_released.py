@@ -107,6 +107,8 @@ def test_pickled_estimators_predict_as_they_did(frozen):
         estimators = pickle.loads((frozen / "estimators").read_bytes())
     for estimator, predictions in estimators:
         np.testing.assert_allclose(estimator.predict(cases.X), predictions, rtol=1e-6)
+        carried_on = estimator.partial_fit(cases.X[:2], cases.Y[:2]).predict(cases.X)
+        assert np.corrcoef(carried_on, predictions)[0, 1] > 0.9
 
 
 def test_optax_states_keep_their_layout(frozen):

@@ -6,7 +6,7 @@ from o2bjax.linear_model.prepare._multinomial import Multinomial
 from o2bjax.linear_model.prepare._own_loss import OwnLoss
 from o2bjax.linear_model.prepare._preconditioning import MAX_WHITENED_COLUMNS, Preconditioner
 from o2bjax.linear_model.prepare._problem import Problem
-from o2bjax.linear_model.prepare._rows import Matrix, Rows, by_chunks, gram_cost, gram_matrix, row_chunks
+from o2bjax.linear_model.prepare._rows import Matrix, Products, by_chunks, gram_cost, gram_matrix, row_chunks
 from o2bjax.linear_model.prepare._training_set import TrainingSet
 
 __all__ = [
@@ -16,7 +16,7 @@ __all__ = [
     "OwnLoss",
     "Preconditioner",
     "Problem",
-    "Rows",
+    "Products",
     "TrainingSet",
     "as_csr",
     "by_chunks",

@@ -15,7 +15,7 @@ def round_up(count: int, digits: int = 4) -> int:
     return -(-int(count) // unit) * unit
 
 
-def padded(array: np.ndarray, length: int, dtype: type = np.float32) -> np.ndarray:
+def padded(array: Any, length: int, dtype: type = np.float32) -> Any:
     """The array with zeros added to its first axis, in memory that JAX can take over without a copy."""
     longer = aligned_zeros((length, *array.shape[1:]), dtype)
     longer[: len(array)] = array

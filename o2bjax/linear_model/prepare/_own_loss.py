@@ -31,7 +31,8 @@ class OwnLoss(Loss):
         return self._call("derivative", score, label)
 
     def conjugate(self, slope: Values, label: Values) -> Values:
-        return self._call("conjugate", slope, label)
+        lowest, highest = self.slope_range(label)
+        return np.where((slope >= lowest) & (slope <= highest), self._call("conjugate", slope, label), np.inf)
 
     def slope_range(self, label: Values) -> tuple[Values, Values]:
         return self._call("slope_range", label)  # type: ignore[no-any-return]

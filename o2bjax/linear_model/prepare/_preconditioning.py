@@ -74,7 +74,7 @@ class Preconditioner:
         def write(rows: slice) -> None:
             (np.matmul if basis.ndim == 2 else np.multiply)(X[order[rows]] - center, basis, out=out[rows, :-1])
 
-        in_parallel(write, row_chunks(*X.shape, _WHITENED_AT_ONCE))
+        in_parallel(write, row_chunks(len(X), X.shape[1], _WHITENED_AT_ONCE))
         out[: len(X), -1] = problem.fit_intercept
 
     def sparse_rows(self, problem: Problem) -> scipy.sparse.csr_array:

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from o2bjax.linear_model.prepare._multinomial import Multinomial
-from o2bjax.linear_model.prepare._rows import Matrix, Rows, by_chunks
+from o2bjax.linear_model.prepare._rows import Matrix, Products, by_chunks
 from o2bjax.losses import EpsilonInsensitive, Huber, Loss, Quantile, Squared, Tweedie
 
 _OUTLIER = 10  # A value above this many times the ninth decile would distort a typical size.
@@ -34,6 +34,7 @@ class Problem:
         weights: Shape `(rows, outputs)`, or `(rows, 1)` for the multinomial loss. They include the division that
             makes the sum a mean.
         classifies: Whether the targets are signs or one-hot labels, and so set no scale for the scores.
+        room: Compiled loops are padded to at least these rows, columns and entries, so that folds share a program.
     """
 
     X: Matrix
@@ -44,10 +45,11 @@ class Problem:
     l2: float
     fit_intercept: bool
     classifies: bool = False
+    room: tuple[int, int, int] = (0, 0, 0)
 
     @functools.cached_property
-    def rows(self) -> Rows:
-        return Rows(self.X)
+    def rows(self) -> Products:
+        return Products(self.X)
 
     @property
     def is_sparse(self) -> bool:

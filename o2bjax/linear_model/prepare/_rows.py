@@ -14,6 +14,7 @@ Answer = TypeVar("Answer")
 
 _CHUNK_ENTRIES = 1 << 16  # This many numbers are handled at once, so that they stay in the cache.
 _SHARED_ENTRIES = 1 << 19  # A smaller product is over before a thread has started.
+_PRODUCT_CHUNK = 1 << 19  # A dense product takes this many, or the threads would queue for the interpreter.
 _GRAM_CHUNK = 1 << 19  # This many entries are weighted at once, which bounds the copy.
 _SPARSE_OPERATION = 200  # One product of two sparse entries takes about as long as this many dense ones.
 
@@ -58,7 +59,7 @@ class _Piece:
         return _Piece(squares, slice(0, X.shape[0]))
 
 
-class Rows:
+class Products:
     """A matrix that is cut into a share for each core.
 
     Attributes:
@@ -71,7 +72,7 @@ class Rows:
         count = min(thread_count(), rows) if is_large else 1
         shares = [[slice(rows * k // count, rows * (k + 1) // count)] for k in range(count)]
         if is_large and not self.is_sparse:
-            shares = [row_chunks(share, X.shape[1], 2 * _CHUNK_ENTRIES) for (share,) in shares]
+            shares = [row_chunks(share, X.shape[1], _PRODUCT_CHUNK) for (share,) in shares]
         self._shares = [[_Piece(X, chunk) for chunk in share] for share in shares]
 
     def _stacked(self, function: Callable[[_Piece], np.ndarray]) -> np.ndarray:

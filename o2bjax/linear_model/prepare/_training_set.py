@@ -41,6 +41,7 @@ class TrainingSet:
         X, y, weights = standard_rows(X, y, weights)
         X, columns = used_columns(X)
         X = dense_if_cheap(X) if prefers_dense or X.size < _FEW_ENTRIES else X
+        self._shifts: np.ndarray
         X, self._shifts = without_offsets(X) if fit_intercept else (X, np.zeros(X.shape[1]))
         self.problem, self._kept = pose(X, y, weights / weights.sum()), np.append(columns, self._width)
 

@@ -5,7 +5,8 @@ of all the rows' gradients. That is dual coordinate ascent (Shalev-Shwartz and Z
 penalty, so a weak one is made up by a pull toward the last epoch's model, as in the proximal point method.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,23 +14,26 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from o2bjax._numerics import row_of
+from o2bjax._numerics import aligned_zeros, row_of
 from o2bjax._settings import Scalar, Settings
+from o2bjax._threads import in_parallel
 from o2bjax.conversions import Average
 from o2bjax.engine.loop import scan
 from o2bjax.learners import OGD
-from o2bjax.linear_model.prepare import Problem, on_cpu, padded, put_row, round_up
-from o2bjax.losses import Loss
+from o2bjax.linear_model.prepare import Matrix, Problem, on_cpu, padded, put_row, round_up, row_chunks
+from o2bjax.losses import EpsilonInsensitive, Hinge, Loss, Quantile
 
 _NEIGHBOURS = 16  # This many rows are visited together, since a jump to a random row costs more than the row does.
-_DAMPING = 1.0  # With a mean damping above this, in units of the inverse curvature, an epoch achieves little.
+_DAMPING = 1.5  # With a mean damping above this, in units of the inverse curvature, an epoch achieves little.
+_CALM_DAMPING = 0.05  # Kinks make the steps noisy, so they get this one if the table can afford the stronger pull,
+_TALL = 30  # which it can with this many rows for each column.
 _LATE_CURVATURE = 0.1  # Near an optimum, the mean curvature of a classifier's loss is about this share of its scale.
 _INTERCEPT_SHARE = 0.1  # The intercept gets this share of the damping.
 _LATENESS = 4  # Epoch t has the weight t to this power, so that the average forgets the first ones.
 _FEW_COLUMNS = 4096  # This many columns are enough to estimate the damping from.
 
 
-class _Progress(NamedTuple):
+class _AscentState(NamedTuple):
     """What goes from one stage to the next.
 
     Attributes:
@@ -68,7 +72,7 @@ class _Ascent(Settings):
     def model(self, sums: Array) -> Array:
         return self.steps * self._shrunk(sums).at[-1].set(sums[-1])
 
-    def epoch(self, progress: _Progress, order: Array, count: Array) -> _Progress:
+    def epoch(self, progress: _AscentState, order: Array, count: Array) -> _AscentState:
         """Visits the first `count` groups of neighbours in `order`, and then moves the anchor."""
         learner = OGD(1.0)
 
@@ -106,13 +110,13 @@ class _Ascent(Settings):
         )
         sums, slopes = cells[: len(sums)].at[-1].set(last_sum), cells[len(sums) :]
         model = self.model(sums)
-        return _Progress(sums + self.pulls * (model - anchor), model, slopes)
+        return _AscentState(sums + self.pulls * (model - anchor), model, slopes)
 
 
 @jax.jit(donate_argnames=("progress", "average"))
 def _epoch(
-    ascent: _Ascent, progress: _Progress, average: Average, order: Array, count: Array, weight: Array
-) -> tuple[_Progress, Average]:
+    ascent: _Ascent, progress: _AscentState, average: Average, order: Array, count: Array, weight: Array
+) -> tuple[_AscentState, Average]:
     progress = ascent.epoch(progress, order, count)
     return progress, average.add((progress.anchor, progress.slopes), weight)
 
@@ -134,26 +138,34 @@ class DualAscent:
         self._random, (rows, columns), self._epochs = np.random.default_rng(seed), problem.X.shape, 0
         self._order, self._columns = self._random.permutation(rows), columns
         self._groups = -(-rows // _NEIGHBOURS)
-        length = round_up(self._groups) * _NEIGHBOURS
+        most_rows, most_columns, entries = map(max, (rows, columns, problem.X.nnz), problem.room)
+        self._places, self._width = round_up(-(-most_rows // _NEIGHBOURS)), round_up(most_columns + 1)
+        length = self._places * _NEIGHBOURS
         # Regression runs on centred targets, or float32 would spend its digits on their mean.
         self._offset = problem.null_intercept * problem.fits_residuals
-        pulls = _pulls(problem)
+        tasks: list[Callable[[Problem], Any]] = [_pulls, self._shuffled]
+        pulls, X = in_parallel(lambda task: task(problem), tasks)
         steps = 1 / (pulls + problem.l2 * (np.arange(columns + 1) < columns)[:, None])
         steps[-1] *= problem.fit_intercept
-        X = problem.X
-        X = scipy.sparse.csr_array((X.data.astype(np.float32), X.indices, X.indptr), X.shape)[self._order]
-        stepped = steps[:, 0].astype(np.float32).take(X.indices) * X.data
-        reach = scipy.sparse.csr_array((stepped * X.data, X.indices, X.indptr), X.shape).sum(axis=1)
+        entries, narrow_steps = round_up(max(entries, 1)), steps[:, 0].astype(np.float32)
+        indices, values, stepped = (aligned_zeros((entries,), kind) for kind in (np.int32, np.float32, np.float32))
+
+        def fill(part: slice) -> None:
+            indices[part], values[part] = X.indices[part], X.data[part]
+            np.multiply(narrow_steps.take(indices[part]), values[part], out=stepped[part])
+            X.data[part] *= stepped[part]
+
+        in_parallel(fill, row_chunks(X.nnz, 1))
+        reach = X.sum(axis=1)
         weights = problem.weights[self._order]
         per_row = problem.targets[self._order] - self._offset, weights, weights * (reach[:, None] + steps[-1])
         targets, weights, damping = (padded(array, length) for array in per_row)
         damping += np.finfo(np.float32).tiny ** 0.5
-        ends, entries = padded(X.indptr, length + 1, np.int32), round_up(max(X.nnz, 1))
+        ends = padded(X.indptr, length + 1, np.int32)
         ends[rows:] = X.nnz
-        values = padded(X.data, entries), padded(stepped, entries)
-        arrays = ends, padded(X.indices, entries, np.int32), values, (targets, weights, damping)
-        l1 = np.float32(problem.l1) if problem.l1 else None
-        self._ascent = on_cpu(_Ascent(*arrays, self._widened(steps), self._widened(pulls), problem.loss, l1))
+        arrays: tuple[Any, ...] = ends, indices, (values, stepped), (targets, weights, damping)
+        l1: Any = np.float32(problem.l1) if problem.l1 else None
+        self._ascent = on_cpu(_Ascent(*arrays, self._widened(steps), self._widened(pulls), problem.loss, l1))  # type: ignore[call-arg]
 
         anchor, self.slopes = start.copy(), np.zeros_like(problem.targets)
         anchor[-1] -= self._offset
@@ -161,13 +173,17 @@ class DualAscent:
         if start[:-1].any():
             self.slopes = problem.slopes(problem.scores(start))
             sums -= problem.gradient(self.slopes)
-        progress = _Progress(self._widened(sums), self._widened(anchor), padded(self.slopes[self._order], length))
+        progress = _AscentState(self._widened(sums), self._widened(anchor), padded(self.slopes[self._order], length))
         self._progress = on_cpu(progress)
         self._average = _empty_average((self._progress.anchor, self._progress.slopes))
 
-    def _widened(self, array: np.ndarray) -> np.ndarray:
+    def _shuffled(self, problem: Problem) -> Matrix:
+        X = problem.X
+        return scipy.sparse.csr_array((X.data.astype(np.float32), X.indices, X.indptr), X.shape)[self._order]
+
+    def _widened(self, array: np.ndarray) -> Any:
         """Adds idle coordinates before the intercept's, so that data sets of nearly one size share a program."""
-        widened = padded(array[:-1], round_up(len(array)))
+        widened = padded(array[:-1], self._width)
         widened[-1] = array[-1]
         return widened
 
@@ -175,7 +191,7 @@ class DualAscent:
         """Runs some epochs, and returns the average as a model."""
         for _ in range(epochs):
             self._epochs += 1
-            order = padded(self._random.permutation(self._groups), round_up(self._groups), np.int32)
+            order = padded(self._random.permutation(self._groups), self._places, np.int32)
             numbers = on_cpu((order, np.int32(self._groups), np.float32(self._epochs) ** _LATENESS))
             self._progress, self._average = _epoch(self._ascent, self._progress, self._average, *numbers)
         coordinates, slopes = jax.device_get(_mean(self._average))
@@ -195,13 +211,16 @@ def _pulls(problem: Problem) -> np.ndarray:
     """The weakest pulls, in proportion to the columns' sizes, that keep the rows' mean damping within bounds."""
     squares = problem.column_squares / problem.total_weight
     curvature = problem.curvature_scale * problem.total_weight * (_LATE_CURVATURE if problem.classifies else 1)
-    allowed = _DAMPING * len(problem.targets) / curvature
+    is_calmed = type(problem.loss) in (Hinge, EpsilonInsensitive, Quantile) and len(problem.targets) > _TALL * len(
+        squares
+    )
+    allowed = (_CALM_DAMPING if is_calmed else _DAMPING) * len(problem.targets) / curvature
     stride = max(len(squares) // _FEW_COLUMNS, 1)
     sample = np.maximum(np.sort(squares[:-1])[::-stride], np.finfo(np.float32).tiny)
     # No column may take more than its share, or one on a large scale would leave the others no step.
     candidates = len(squares) / allowed * 0.5 ** np.arange(30)
     loads = stride * (sample / (problem.l2 + candidates[:, None] * sample)).sum(axis=1)
-    pull = candidates[max(np.count_nonzero(loads <= allowed) - 1, 0)]
+    pull = candidates[max(int(np.sum(loads <= allowed)) - 1, 0)]
     pulls = pull * np.maximum(squares, squares.max() * np.finfo(np.float32).eps ** 4)
     pulls[-1] = max(pull, 1 / (_INTERCEPT_SHARE * allowed))
     return pulls[:, None]

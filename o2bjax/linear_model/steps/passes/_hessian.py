@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from o2bjax._threads import in_parallel
-from o2bjax.linear_model.prepare import MAX_WHITENED_COLUMNS, Problem, Rows, gram_cost, gram_matrix
+from o2bjax.linear_model.prepare import MAX_WHITENED_COLUMNS, Problem, Products, gram_cost, gram_matrix
 from o2bjax.linear_model.steps.passes._factors import Map, factorised
 
 NEAR = 10.0
@@ -56,7 +56,7 @@ class Hessian:
         if probabilities is None and 0 < np.count_nonzero(curvatures) < rows / 2:
             self._kept = np.flatnonzero(curvatures)  # type: ignore[assignment]
             self._rows, self._weights, self._curvatures = (
-                Rows(problem.X[self._kept]),
+                Products(problem.X[self._kept]),
                 problem.weights[self._kept],
                 curvatures[self._kept],
             )

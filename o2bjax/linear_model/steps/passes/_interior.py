@@ -124,12 +124,12 @@ class InteriorPasses:
             self._column_weight = weight
         self._l2 = problem.l2 * (np.arange(len(model)) < len(model) - 1)[:, None]
         self._first = sum(term.complementarity() for term in self._rows)
-        self.slopes, self.is_zero = sum(term.slopes for term in self._rows), np.zeros(model.shape, bool)
+        self.slopes, self.is_zero = np.sum([term.slopes for term in self._rows], axis=0), np.zeros(model.shape, bool)
 
     def step(self, accuracy: float) -> bool:
         """Makes a pass, and returns whether another could gain anything."""
         problem, terms = self._problem, self._rows + self._columns
-        bend, curvatures = self._l2.copy(), sum(term.curvatures for term in self._rows)
+        bend, curvatures = self._l2.copy(), np.sum([term.curvatures for term in self._rows], axis=0)
         for term in self._columns:
             bend[:-1] += self._column_weight * term.curvatures
         step_for, step, movement = (
@@ -140,7 +140,7 @@ class InteriorPasses:
 
         def direction(barrier: float, is_corrector: bool) -> float:
             slopes, of_penalty = (
-                sum(term.aim(self.scores, barrier, is_corrector) for term in self._rows),
+                np.sum([term.aim(self.scores, barrier, is_corrector) for term in self._rows], axis=0),
                 self._l2 * self.model,
             )
             for term in self._columns:
@@ -153,7 +153,7 @@ class InteriorPasses:
         length = _predict_and_correct(terms, direction)
         self.model = self.model + length * step
         self.scores = problem.scores(self.model)
-        self.slopes = sum(term.slopes for term in self._rows)
+        self.slopes = np.sum([term.slopes for term in self._rows], axis=0)
         for term in self._columns:
             # The rows' curvature grows as fast as that of a coefficient at 0, so the line is drawn half way to it.
             present = problem.rows.column_squares(problem.weights * curvatures)[:-1]

@@ -13,18 +13,17 @@ from o2bjax.linear_model.prepare import Problem, dense_if_cheap
 from o2bjax.linear_model.steps.passes._interior import InteriorPasses
 from o2bjax.losses import EpsilonInsensitive, Huber, SquaredHinge
 
-_ROWS_PER_COLUMN = 4  # About one row for each column ends on a kink. This many more leave room for a poor start,
-_ROOT_ROWS = 2.0  # and so does this many times the geometric mean of the rows and the columns.
-_MOST_STEPS = 60
+_ROWS_PER_COLUMN = 4  # About one row for each column ends on a kink. This many leave room for a poor start.
+_MOST_STEPS = 60  # Interior points that need more steps than this have met rounding.
 _INNER_ACCURACY = 0.2  # The smaller problem is solved to this share of the wanted gap.
 _LENGTHS = 0.5 ** np.arange(6)
 
 
 def near_row_count(problem: Problem, scores: np.ndarray) -> int:
-    """How many rows the first smaller problem has."""
+    """How many rows the first smaller problem has. A taller table has more rows that may cross a kink."""
     rows, columns = problem.X.shape
     curved = np.count_nonzero(_distances(problem, scores) <= 0) if isinstance(problem.loss, Huber | SquaredHinge) else 0
-    return int(min(curved + max(_ROWS_PER_COLUMN * columns, _ROOT_ROWS * np.sqrt(rows * columns)), rows))
+    return int(min(curved + max(_ROWS_PER_COLUMN * columns, np.sqrt(rows * columns)), rows))
 
 
 def _distances(problem: Problem, scores: np.ndarray) -> np.ndarray:

@@ -139,7 +139,7 @@ def _lasso_point(problem: Problem, hessian: Hessian, gradient: np.ndarray, start
         crosses = (point + direction) * signs < 0
         to_zero = -point[crosses] / direction[crosses]
         first = to_zero[to_zero > 0].min(initial=1.0)
-        for length in [*_PROJECTIONS[_PROJECTIONS > first], first]:
+        for length in [*_PROJECTIONS[first < _PROJECTIONS], first]:
             moved = point + length * direction
             moved[crosses] *= to_zero > length
             image = hessian.times(moved - point)

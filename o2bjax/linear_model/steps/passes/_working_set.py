@@ -51,9 +51,9 @@ class Finisher:
 
     def _wanted_columns(self, excess: np.ndarray) -> np.ndarray | None:
         is_used = self.model[:-1].any(axis=1)
-        count = max(2 * np.count_nonzero(is_used), _LEAST_COLUMNS[is_smooth(self._problem)])
+        count = max(2 * int(np.sum(is_used)), _LEAST_COLUMNS[is_smooth(self._problem)])
         if self._is_generous:
-            count = max(count, 2 * np.count_nonzero(is_used | (excess > 0)))
+            count = max(count, 2 * int(np.sum(is_used | (excess > 0))))
         if count >= len(excess):
             return None
         # Dividing by a column's size gives how far the slopes are from making it enter.

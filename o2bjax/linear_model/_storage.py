@@ -1,0 +1,30 @@
+"""What a model file needs from an estimator, beyond its public attributes."""
+
+from typing import TypeAlias
+
+import numpy as np
+
+from o2bjax.linear_model._classifier import Classifier
+from o2bjax.linear_model._online import Experience
+from o2bjax.linear_model._regressor import Regressor
+
+Estimator: TypeAlias = Classifier | Regressor
+
+
+def has_several_targets(estimator: Estimator) -> bool:
+    """Whether it predicts more than one label or number for a row."""
+    return estimator._is_multilabel if isinstance(estimator, Classifier) else estimator.coef_.ndim > 1
+
+
+def experience_tensors(estimator: Estimator) -> dict[str, np.ndarray]:
+    """What `partial_fit` needs in order to go on from a `fit`, under the names that a model file gives it."""
+    experience = getattr(estimator, "_experience", None)
+    fields = {} if experience is None else experience._asdict()
+    return {f"experience.{name}": np.atleast_1d(value) for name, value in fields.items()}
+
+
+def restore_experience(estimator: Estimator, tensors: dict[str, np.ndarray]) -> None:
+    """Undoes `experience_tensors`."""
+    if "experience.rows" in tensors:
+        rows, column_scales, *scales = (tensors[f"experience.{name}"] for name in Experience._fields)
+        estimator._experience = Experience(rows.item(), column_scales, *(scale.item() for scale in scales))
