@@ -1,182 +1,222 @@
-"""The linear models beside scikit-learn's solvers and Vowpal Wabbit, on logistic regression."""
+"""The linear models beside the fastest solver for each task, with their memory, their scaling, paths and streams."""
 
-import gzip
+import functools
 import io
+import logging
+import multiprocessing
 import tempfile
 import time
+import tracemalloc
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
-import matplotlib.pyplot as plt
+import linear_data as data
 import numpy as np
 import scipy.sparse
+import scipy.special
 import tyro
-from common import FIGURES, publish, race
-from matplotlib.ticker import LogLocator
-from sklearn.datasets import dump_svmlight_file, load_breast_cancer
-from sklearn.linear_model import LogisticRegression, SGDClassifier
+from common import publish, race
+from linear_rivals import RIVALS
+from sklearn.datasets import dump_svmlight_file
+from sklearn.linear_model import SGDClassifier
 
-from o2bjax.linear_model import O2BClassifier
+from o2bjax.linear_model import O2BClassifier, O2BRegressor, O2BRegressorCV
 
-ALPHA = 1e-4
-OPTIONS = {"loss": "log_loss", "alpha": ALPHA, "fit_intercept": False, "random_state": 0}
-LONGEST_FIT = 4.0  # seconds, after which a solver's curve ends
+CLOSE = 1e-3
 
 
-def fashion(folder):
-    """Even against odd classes, with pixels in [0, 1]."""
-    images, labels = (
-        gzip.decompress((folder / f"train-{name}-ubyte.gz").read_bytes()) for name in ("images-idx3", "labels-idx1")
-    )
-    X = np.frombuffer(images[16:], np.uint8).reshape(-1, 784) / np.float32(255)
-    return X, 1.0 - 2 * (np.frombuffer(labels[8:], np.uint8) % 2)
+class Task(NamedTuple):
+    X: Any
+    y: np.ndarray
+    loss: str
+    alpha: float
+    penalty: str = "l2"
+
+    def fit(self, **options):
+        kind = O2BClassifier if self.y.dtype.kind == "i" else O2BRegressor
+        settings = {"penalty": self.penalty, "alpha": self.alpha, "fit_intercept": False, "random_state": 0}
+        return kind(self.loss, **settings, **options).fit(self.X, self.y)
+
+    def objective(self, coef):
+        coef = np.atleast_2d(coef).astype(float)
+        scores, y = self.X @ coef.T, self.y
+        if len(coef) > 1:
+            losses = -scipy.special.log_softmax(scores, axis=1)[np.arange(len(y)), y]
+        elif y.dtype.kind == "i":
+            margins = (2 * y - 1) * scores[:, 0]
+            losses = np.maximum(1 - margins, 0) if self.loss == "hinge" else np.logaddexp(0, -margins)
+        else:
+            losses = np.abs(scores[:, 0] - y) ** (1 if self.loss == "quantile" else 2) / 2
+        return losses.mean() + self.alpha * (np.abs(coef).sum() if self.penalty == "l1" else np.vdot(coef, coef) / 2)
 
 
-def text_like(rows=100_000, columns=1_000_000):
-    """Unit rows of log-normal length, about 40 on average, whose columns follow Zipf's law."""
-    rng = np.random.default_rng(1)
-    lengths = np.ceil(rng.lognormal(3.2, 1, rows)).astype(int).clip(max=2000)
-    places = (
-        np.repeat(np.arange(rows, dtype=np.int32), lengths),
-        (columns ** rng.random(lengths.sum())).astype(np.int32),
-    )
-    X = scipy.sparse.csr_matrix((np.repeat(lengths**-0.5, lengths), places), (rows, columns), np.float32)
-    scores = X @ rng.normal(size=columns)
-    return X, np.sign(scores - np.median(scores) + 0.3 * rng.normal(size=rows))
+def parity(folder):
+    X, y = data.fashion(folder)
+    return X, y % 2
 
 
-def raw_table():
-    X, y = load_breast_cancer(return_X_y=True)
-    return X, 2.0 * y - 1
-
-
-def log_loss(scores, y):
-    return np.logaddexp(0, -y * scores).mean()
-
-
-def curves(X, y):
-    """For each solver, the seconds and the gaps, as shares of F(0), of separate fits of growing length."""
-
-    def objective(model):
-        w = model.coef_[0].astype(float)
-        return log_loss(X @ w, y) + ALPHA / 2 * w @ w
-
-    def batch(solver):
-        options = {"C": 1 / ALPHA / len(y), "fit_intercept": False, "solver": solver, "tol": 1e-12, "random_state": 0}
-        return lambda count: LogisticRegression(max_iter=count, **options)
-
-    solvers = {
-        "o2bjax": lambda count: O2BClassifier(tol=0.1 / count**3, **OPTIONS),
-        "SGD": lambda count: SGDClassifier(max_iter=count, tol=None, **OPTIONS),
-        "SAG": batch("sag"),
-        "L-BFGS": batch("lbfgs"),
-        "LIBLINEAR": batch("liblinear"),
+def tasks(folder):
+    """For each title, what builds the task, and the rivals that come near on its kind of data."""
+    dense, sparse = ["Cyanure", "Snap ML", "Newton-CG"], ["Cyanure", "Snap ML", "LIBLINEAR"]
+    return {
+        "images, logistic": (lambda: Task(*parity(folder), "log_loss", 1e-4), dense),
+        "images, hinge": (lambda: Task(*parity(folder), "hinge", 1e-4), ["Snap ML"]),
+        "images, 10 classes": (lambda: Task(*data.fashion(folder), "log_loss", 1e-4), ["Newton-CG"]),
+        "text-like, logistic": (lambda: Task(*data.text_like(), "log_loss", 1e-5), sparse),
+        "text-like, hinge": (lambda: Task(*data.text_like(), "hinge", 1e-4), sparse[1:]),
+        "text-like, L1 logistic": (lambda: Task(*data.text_like(), "log_loss", 2e-5, "l1"), ["LIBLINEAR"]),
+        "text-like, 20 classes": (
+            lambda: Task(*data.text_like(20_000, 20_000, 20), "log_loss", 1e-4),
+            ["Cyanure", "Newton-CG", "L-BFGS"],
+        ),
+        "categories, median": (lambda: Task(*data.categories(), "quantile", 1e-5), ["LIBLINEAR"]),
+        "wide, Lasso": (
+            lambda: Task(*data.correlated(64, 6829), "squared_error", 0.01, "l1"),
+            ["celer", "scikit-learn's Lasso"],
+        ),
+        "breast cancer, raw": (lambda: Task(*data.raw_table(), "log_loss", 1e-4), ["Newton-Cholesky", "LIBLINEAR"]),
     }
-    if not scipy.sparse.issparse(X):
-        solvers["Newton"] = batch("newton-cholesky")
-    reference = O2BClassifier(tol=1e-7, **OPTIONS).fit(X, y)  # it also compiles the loop
-    result = {}
-    for name, build in solvers.items():
-        points = []
-        for count in 2 ** np.arange(11):
-            start = time.perf_counter()
-            model = build(int(count)).fit(X, y)
-            seconds = time.perf_counter() - start
-            points.append((seconds, (objective(model) - reference.objective_ + reference.gap_) / np.log(2)))
-            if (seconds > LONGEST_FIT and count > 1) or points[-1][1] < 1e-5:
-                break
-        result[name] = np.transpose(points)
-    return result, race({"default": lambda: O2BClassifier(**OPTIONS).fit(X, y)}, 3)["default"]
 
 
-def against_solvers(problems):
-    figure, axes = plt.subplots(1, len(problems), figsize=(12, 3.8), sharey=True, layout="constrained")
-    rows, peers = [], ["SGD", "SAG", "L-BFGS", "LIBLINEAR", "Newton"]
-    for ax, (title, data) in zip(axes, problems.items(), strict=True):
-        found, certified = curves(*data)
-        for name, (seconds, gaps) in found.items():
-            ax.loglog(
-                seconds, np.minimum(gaps, 8), "o-", markersize=3, linewidth=2.5 if name == "o2bjax" else 1.2, label=name
-            )
-        ax.axhline(1e-3, color="grey", linestyle=":")
-        ax.set(title=title, xlabel="seconds", ylim=(1e-7, 10))
-        ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-        ax.xaxis.set_major_formatter("{x:g}")
-        ax.xaxis.set_minor_formatter("")
-        rows.append([title, f"{certified:.2g}", *(time_to_target(found.get(name)) for name in peers)])
-    axes[0].set_ylabel("gap ÷ objective at zero")
-    axes[0].legend(loc="lower left")
-    figure.savefig(FIGURES / "linear.png", dpi=110)
-    publish("linear", ["seconds to a gap of 0.001", "o2bjax, certified", *peers], rows)
+def one_task(title, folder):
+    """A row of the table. It runs in a new process, so that the first call and the memory are a user's."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    build, rivals = tasks(folder)[title]
+    task, start = build(), time.perf_counter()
+    task.fit()
+    first = time.perf_counter() - start
+    tracemalloc.start()
+    model = task.fit()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert model.gap_ <= CLOSE * model.objective_
+    size = task.X.data.nbytes + task.X.indices.nbytes if scipy.sparse.issparse(task.X) else task.X.nbytes
+    goal, runs = (1 + CLOSE) * task.fit(tol=1e-5).objective_, {"o2bjax": lambda: task.fit().coef_}
+    for name in filter(RIVALS.get, rivals):
+        tolerances = (tol for tol in 0.3 ** np.arange(1, 18) if task.objective(RIVALS[name](task, tol)) <= goal)
+        if tol := next(tolerances, None):
+            runs[name] = functools.partial(RIVALS[name], task, tol)
+    seconds = race(runs, 3)
+    ours, best = seconds.pop("o2bjax"), min(seconds, key=seconds.get, default=None)
+    against = [f"{seconds[best]:.2g}, {best}", f"{seconds[best] / ours:.1f}"] if best else ["–", "–"]
+    return [title, f"{ours:.2g}", *against, f"{first:.2g}", f"{peak / size:.1f} × {size / 1e6:.3g} MB"]
 
 
-def time_to_target(curve):
-    if curve is None:
-        return "–"
-    seconds, gaps = curve
-    if gaps.min() > 1e-3:
-        return f"> {seconds[-1]:.2g}"
-    around = slice(max(np.argmax(gaps <= 1e-3) - 1, 0), np.argmax(gaps <= 1e-3) + 1)
-    return f"{np.exp(np.interp(-np.log(1e-3), -np.log(gaps[around]), np.log(seconds[around]))):.2g}"
+def against_solvers(folder):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        rows = list(pool.map(functools.partial(one_task, folder=folder), tasks(folder)))
+    header = ["seconds to 0.1%", "o2bjax, proved", "fastest peer", "speed-up", "first call", "peak memory"]
+    publish("linear", header, rows)
 
 
-def sparse_epochs(X, y):
-    seconds = race(
-        {
-            "o2bjax": lambda: O2BClassifier(max_iter=10, tol=None, **OPTIONS).fit(X, y).n_iter_,
-            "SGD": lambda: SGDClassifier(max_iter=10, tol=None, average=True, **OPTIONS).fit(X, y).n_iter_,
-        }
-    )
-    row = ["10 epochs, text-like", *(f"{s:.2f}" for s in seconds.values()), f"{seconds['o2bjax'] / seconds['SGD']:.1f}"]
-    publish("linear-sparse", ["seconds", "o2bjax", "averaged SGD", "ratio"], [row])
+def scaling():
+    def dense(rows, columns, loss="log_loss"):
+        X, y = data.correlated(rows, columns)
+        return Task(X, (y > 0).astype(int), loss, 1e-4)
+
+    grown = {
+        "dense logistic: 50,000 rows of 100": lambda k: dense(50_000 * k, 100),
+        "dense hinge: 50,000 rows of 100": lambda k: dense(50_000 * k, 100, "hinge"),
+        "dense logistic: 100 columns of 50,000": lambda k: dense(50_000, 100 * k),
+        "sparse logistic: 50,000 rows": lambda k: Task(*data.text_like(50_000 * k), "log_loss", 1e-5),
+        "sparse logistic: 10 classes": lambda k: Task(*data.text_like(20_000, 20_000, 10 * k), "log_loss", 1e-4),
+    }
+    rows = []
+    for title, build in grown.items():
+        small, large = race({k: lambda task=build(k): task.fit().coef_ for k in (1, 10)}, 3).values()  # noqa: B008
+        rows.append([title, f"{small:.2g}", f"{large:.2g}", f"{large / small:.1f}"])
+    publish("linear-scaling", ["seconds", "as named", "ten times as many", "ratio"], rows)
+
+
+def path():
+    from celer import celer_path
+    from sklearn.model_selection import KFold
+
+    X, y = data.correlated(64, 6829)
+    model = O2BRegressorCV(penalty="l1", fit_intercept=False).fit(X, y)
+    parts = [train for train, _ in KFold().split(X)] + [np.arange(len(y))]
+    runs = {
+        "o2bjax": lambda: model.fit(X, y).coef_,
+        "celer": lambda: [celer_path(X[rows], y[rows], "lasso", alphas=model.alphas_, tol=1e-4) for rows in parts],
+    }
+    ours, theirs = race(runs).values()
+    row = [
+        "20 penalties on 64 × 6,829",
+        f"{ours / len(parts):.2g}",
+        f"{theirs / len(parts):.2g}",
+        f"{theirs / ours:.1f}",
+    ]
+    publish("linear-path", ["seconds a path", "o2bjax", "celer", "speed-up"], [row])
 
 
 def vowpal_wabbit(train, test, folder):
-    """Returns a function that makes one pass of `--coin` from its binary cache, and the test scores."""
+    """The test scores after one pass of `--coin`."""
     from vowpalwabbit import Workspace
 
     def run(*arguments):
         Workspace(arg_list=["--quiet", "--loss_function", "logistic", *map(str, arguments)]).finish()
 
-    for name, data in {"train": train, "test": test}.items():
-        dump_svmlight_file(*data, text := io.BytesIO())
+    for name, rows in {"train": train, "test": test}.items():
+        dump_svmlight_file(*rows, text := io.BytesIO())
         (folder / name).write_bytes(b"\n".join(line.replace(b" ", b" | ", 1) for line in text.getvalue().split(b"\n")))
-    learn = "--coin", "-b", 20, "--cache_file", folder / "cache"
-    run(*learn, "-d", folder / "train", "-f", folder / "model")
+    run("--coin", "-b", 20, "-d", folder / "train", "-f", folder / "model")
     run("-t", "-i", folder / "model", "-d", folder / "test", "-r", folder / "scores")
-    return lambda: run(*learn, "-d", folder / "train"), np.loadtxt(folder / "scores")
+    return np.loadtxt(folder / "scores")
 
 
-def against_vowpal_wabbit(problems):
-    rows = []
+def streamed(model, chunks):
+    for X, y in chunks:
+        model.partial_fit(X, y, classes=[-1, 1])
+
+
+def streams(folder):
+    accuracy, speed = [], []
+    problems = {
+        "clicks": data.clicks(),
+        "text-like": data.text_like(),
+        "images": parity(folder),
+        "breast cancer, raw": data.raw_table(),
+    }
     for title, (X, y) in problems.items():
-        order = np.random.default_rng(0).permutation(len(y))[: 100_000 if scipy.sparse.issparse(X) else 25_000]
-        train, test = ((X[part], y[part]) for part in np.split(order, [len(order) * 4 // 5]))
-        runs = {
-            "fit": lambda train=train: O2BClassifier("log_loss", random_state=0).fit(*train),
-            "partial_fit": lambda train=train: O2BClassifier("log_loss").partial_fit(*train, classes=[-1, 1]),
-        }
-        scores = {name: run().decision_function(test[0]) for name, run in runs.items()}
-        with tempfile.TemporaryDirectory() as folder:
-            runs["coin"], scores["coin"] = vowpal_wabbit(train, test, Path(folder))
-            seconds = race(runs, 3)
-        rows.append([title, *(f"{log_loss(scores[name], test[1]):.4f} in {seconds[name]:.2g} s" for name in runs)])
-    publish("linear-vw", ["test log loss", "`fit`", "`partial_fit`, one pass", "VW `--coin`, one pass"], rows)
+        order = np.random.default_rng(0).permutation(len(y))[: None if scipy.sparse.issparse(X) else 25_000]
+        train, test = ((X[part], 2 * y[part] - 1) for part in np.split(order, [len(order) * 4 // 5]))
+        models = O2BClassifier("log_loss", penalty=None), SGDClassifier("log_loss")
+        scores = [model.partial_fit(*train, classes=[-1, 1]).decision_function(test[0]) for model in models]
+        with tempfile.TemporaryDirectory() as scratch:
+            scores.append(vowpal_wabbit(train, test, Path(scratch)))
+        accuracy.append([title, *(f"{np.logaddexp(0, -test[1] * each).mean():.4g}" for each in scores)])
+        if len(order) < 10_000:
+            continue
+        speed.append([title])
+        for size in 100, 1000, 10_000:
+            chunks = [
+                [each[first : first + size] for each in train]
+                for first in range(0, min(20 * size, len(train[1])), size)
+            ]
+            ours, theirs = race({model: functools.partial(streamed, model, chunks) for model in models}).values()
+            speed[-1].append(f"{1e3 * ours / len(chunks):.2g} ms, {theirs / ours:.1f}")
+    publish("linear-stream", ["test log loss after one pass", "o2bjax", "`SGDClassifier`", "VW `--coin`"], accuracy)
+    publish("linear-chunks", ["a call, and its speed-up over `SGDClassifier`", "100 rows", "1,000", "10,000"], speed)
 
 
 def main(
-    folder: Path = Path("/usr/share/datasets/fashion-mnist"), only: Literal["solvers", "sparse", "vw", "all"] = "all"
+    folder: Path = Path("/usr/share/datasets/fashion-mnist"),
+    only: Literal["solvers", "scaling", "path", "streams", "all"] = "all",
 ):
     """`folder` holds Fashion-MNIST's idx files."""
     warnings.simplefilter("ignore")
-    problems = {"Fashion-MNIST": fashion(folder), "text-like": text_like(), "breast cancer, raw": raw_table()}
-    if only in ("solvers", "all"):
-        against_solvers(problems)
-    if only in ("sparse", "all"):
-        sparse_epochs(*problems["text-like"])
-    if only in ("vw", "all"):
-        against_vowpal_wabbit(problems)
+    parts = {
+        "solvers": lambda: against_solvers(folder),
+        "scaling": scaling,
+        "path": path,
+        "streams": lambda: streams(folder),
+    }
+    for name, run in parts.items():
+        if only in (name, "all"):
+            run()
 
 
 if __name__ == "__main__":

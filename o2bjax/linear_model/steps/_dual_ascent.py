@@ -5,13 +5,11 @@ of all the rows' gradients. That is dual coordinate ascent (Shalev-Shwartz and Z
 penalty, so a weak one is made up by a pull toward the last epoch's model, as in the proximal point method.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import Array
 
 from o2bjax._numerics import aligned_zeros, row_of
@@ -30,6 +28,7 @@ _TALL = 30  # which it can with this many rows for each column.
 _LATE_CURVATURE = 0.1  # Near an optimum, the mean curvature of a classifier's loss is about this share of its scale.
 _INTERCEPT_SHARE = 0.1  # The intercept gets this share of the damping.
 _LATENESS = 4  # Epoch t has the weight t to this power, so that the average forgets the first ones.
+_COPIED_AT_ONCE = 1 << 18  # This many entries are shuffled at a time, so that the data is not copied twice.
 _FEW_COLUMNS = 4096  # This many columns are enough to estimate the damping from.
 
 
@@ -143,27 +142,15 @@ class DualAscent:
         length = self._places * _NEIGHBOURS
         # Regression runs on centred targets, or float32 would spend its digits on their mean.
         self._offset = problem.null_intercept * problem.fits_residuals
-        tasks: list[Callable[[Problem], Any]] = [_pulls, self._shuffled]
-        pulls, X = in_parallel(lambda task: task(problem), tasks)
+        pulls = _pulls(problem)
         steps = 1 / (pulls + problem.l2 * (np.arange(columns + 1) < columns)[:, None])
         steps[-1] *= problem.fit_intercept
-        entries, narrow_steps = round_up(max(entries, 1)), steps[:, 0].astype(np.float32)
-        indices, values, stepped = (aligned_zeros((entries,), kind) for kind in (np.int32, np.float32, np.float32))
-
-        def fill(part: slice) -> None:
-            indices[part], values[part] = X.indices[part], X.data[part]
-            np.multiply(narrow_steps.take(indices[part]), values[part], out=stepped[part])
-            X.data[part] *= stepped[part]
-
-        in_parallel(fill, row_chunks(X.nnz, 1))
-        reach = X.sum(axis=1)
+        ends, indices, values, reach = _shuffled(problem.X, self._order, steps[:, 0], length, round_up(max(entries, 1)))
         weights = problem.weights[self._order]
         per_row = problem.targets[self._order] - self._offset, weights, weights * (reach[:, None] + steps[-1])
         targets, weights, damping = (padded(array, length) for array in per_row)
         damping += np.finfo(np.float32).tiny ** 0.5
-        ends = padded(X.indptr, length + 1, np.int32)
-        ends[rows:] = X.nnz
-        arrays: tuple[Any, ...] = ends, indices, (values, stepped), (targets, weights, damping)
+        arrays: tuple[Any, ...] = ends, indices, values, (targets, weights, damping)
         l1: Any = np.float32(problem.l1) if problem.l1 else None
         self._ascent = on_cpu(_Ascent(*arrays, self._widened(steps), self._widened(pulls), problem.loss, l1))  # type: ignore[call-arg]
 
@@ -176,10 +163,6 @@ class DualAscent:
         progress = _AscentState(self._widened(sums), self._widened(anchor), padded(self.slopes[self._order], length))
         self._progress = on_cpu(progress)
         self._average = _empty_average((self._progress.anchor, self._progress.slopes))
-
-    def _shuffled(self, problem: Problem) -> Matrix:
-        X = problem.X
-        return scipy.sparse.csr_array((X.data.astype(np.float32), X.indices, X.indptr), X.shape)[self._order]
 
     def _widened(self, array: np.ndarray) -> Any:
         """Adds idle coordinates before the intercept's, so that data sets of nearly one size share a program."""
@@ -205,6 +188,24 @@ class DualAscent:
 
     def slow_down(self) -> None:
         """Nothing needs to be done after a setback, since no step can overshoot."""
+
+
+def _shuffled(X: Matrix, order: np.ndarray, steps: np.ndarray, rows: int, entries: int) -> tuple[Any, ...]:
+    """The padded `ends`, `columns` and `values` of `_Ascent`, and how far a step on each row moves its score."""
+    ends, reach = np.full(rows + 1, X.nnz, np.int32), np.empty(len(order))
+    ends[0], ends[1 : len(order) + 1] = 0, np.cumsum(np.diff(X.indptr)[order])
+    columns, values, stepped = (aligned_zeros((entries,), kind) for kind in (np.int32, np.float32, np.float32))
+    steps = steps.astype(np.float32)
+
+    def fill(chunk: slice) -> None:
+        part, places = X[order[chunk]], slice(ends[chunk.start], ends[chunk.stop])
+        columns[places], values[places] = part.indices, part.data
+        np.multiply(steps.take(part.indices), values[places], out=stepped[places])
+        part.data *= stepped[places]
+        reach[chunk] = part.sum(axis=1)
+
+    in_parallel(fill, row_chunks(len(order), X.nnz // len(order), _COPIED_AT_ONCE))
+    return ends, columns, (values, stepped), reach
 
 
 def _pulls(problem: Problem) -> np.ndarray:
