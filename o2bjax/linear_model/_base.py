@@ -168,8 +168,10 @@ class LinearModel(BaseEstimator, abc.ABC):
 
     def _scores(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
-        X = validate_data(self, X, accept_sparse="csr", reset=False)
-        return X @ self.coef_.T + self.intercept_
+        return self._product(validate_data(self, X, accept_sparse="csr", reset=False))
+
+    def _product(self, X: Matrix) -> np.ndarray:
+        return X @ self.coef_.T + self.intercept_  # type: ignore[no-any-return]
 
     def plot_history(self, ax: Any = None) -> Any:
         """Plots the objective and the certified gap against the epochs, and returns the Matplotlib axes."""

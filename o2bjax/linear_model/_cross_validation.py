@@ -31,7 +31,25 @@ _L1_RANGES = {True: 1e-2, False: 1e-4}
 _MARGIN = 1 + 1e-9  # It starts just where all the coefficients are 0, and this keeps rounding from letting one in.
 _STRONGEST = 10.0  # An L2 path starts at this many times the largest curvature, where the model is nearly flat,
 _WEAKEST = 0.01  # and ends at this share of the curvature that one row gives a typical column.
+_STILL_FALLING = 0.01  # A path ends too soon if its last step gains this share of its first held-out loss.
 _MOST_LINES = 50  # More lines than this would hide each other in a plot.
+
+
+def _null_slopes(problem: Problem) -> np.ndarray:
+    """The rows' slopes at zero coefficients. Those on a kink take whatever makes the intercept's gradient 0."""
+    if problem.is_coupled or not problem.fit_intercept:
+        return problem.slopes(problem.null_scores)
+    nudge = (_MARGIN - 1) * (problem.score_scale + np.abs(problem.null_intercept))
+    below, above = (problem.slopes(problem.null_scores + side * nudge) for side in (-1, 1))
+    low, high = ((problem.weights * slopes).sum(axis=0) for slopes in (below, above))
+    return below + (above - below) * np.clip(-low / np.where(high > low, high - low, 1), 0, 1)  # type: ignore[no-any-return]
+
+
+def _entry_sizes(problem: Problem) -> np.ndarray:
+    """The root mean square of each column's non-zero entries."""
+    X = problem.X
+    counts = np.bincount(X.indices, minlength=X.shape[1]) if problem.is_sparse else np.count_nonzero(X, axis=0)
+    return np.sqrt(problem.column_squares[:-1] * X.shape[0] / np.maximum(counts, 1))  # type: ignore[no-any-return]
 
 
 class _PenaltyPath(LinearModel):
@@ -51,8 +69,11 @@ class _PenaltyPath(LinearModel):
             return np.sort(alphas)[::-1]  # type: ignore[no-any-return]
         share, (rows, columns) = self._penalised(1.0)[0], problem.X.shape
         if share:
-            strongest = np.abs(problem.gradient(problem.slopes(problem.null_scores))[:-1]).max() * _MARGIN / share
-            weakest = strongest * _L1_RANGES[columns > rows]
+            demands, sizes = np.abs(problem.gradient(_null_slopes(problem))[:-1]).max(axis=1), _entry_sizes(problem)
+            strongest = demands.max() * _MARGIN / share
+            # One column in large units must not end the path before the others have entered.
+            typical = np.median(sizes[sizes > 0]) / sizes[demands.argmax()] if strongest else 1.0
+            weakest = strongest * _L1_RANGES[columns > rows] * min(typical, 1)
         else:
             curvatures = problem.curvature_scale * problem.column_squares[:-1]
             strongest = _STRONGEST * max(curvatures.max(), curvatures.sum() / rows)
@@ -101,6 +122,14 @@ class _PenaltyPath(LinearModel):
         self.coef_path_ = models[:, :-1].transpose(0, 2, 1).reshape(len(path), *self.coef_.shape)
         self.intercept_path_, self.gap_path_ = models[:, -1], np.array([result.history[-1].gap for result in path])
         doubts = self._doubts(whole.problem.with_penalty(*self._penalised(self.alpha_)), path[best])
+        means = self.loss_path_.mean(axis=1)
+        if (
+            0 < best == len(means) - 1
+            and isinstance(self.alphas, Integral)
+            and means[-2] - means[-1] > _STILL_FALLING * abs(means[0])
+        ):
+            message = f"The held-out loss is still falling at the weakest penalty, {self.alpha_:.3g}."
+            doubts.append(UserWarning(f"{message} Give a list of alphas, or standardise the columns."))
         unproved += sum(not result.converged for result in path)
         if unproved and self.tol is not None and path[best].converged:
             doubts.append(
@@ -116,10 +145,8 @@ class _PenaltyPath(LinearModel):
 
         check_is_fitted(self)
         upper, lower = axes = plt.subplots(2, sharex=True, layout="constrained")[1] if axes is None else axes
-        mean, error = (
-            self.loss_path_.mean(axis=1),
-            self.loss_path_.std(axis=1) / max(self.loss_path_.shape[1] - 1, 1) ** 0.5,
-        )
+        mean = self.loss_path_.mean(axis=1)
+        error = self.loss_path_.std(axis=1) / max(self.loss_path_.shape[1] - 1, 1) ** 0.5
         upper.plot(self.alphas_, mean, "o-", markersize=3, label="mean over the folds")
         upper.fill_between(self.alphas_, mean - error, mean + error, alpha=0.2, label="standard error")
         coefficients = self.coef_path_.reshape(len(mean), -1)
@@ -127,7 +154,10 @@ class _PenaltyPath(LinearModel):
         lower.plot(self.alphas_, coefficients[:, np.argsort(-sizes)[:_MOST_LINES]], linewidth=1)
         for ax in axes:
             ax.axvline(self.alpha_, color="grey", linestyle=":", label=f"chosen: {self.alpha_:.3g}")
-            ax.set_xscale("log")
+            if self.alphas_.all():
+                ax.set_xscale("log")
+            else:
+                ax.set_xscale("symlog", linthresh=self.alphas_[self.alphas_ > 0].min(initial=1))
         upper.set_ylabel("held-out loss")
         upper.legend()
         lower.set(
@@ -144,7 +174,8 @@ class O2BClassifierCV(Classifier, _PenaltyPath):
 
     Args:
         alphas: The penalties to try, or how many to spread over a range that suits the data.
-        cv: The folds: a count, a scikit-learn splitter, or pairs of row numbers. The default is five, stratified.
+        cv: The folds: a count, a scikit-learn splitter, or pairs of row numbers such as
+            `GroupKFold().split(X, y, groups)`. The default is five, stratified.
 
     Attributes:
         alpha_: The chosen penalty.

@@ -15,7 +15,7 @@ from o2bjax.linear_model._classifier import Classifier
 from o2bjax.linear_model._fit import Check
 from o2bjax.linear_model._online import Stream
 from o2bjax.linear_model._regressor import Regressor
-from o2bjax.linear_model.prepare import Problem
+from o2bjax.linear_model.prepare import Matrix, Problem
 from o2bjax.losses import Loss
 
 _OWN_CONSTRAINTS = {"alpha": [Interval(Real, 0, None, closed="left")], "warm_start": ["boolean"]}
@@ -100,10 +100,22 @@ class _OnePenalty(LinearModel):
         if self.verbose:
             print(f"loss on this chunk {loss:.6g}, progressive loss {self.progressive_loss_:.6g}", flush=True)
 
+    @property
+    def _has_own_model(self) -> bool:
+        """Whether the model is in the attributes, and not only in the stream."""
+        return "coef_" in vars(self) or "intercept_" in vars(self)
+
+    def _product(self, X: Matrix) -> np.ndarray:
+        if self._has_own_model or self._stream is None or self._unread is None:
+            return super()._product(X)
+        problem = self._unread[0]
+        scores = self._stream.scores(problem, X)
+        return scores[:, 0] if scores.shape[1] == 1 and not problem.classifies else scores
+
     def _stream_for(self, problem: Problem) -> Stream:
         """The stream that goes on from the present model, whoever has set that."""
         shape, stream = (problem.X.shape[1] + 1, problem.targets.shape[1]), self._stream
-        is_set = "coef_" in vars(self) or "intercept_" in vars(self)
+        is_set = self._has_own_model
         model = self._model() if is_set else np.zeros(shape) if stream is None else stream.base
         if model.shape != shape:
             raise ValueError(
@@ -115,7 +127,9 @@ class _OnePenalty(LinearModel):
         experience = getattr(self, "_experience", None) if stream is None else stream.experience(problem)
         if experience is None and "history_" in vars(self):
             raise ValueError("this model came from partial_fit and was saved without that state; pickle keeps it")
-        return Stream.start(problem, model, self.method, experience)
+        fresh = Stream.start(problem, model, self.method, experience)
+        fresh.forecasts = fresh.forecasts if stream is None else stream.forecasts
+        return fresh
 
     def _publish(self, model: np.ndarray | None = None) -> None:
         assert self._stream is not None

@@ -53,7 +53,6 @@ class FitPolicy:
         stuck: Passes that can factorise give up after this many have neither halved the gap nor gained the tolerance.
         least_objective: The tolerance multiplies at least this share of the objective at zero coefficients, so that an
             optimum of 0 can be reached.
-        least_gap: No gap below this share of that objective is pursued, since it would be rounding.
         proof_passes: The passes that `tol=None` spends on the certificate alone, and that a fit without a penalty adds
             in the hope of a proof.
         refutation: A user's loss is refused if the objective falls below its bound by more than this share.
@@ -70,7 +69,6 @@ class FitPolicy:
     patience: int = 6
     stuck: int = 100
     least_objective: float = 1e-6
-    least_gap: float = 1e-13
     proof_passes: int = 10
     refutation: float = 1e-9
 
@@ -90,10 +88,7 @@ class _Part:
 
     @property
     def target(self) -> float:
-        standing, problem = self.standing, self.standing.problem
-        # A label that no row has leaves next to no objective even at zero coefficients.
-        size = max(abs(standing.null_objective), problem.classifies * problem.total_weight)
-        return max(self._tol * standing.yardstick(_POLICY.least_objective), _POLICY.least_gap * size)
+        return max(self._tol * self.standing.yardstick(_POLICY.least_objective), self.standing.resolution)
 
     @property
     def is_believed(self) -> bool:

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import Array
 
 from o2bjax._numerics import PERIOD, aligned_zeros
 from o2bjax.conversions import Method, classic
 from o2bjax.learners import AdaGrad, COCOBBackprop
-from o2bjax.linear_model.prepare import Problem, cpu, padded, renumbered, round_up
+from o2bjax.linear_model.prepare import Matrix, Problem, cpu, padded, renumbered, round_up
 from o2bjax.linear_model.steps import (
     BY_STEP,
     Chunk,
@@ -100,8 +101,8 @@ class Stream:
     ) -> "Stream":
         """`problem` is the first chunk."""
         is_fresh = method is None and experience is None
-        first_row = problem.X[:1].toarray() if problem.is_sparse else problem.X[0]
-        bets = is_fresh and len(model) > _RARE * max(int(np.count_nonzero(first_row)), 1)
+        length = max(int(np.count_nonzero(problem.X[:1].toarray() if problem.is_sparse else problem.X[0])), 1)
+        bets = is_fresh and len(model) > _RARE * length
         own = method or classic(COCOBBackprop(_CAUTION) if bets else AdaGrad(_STEP_SIZE), BY_STEP, average_only=True)
         require_sparse_updates(own)
         with jax.default_device(cpu()):
@@ -114,8 +115,10 @@ class Stream:
                     learner=state.learner._replace(ledgers=state.learner.ledgers._replace(unit=zeros + 1))
                 )
             elif method is None:
+                # A regressor's slopes are unbounded, so the first steps on a long row must not overshoot its target.
+                root = 1.0 if problem.classifies else length**0.5
                 # After a fit, steps must be as small as if its rows had been streamed, or they would wreck the model.
-                root = 1.0 if experience is None else experience.slope_scale * experience.rows**0.5
+                root = root if experience is None else experience.slope_scale * experience.rows**0.5
                 state = state._replace(learner=state.learner._replace(root=zeros + np.float32(root)))
             table = _first_table(state, model.astype(np.float32), (zeros + scales).astype(np.float32))
         scale, rows = (None, 0) if experience is None else (experience.score_scale, experience.rows)
@@ -184,6 +187,16 @@ class Stream:
         least = max(PERIOD, len(self.base) * isinstance(getattr(self.method, "weights", None), FromFunction))
         return [2**k - step for k in range(step.bit_length(), (step + count).bit_length()) if 2**k >= least]
 
+    def _fetch(self, X: Matrix) -> tuple[Matrix, Any, np.ndarray]:
+        """X on just the columns that it uses, their places and their cells. If it uses many, it gets them all."""
+        cells, width = self.leaves[0], X.shape[1]
+        if not scipy.sparse.issparse(X) or X.nnz >= width / 2:
+            return X, slice(width + 1), cells
+        X, used = renumbered(X)
+        used, fetched = np.append(used, width), aligned_zeros((_length(len(used) + 2), *cells.shape[1:]))
+        cells.take(used, axis=0, out=fetched[: len(used)], mode="clip")
+        return X, used, fetched
+
     def learn(self, problem: Problem, total: float) -> tuple[float, np.ndarray | None]:
         """Takes a step on each row, and returns the new model's mean loss on them, and that model if it is whole.
 
@@ -191,14 +204,9 @@ class Stream:
             problem: A chunk, which if it is sparse has no stored zeros. The rows' weights are used as they are.
             total: The sum of its sample weights.
         """
-        X, cells, (count, width) = problem.X, self.leaves[0], problem.X.shape
+        X, (count, width) = problem.X, problem.X.shape
         pauses = self._pauses(int(self.leaves[1]), count)
-        used: Any = slice(width + 1)
-        if problem.is_sparse and X.nnz < width / 2 and not pauses:
-            X, used = renumbered(X)
-            used = np.append(used, width)
-            cells = aligned_zeros((_length(len(used) + 1), *cells.shape[1:]))
-            self.leaves[0].take(used, axis=0, out=cells[: len(used)], mode="clip")
+        X, used, cells = (X, slice(width + 1), self.leaves[0]) if pauses else self._fetch(X)
         base, problem = self.base[used], dataclasses.replace(problem, X=X)
         rows, sums = self._rows(problem, X @ base[:-1] + base[-1] if base.any() else np.zeros_like(problem.targets))
         chunk, table, lost = self._chunk(problem, rows), self._table(cells), 0.0
@@ -228,11 +236,9 @@ class Stream:
             entries = padded(X.indices, _length(X.nnz + 2), np.int32), padded(X.data, _length(X.nnz + 2))
             piece = int(np.clip(round_up(X.nnz // X.shape[0] + 2, 1), *_PIECES))
         else:
-            entries, piece = (
-                (None, aligned_zeros((round_up(max(len(X), _LEAST_ENTRIES // X.shape[1]), 1), X.shape[1] + 1))),
-                0,
-            )
-            entries[1][: len(X), :-1], entries[1][: len(X), -1] = X, problem.fit_intercept
+            values = aligned_zeros((round_up(max(len(X), _LEAST_ENTRIES // X.shape[1]), 1), X.shape[1] + 1))
+            values[: len(X), :-1], values[: len(X), -1] = X, problem.fit_intercept
+            entries, piece = (None, values), 0
         numbers = np.int32(X.shape[1]), np.float32(problem.fit_intercept), np.float32(self.earlier_rows)
         penalties = (np.float32(problem.l1), np.float32(problem.l2)) if problem.is_penalised else None
         return Chunk(*entries, rows, *numbers, problem.loss, penalties, piece)  # type: ignore[arg-type]
@@ -246,17 +252,23 @@ class Stream:
         model[-1] += center
         return model  # type: ignore[no-any-return]
 
-    def _readings(self) -> Array:
+    def _readings(self, cells: np.ndarray) -> Array:
         with jax.default_device(cpu()):
-            return read_out(self.method, self._table(self.leaves[0]))  # type: ignore[no-any-return]
+            return read_out(self.method, self._table(cells))  # type: ignore[no-any-return]
 
     def model(self, problem: Problem) -> np.ndarray:
         """The whole model. Only the loss and the settings of `problem` matter."""
-        return self._model(problem, self._readings(), self.base, _Sums(*self.sums))
+        return self._model(problem, self._readings(self.leaves[0]), self.base, _Sums(*self.sums))
+
+    def scores(self, problem: Problem, X: Matrix) -> np.ndarray:
+        """The scores that `model` would give, at a cost that does not grow with the columns."""
+        X, used, cells = self._fetch(X)
+        model = self._model(problem, self._readings(cells), self.base[used], _Sums(*self.sums))
+        return X @ model[:-1] + model[-1]  # type: ignore[no-any-return]
 
     def experience(self, problem: Problem) -> Experience:
         """What this stream tells another, which starts from a model that the user has set."""
-        sums, scales = _Sums(*self.sums), np.asarray(self._readings())[1]
+        sums, scales = _Sums(*self.sums), np.asarray(self._readings(self.leaves[0]))[1]
         deviation = float(np.mean(sums.deviation / sums.weight)) if problem.fits_residuals else 1.0
         slope = float(np.mean((sums.slope if np.any(sums.slope) else sums.weight) / int(self.leaves[1])))
         return Experience(

@@ -24,6 +24,7 @@ _LOSSES = {
     "gamma": lambda _: losses.Tweedie(2.0),
     "tweedie": lambda model: losses.Tweedie(float(model.power)),
 }
+_LARGE_TARGETS = 10.0  # Targets that vary by less than this are not to blame for what a penalty does.
 _SIGNAL = 0.05  # A penalty is worth a warning if it leaves a column this share of the slopes' variation to explain,
 _CHANCE = 10.0  # and this many times what chance would give.
 _DELIBERATE = 0.01  # A penalty this strong for a standardised column would flatten any targets, and so was chosen to.
@@ -142,7 +143,7 @@ def _is_flattened(problem: Problem, model: np.ndarray) -> bool:
 
     Such a loss grows only linearly, so the penalty's effect grows with the size of the targets.
     """
-    if not (problem.is_robust and problem.l2):
+    if not (problem.is_robust and problem.l2 and problem.score_scale > _LARGE_TARGETS):
         return False
     rows, spread = len(problem.targets), problem.column_squares[:-1, None] / problem.total_weight
     # At the optimum the losses' gradient is what the penalty holds back, so this is its correlation with a column.

@@ -78,3 +78,15 @@ def test_the_plot_shows_the_path():
 def test_bad_settings_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         O2BRegressorCV(**options).fit(*DIABETES)
+
+
+def test_a_column_in_large_units_does_not_end_the_path():
+    X, y = SCALED_DIABETES
+    X = np.c_[X, 1e7 * np.random.default_rng(0).normal(size=len(y))]
+    assert O2BRegressorCV(penalty="l1").fit(X, y).score(X, y) > 0.5
+
+
+def test_a_path_on_tied_targets_starts_at_zero():
+    X, y = SCALED_DIABETES
+    model = O2BRegressorCV("quantile", penalty="l1", alphas=6, cv=2).fit(X, np.round(y / 150))
+    assert np.abs(model.coef_path_[0]).max() < 0.01 * np.abs(model.coef_path_).max()

@@ -135,3 +135,16 @@ def test_no_model_is_below_the_bound(seed, loss, penalty, shape, intercept):
     assert model.gap_ <= 1e-3 * model.objective_
     lowest = scipy.optimize.minimize(around, 0 * sizes, options={"maxiter": 15}).fun
     assert lowest >= model.objective_ - model.gap_ - 1e-12
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "quantile", "poisson", "gamma"])
+def test_an_intercept_that_fits_but_for_rounding(loss):
+    amounts = np.exp(normal(100))
+    y, offset = (3 + amounts, amounts) if loss in LOSSES else (3 * amounts, np.log(amounts))
+    assert O2BRegressor(loss).fit(normal(100, 3), y, offset=offset).n_iter_ <= 2
+
+
+def test_a_timestamp_in_wide_data_without_an_intercept():
+    X = normal(30, 60)
+    X[:, 0] = 1.7e9 + 1e5 * X[:, 0]
+    assert O2BRegressor("huber", fit_intercept=False).fit(X, X[:, 1]).score(X, X[:, 1]) > 0.999

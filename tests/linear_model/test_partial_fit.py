@@ -87,7 +87,9 @@ def test_rare_columns_do_not_overfit_and_chunks_share_a_program(compilations):
     for first in range(0, 25_000, 100):
         model.partial_fit(X[first : first + 100], y[first : first + 100], classes=[False, True])
     assert compilations.count("jit(learn_rows)") <= 1
+    early = model.decision_function(X[-50:])
     assert "coef_" not in vars(model)
+    np.testing.assert_allclose(early, X[-50:] @ model.coef_[0] + model.intercept_)
     constant = log_loss(y[25_000:], np.full(5000, y.mean()))
     assert log_loss(y[25_000:], model.predict_proba(X[25_000:])) < 0.97 * constant
     whole = O2BClassifier("log_loss", penalty=None).partial_fit(X[:25_000], y[:25_000], classes=[False, True])
@@ -145,3 +147,16 @@ def test_an_assigned_model_is_taken_up(start):
 def test_a_short_chunk_of_many_classes_is_not_suspect():
     model = O2BClassifier().partial_fit(X[:32], np.arange(32) % 20, classes=np.arange(20))
     assert model.coef_.shape == (20, 8)
+
+
+def test_a_stream_after_a_fit_is_gentle_on_rare_columns():
+    X, y = rare_columns(3100, bits=12)
+    model = O2BClassifier("log_loss", alpha=0.01).fit(X[:3000], y[:3000])
+    before = model.coef_.copy()
+    assert np.abs(model.partial_fit(X[3000:], y[3000:]).coef_ - before).max() < 0.1
+
+
+def test_the_first_steps_on_long_rows_do_not_overshoot():
+    Z = np.random.default_rng(0).normal(size=(700, 200))
+    y = Z[:, :10].sum(axis=1)
+    assert O2BRegressor().partial_fit(Z[:200], y[:200]).score(Z[200:], y[200:]) > 0.2

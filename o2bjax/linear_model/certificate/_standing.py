@@ -5,6 +5,8 @@ import numpy as np
 from o2bjax.linear_model.certificate._duality import dual_value, least_value
 from o2bjax.linear_model.prepare import Problem
 
+_LEAST_GAP = 1e-13  # A gap below this share of the objective at zero coefficients would be rounding,
+_SCORE_ROUNDING = 16 * np.finfo(float).eps  # as would one that comes of this share of the scores.
 _NEARBY = 10.0  # Without a penalty, a model is nearby within this many times the best one's effect on the scores.
 
 
@@ -15,6 +17,7 @@ class Standing:
         model: The lowest model so far, whose `scores` and `objective` are kept too.
         proved: A bound under the optimum.
         believed: That, or without a penalty a bound under the models in a wide ball around the best.
+        resolution: What the rounding of the scores alone can add to the objective. No smaller gap can be expected.
         slopes: The derivatives of the rows' losses that gave `proved`.
     """
 
@@ -24,6 +27,11 @@ class Standing:
         self.proved = self.believed = least_value(problem)
         self.slopes = np.zeros_like(problem.targets)
         self._size: float | None = None
+        # A label that no row has leaves next to no objective even at zero coefficients, so it cannot set the scale.
+        self.resolution = _LEAST_GAP * max(abs(self.objective), problem.classifies * problem.total_weight)
+        if not problem.classifies:
+            nudged = self.scores + _SCORE_ROUNDING * (np.abs(problem.null_intercept) + problem.has_log_link)
+            self.resolution = max(self.resolution, abs(problem.objective(self.model, nudged) - self.objective))
 
     def offer_model(self, model: np.ndarray, scores: np.ndarray) -> float:
         """Returns the model's objective."""

@@ -92,9 +92,9 @@ class Chunk(Settings):
         state, columns, _ = table.opened(method, own)
         values, visits = values[:, None], columns.visits + 1
         share, larger = 1 / (visits + self.earlier_rows), jnp.maximum(jnp.maximum(columns.scale, abs(values)), _TINY)
-        square = (1 - share) * (columns.scale / larger) ** 2 + jnp.where(columns.scale == 0, 1, share) * (
-            values / larger
-        ) ** 2
+        square = (1 - share) * (columns.scale / larger) ** 2 + share * (values / larger) ** 2
+        # The scales from a fit count a column's zeros too, and would make the steps on a rare one far too long.
+        square = jnp.maximum(square, (values / larger) ** 2 / visits)
         return _Visit(values, state, columns._replace(scale=larger * jnp.sqrt(square), visits=visits))
 
     def _scores(self, method: Method, visit: _Visit) -> Array:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from o2bjax.linear_model.prepare import Problem
-from o2bjax.linear_model.steps.passes._factors import factoring_cost, is_wide, newton_steps
+from o2bjax.linear_model.steps.passes._factors import factoring_cost, newton_steps
 
 _ON_END = 1e-7  # A slope this near an end of its range, as a share of the typical slope, belongs on that end.
 _ROUNDS = 3  # Each round removes what rounding has left of the last.
@@ -11,7 +11,7 @@ _ROUNDS = 3  # Each round removes what rounding has left of the last.
 
 def cancelling(problem: Problem, slopes: np.ndarray) -> np.ndarray:
     """Nearby slopes, if they are cheap to find. Each moves in proportion to the room that it has in its range."""
-    if problem.is_coupled or is_wide(problem) or factoring_cost(problem) == np.inf:
+    if problem.is_coupled or problem.X.shape[0] < problem.X.shape[1] or factoring_cost(problem) == np.inf:
         return slopes
     lowest, highest = problem.loss.slope_range(problem.targets)
     near = _ON_END * problem.slope_scale

@@ -93,11 +93,9 @@ class CoordinateDescent:
         X, (rows, columns) = scipy.sparse.csc_array(problem.X.astype(np.float32, copy=False)), problem.X.shape
         ones = rows * problem.fit_intercept
         # Working sets of many sizes share a program, because the lengths are powers of two.
-        self._height, self._width, length = (
-            round_up(max(rows, problem.room[0])),
-            round_up(columns + 1, 1),
-            round_up(X.nnz + ones + 1, 1),
-        )
+        self._height = round_up(max(rows, problem.room[0]))
+        self._width = round_up(columns + 1, 1)
+        length = round_up(X.nnz + ones + 1, 1)
         ends = padded(np.append(X.indptr, X.nnz + ones), self._width + 1, np.int32)
         places, values = padded(X.indices, length, np.int32), padded(X.data, length)
         places[X.nnz : X.nnz + ones], values[X.nnz : X.nnz + ones] = np.arange(ones), 1

@@ -12,21 +12,28 @@ Map: TypeAlias = Callable[[np.ndarray], np.ndarray]
 NewtonStep: TypeAlias = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 _RIDGE = 1e-13  # This share of the diagonal keeps the matrix of collinear columns positive definite.
+_MOST_DISPARITY = 1e6  # A column with this many times the typical sum of squares leaves the others too few digits.
 _LEAST_BEND = (
     1e-12  # The way through the rows divides by the bend, so without a penalty it gets this share of the curvature.
 )
 
 
-def is_wide(problem: Problem) -> bool:
-    return bool(problem.X.shape[0] < problem.X.shape[1])
+def _is_wide(problem: Problem) -> bool:
+    """Whether to go through the rows. That adds up the columns' products, so a huge one would swamp the others."""
+    if problem.X.shape[0] >= problem.X.shape[1]:
+        return False
+    squares = problem.column_squares[:-1][problem.column_squares[:-1] > 0]
+    return bool(not len(squares) or squares.max() <= _MOST_DISPARITY * np.median(squares))
 
 
 def factoring_cost(problem: Problem) -> float:
     """About how many operations one exact Newton step on one output takes, or infinity if the matrix is too large."""
-    size, X = min(problem.X.shape), problem.X
+    if min(problem.X.shape) > MAX_WHITENED_COLUMNS:
+        return np.inf
+    size, X = problem.X.shape[not _is_wide(problem)], problem.X
     if size > MAX_WHITENED_COLUMNS:
         return np.inf
-    return gram_cost(X if not is_wide(problem) else X.T.tocsr() if problem.is_sparse else X.T) + size**3 / 3
+    return gram_cost(X if not _is_wide(problem) else X.T.tocsr() if problem.is_sparse else X.T) + size**3 / 3
 
 
 def factorised(matrix: np.ndarray, bend: np.ndarray | float) -> Map:
@@ -44,7 +51,7 @@ def factorised(matrix: np.ndarray, bend: np.ndarray | float) -> Map:
 
 def newton_steps(problem: Problem, curvatures: np.ndarray, bend: np.ndarray) -> NewtonStep:
     """For a problem with one output, maps the rows' slopes and the penalty's gradient to a step and its scores."""
-    if is_wide(problem):
+    if _is_wide(problem):
         return _through_rows(problem, curvatures, bend)
     size = len(bend) - (not problem.fit_intercept)
     inverse = factorised(gram_matrix(problem.X, (problem.weights * curvatures)[:, 0])[:size, :size], bend[:size, 0])

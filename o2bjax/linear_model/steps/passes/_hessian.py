@@ -55,11 +55,9 @@ class Hessian:
         self._bend = np.broadcast_to(bend, (columns + 1, outputs))
         if probabilities is None and 0 < np.count_nonzero(curvatures) < rows / 2:
             self._kept = np.flatnonzero(curvatures)  # type: ignore[assignment]
-            self._rows, self._weights, self._curvatures = (
-                Products(problem.X[self._kept]),
-                problem.weights[self._kept],
-                curvatures[self._kept],
-            )
+            self._rows = Products(problem.X[self._kept])
+            self._weights = problem.weights[self._kept]
+            self._curvatures = curvatures[self._kept]
         self._can_factorise = columns <= MAX_WHITENED_COLUMNS
         product = _PRODUCT_OPERATIONS[problem.is_sparse] * max(self._rows.entries, 1) * outputs**0.5
         # A diagonal preconditioner is tried first, for as many iterations as a factorisation would cost.

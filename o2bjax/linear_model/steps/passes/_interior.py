@@ -132,17 +132,13 @@ class InteriorPasses:
         bend, curvatures = self._l2.copy(), np.sum([term.curvatures for term in self._rows], axis=0)
         for term in self._columns:
             bend[:-1] += self._column_weight * term.curvatures
-        step_for, step, movement = (
-            newton_steps(problem, curvatures, bend),
-            np.zeros_like(self.model),
-            np.zeros_like(self.scores),
-        )
+        step_for = newton_steps(problem, curvatures, bend)
+        step = np.zeros_like(self.model)
+        movement = np.zeros_like(self.scores)
 
         def direction(barrier: float, is_corrector: bool) -> float:
-            slopes, of_penalty = (
-                np.sum([term.aim(self.scores, barrier, is_corrector) for term in self._rows], axis=0),
-                self._l2 * self.model,
-            )
+            slopes = np.sum([term.aim(self.scores, barrier, is_corrector) for term in self._rows], axis=0)
+            of_penalty = self._l2 * self.model
             for term in self._columns:
                 of_penalty[:-1] += self._column_weight * term.aim(self.model[:-1], barrier, is_corrector)
             step[:], movement[:] = step_for(slopes, of_penalty)

@@ -16,7 +16,9 @@ from o2bjax.losses import EpsilonInsensitive, Huber, SquaredHinge
 _ROWS_PER_COLUMN = 4  # About one row for each column ends on a kink. This many leave room for a poor start.
 _MOST_STEPS = 60  # Interior points that need more steps than this have met rounding.
 _INNER_ACCURACY = 0.2  # The smaller problem is solved to this share of the wanted gap.
-_LENGTHS = 0.5 ** np.arange(6)
+_LENGTHS = 0.5 ** np.arange(6)  # A shorter step would gain less than more near rows do.
+_GROUPS = 6  # Far rows are merged by their class and by the sign of their slope.
+_MANY_CROSSED = 0.1  # If rows that number this share of the near ones cross a kink, twice as many are taken.
 
 
 def near_row_count(problem: Problem, scores: np.ndarray) -> int:
@@ -61,7 +63,7 @@ class NearRowPasses:
         for _ in range(_MOST_STEPS):
             if not passes.step(accuracy) or passes.barrier_gap <= _INNER_ACCURACY * accuracy * problem.is_penalised:
                 break
-        by_group = np.zeros((6, 1))
+        by_group = np.zeros((_GROUPS, 1))
         by_group[merged] = passes.slopes[len(near) :]
         self.slopes = by_group[groups]
         self.slopes[near] = passes.slopes[: len(near)]
@@ -71,13 +73,13 @@ class NearRowPasses:
         self._move(direction, movement)
         if has_crossed.sum() <= len(near):
             self._is_near |= has_crossed
-        self._count = min(len(near) * (1 + (has_crossed.sum() > len(near) / 10)), len(slopes))
+        self._count = min(len(near) * (1 + (has_crossed.sum() > _MANY_CROSSED * len(near))), len(slopes))
         return bool(has_crossed.any() or passes.barrier_gap > _INNER_ACCURACY**2 * accuracy)
 
     def _merged(self, near: np.ndarray, groups: np.ndarray) -> tuple[Problem, np.ndarray]:
         """The problem with the far rows of each group merged, and the groups that have any."""
         problem, far_weights = self._problem, np.where(self._is_near, 0, self._problem.weights[:, 0])
-        totals = np.bincount(groups, far_weights, 6)
+        totals = np.bincount(groups, far_weights, _GROUPS)
         merged = np.flatnonzero(totals)
         means, targets = np.empty((len(merged), problem.X.shape[1])), np.empty((len(merged), 1))
         for place, group in enumerate(merged):

@@ -9,14 +9,14 @@ from o2bjax.linear_model.steps.passes._coordinate_descent import CoordinateDesce
 from o2bjax.linear_model.steps.passes._hessian import NEAR, Hessian, response
 from o2bjax.losses import Logistic, Squared, SquaredHinge, Tweedie
 
-_LENGTHS = 0.5 ** np.arange(60)
+_LENGTHS = 0.5 ** np.arange(60)  # A step is halved until it gains, or is lost in rounding.
 _LONGER = (2.0, 4.0)  # Far from the optimum the curvature fades on the way, so these lengths are tried too,
 _SURPRISE = 1.15  # if the step gained this many times what it promised.
 _CAUTIONS = (1e-15, 0.1)
 """The least and the most damping, as shares of the first curvature. It keeps a step short where the loss is flat."""
 _TRUST = 0.1  # After a whole step the damping shrinks by this factor, and after a much shortened one it grows.
 _ROUNDS = 1000  # The active set changes at most this often in a pass, in case rounding makes it cycle.
-_PROJECTIONS = 0.25 ** np.arange(4)
+_PROJECTIONS = 0.25 ** np.arange(4)  # These lengths are tried with every coefficient that crosses 0 stopped there.
 _SATISFIED = 1e-10  # A gradient that exceeds the L1 penalty by less than this share may do so only by rounding.
 
 
@@ -84,11 +84,9 @@ class SmoothPasses:
         self.may_prove = self._objective - objective <= NEAR * accuracy or (
             hessian.is_formed and type(problem.loss) is Squared
         )
-        self.model, self.scores, self._objective = (
-            model + length * direction,
-            self.scores + length * movement,
-            objective,
-        )
+        self.model = model + length * direction
+        self.scores = self.scores + length * movement
+        self._objective = objective
         if problem.l1:
             self._caution = np.clip(
                 self._caution * _TRUST if length >= 0.5 else max(self._caution / _TRUST, _TRUST**3), *_CAUTIONS

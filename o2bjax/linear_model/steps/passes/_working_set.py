@@ -82,12 +82,10 @@ class Finisher:
         """Makes a pass toward a gap of `accuracy`, and returns whether another could gain anything."""
         passes, problem = self._passes, self._problem
         goes_on = passes.step(accuracy)
-        self.model, self.scores, self.slopes, self.may_prove = (
-            passes.model,
-            passes.scores,
-            passes.slopes,
-            passes.may_prove,
-        )
+        self.model = passes.model
+        self.scores = passes.scores
+        self.slopes = passes.slopes
+        self.may_prove = passes.may_prove
         if not problem.l1:
             return goes_on
         sparse, self.model = np.where(passes.is_zero, 0, passes.model), np.zeros_like(problem.null_model)
