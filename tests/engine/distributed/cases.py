@@ -15,4 +15,8 @@ MANY = tuple(np.concatenate([column] * 400)[1:] for column in DATA)  # These are
 
 
 def solved(data):
-    return o2b.solve(PLAIN["loss"], np.zeros(5), data, rtol=1e-5)
+    def loss(w, example):
+        # The rows nearly separate, so each label is doubted a little in order that the minimum is attained.
+        return 0.9 * PLAIN["loss"](w, example) + 0.1 * PLAIN["loss"](-w, example)
+
+    return o2b.solve(loss, np.zeros(5), data, rtol=1e-5)
