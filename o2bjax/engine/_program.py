@@ -14,12 +14,13 @@ from o2bjax import _tally
 from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Settings, static
 from o2bjax.certificates import Monitor, Round, Snapshot, first_landmark, is_monitor, vetted
-from o2bjax.conversions import Conversion, Method
+from o2bjax.conversions import Conversion, Interpolated, Method
 from o2bjax.engine._objective import LossFunction, SampledObjective
 from o2bjax.engine._result import History, Progress, Result
 from o2bjax.engine._variance_reduction import Anchor
 from o2bjax.engine.data import Source
 from o2bjax.engine.loop import scan
+from o2bjax.learners import OGD
 from o2bjax.penalties import Minorant, Penalty, ZeroEvidence
 
 
@@ -79,12 +80,23 @@ class Program(Settings):
         objective = self.objective(progress.key_data)
         return Snapshot(method, objective, progress.origin, progress.state, progress.step, progress.zeros)
 
+    def _is_short(self, method: Method) -> bool:
+        """Whether a step is no more than a gradient, a subtraction and the average."""
+        is_plain = type(method) is Interpolated and method.interpolation is None and self.penalty is None
+        learner = getattr(method, "learner", None)
+        return (
+            is_plain
+            and type(learner) is OGD
+            and learner.domain is None
+            and not jax.tree.leaves(self.monitors, is_monitor)
+        )
+
     def _observe(
         self, method: Method, objective: SampledObjective, progress: Progress, ticket: PyTree
     ) -> tuple[Round, PyTree]:
         """Takes a gradient, and works out the monitors' terms."""
         run = Snapshot(method, objective, progress.origin, progress.state, progress.step, progress.zeros)
-        query, batch = method.query(run.state), self.source.fetch(ticket)
+        query, batch = method.query(run.state), self.source.fetch_for_step(ticket, self._is_short(method))
         round_ = Round(query, *jax.value_and_grad(objective.batch_loss)(query, batch))
         if progress.anchor is not None:
             round_ = round_._replace(corrected=progress.anchor.corrected(round_.grad, objective, batch))

@@ -162,3 +162,19 @@ def test_steps_that_strain_the_single_kernel(loss, shape, batch_size):
 def test_bad_arguments_are_named(options, named):
     with pytest.raises((ValueError, TypeError), match=named):
         run(**options)
+
+
+def test_large_arrays_give_the_same_rows_and_derivatives():
+    long_x, long_y = np.tile(X[:, :4], (1400, 1)), np.tile(Y, 1400)
+
+    def final(features, labels):
+        method = o2b.classic(o2b.learners.AdaGrad(0.1))
+        return o2b.minimize(
+            o2b.losses.Logistic(), X0[:4], (features, labels), method, steps=50, sampling="sequential"
+        ).x.sum()
+
+    (short, of_short), (long, of_long) = (
+        jax.value_and_grad(final)(*data) for data in ((X[:, :4], Y), (long_x, long_y))
+    )
+    np.testing.assert_allclose(long, short, rtol=1e-5)
+    np.testing.assert_allclose(of_long[:50], of_short, rtol=1e-3, atol=1e-6)

@@ -14,6 +14,7 @@ from o2bjax._inputs import checked_arrays
 from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Settings, require_count, static
 from o2bjax.engine.data import _indices
+from o2bjax.engine.data._kernel_rows import row_for_kernel
 from o2bjax.engine.data._shards import Layout, ShardedBatch, ShardedData, as_sharded, deal, may_be_split
 
 Sampling: TypeAlias = Literal["iid", "shuffle", "sequential"]
@@ -43,6 +44,10 @@ class Source(Settings, abc.ABC):
     def fetch(self, ticket: PyTree) -> PyTree:
         """The example for a ticket, or a stack of examples if `batch_size` is above 1."""
         return ticket
+
+    def fetch_for_step(self, ticket: PyTree, is_short: bool) -> PyTree:
+        """`fetch`, in the way that suits a step of the loop. A short step has only a few operations."""
+        return self.fetch(ticket)
 
     def probe_batch(self) -> PyTree:
         """A stack of examples that depends on the data alone, on which a certificate tests the loss."""
@@ -123,6 +128,11 @@ class Rows(Source):
         else:
             rows = self.row_at(key, *_indices.positions(steps, self.batch_size, self.count))
         return rows[:, 0] if self.batch_size == 1 else rows
+
+    def fetch_for_step(self, ticket: Array, is_short: bool) -> PyTree:
+        if self.batch_size == 1 and not may_be_split(self.arrays):
+            return row_for_kernel(self.arrays, ticket, is_short)
+        return self.fetch(ticket)
 
     def fetch(self, ticket: Array) -> PyTree:
         if self.batch_size == 1 and may_be_split(self.arrays):

@@ -1,0 +1,40 @@
+"""Reads a row so that XLA keeps the loop's step as one kernel.
+
+From jax 0.12.2, a step becomes ten times slower on a CPU if two of its operations could run side by side and each
+touches a large array. XLA copies the reading of a row into every operation that uses it, which makes them all such.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from o2bjax._numerics import row_of
+from o2bjax._settings import PyTree
+
+_FIRST_AFFECTED = (0, 12, 2)
+_LARGE_BYTES = 1 << 18  # XLA counts an array of this size as large.
+
+
+def _is_large(array: Array) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.number) and array.size * array.dtype.itemsize >= _LARGE_BYTES)
+
+
+def _in_turn(arrays: PyTree, row: Array) -> PyTree:
+    leaves, structure = jax.tree.flatten(arrays)
+    for place, leaf in enumerate(leaves):
+        leaves[place] = row_of(leaf, row)
+        if _is_large(leaf):
+            leaves[place] = jax.lax.optimization_barrier(leaves[place])
+            # No row is negative, but XLA does not know that, and so waits for this read before the next.
+            row = jnp.where(row < 0, (leaves[place].ravel()[0] != 0).astype(row.dtype), row)
+    return jax.tree.unflatten(structure, leaves)
+
+
+def row_for_kernel(arrays: PyTree, row: Array, is_short: bool) -> PyTree:
+    """`row_of`, with each large array read just once, and after the one before.
+
+    XLA leaves a short step on one large array alone, so that is spared the copy.
+    """
+    if jax.__version_info__ < _FIRST_AFFECTED or sum(map(_is_large, jax.tree.leaves(arrays))) <= is_short:
+        return row_of(arrays, row)
+    return jax.lax.platform_dependent(arrays, row, cpu=_in_turn, default=row_of)
