@@ -36,6 +36,13 @@ class Examples(NamedTuple):
     labels: np.ndarray
     weights: np.ndarray
 
+    def take(self, rows: np.ndarray) -> "Examples":
+        return Examples._make(each[rows] for each in self)
+
+    def weighted(self) -> "Examples":
+        """Without the rows of weight 0."""
+        return self if self.weights.all() else self.take(self.weights > 0)
+
 
 def certifiable(loss: Loss) -> Loss:
     return loss if type(loss).__module__ == Loss.__module__ else OwnLoss(loss)
@@ -131,7 +138,7 @@ class LinearModel(BaseEstimator, abc.ABC):
         if not examples.weights.any():
             raise ValueError("Sample weights must contain at least one non-zero number.")
         prefers_dense = self.tol is None or self.method is not None
-        rows = TrainingSet(*examples, self._unpenalised, self.fit_intercept, prefers_dense)
+        rows = TrainingSet(*examples.weighted(), self._unpenalised, self.fit_intercept, prefers_dense)
         if isinstance(rows.problem.loss, OwnLoss):
             rows.problem.loss.check(rows.problem.targets)
         return rows

@@ -95,13 +95,11 @@ class _PenaltyPath(LinearModel):
         y = labels[:, 0] if labels.shape[1] == 1 else labels
         folds = check_cv(self.cv, y, classifier=is_classifier(self)).split(X, y)
         for number, (train, test) in enumerate(folds, 1):
-            rows = self._training_set(Examples._make(each[train] for each in examples))
-            X_test, labels_test, weights = (each[test] for each in examples)
+            rows = self._training_set(examples.take(train))
+            X_test, labels_test, weights = examples.take(test).weighted()
             if not weights.any():
                 continue
-            held_out = self._unpenalised(
-                X_test[weights > 0], labels_test[weights > 0], weights[weights > 0] / weights.sum()
-            )
+            held_out = self._unpenalised(X_test, labels_test, weights / weights.sum())
             losses.append([])
             for result in self._path(rows.problem, whole.problem):
                 model = rows.restored(result.model)
@@ -115,14 +113,14 @@ class _PenaltyPath(LinearModel):
         if not losses:
             raise ValueError("cv gave no fold with held-out rows of positive weight")
         self.loss_path_, path = np.transpose(losses), list(self._path(whole.problem, whole.problem))
-        best = int(np.nanargmin(self.loss_path_.mean(axis=1)))
+        means = self.loss_path_.mean(axis=1)
+        best = int(np.nanargmin(means))
         models = np.array([whole.restored(result.model) for result in path])
         self._keep(whole, path[best])
         self.alpha_ = float(self.alphas_[best])
         self.coef_path_ = models[:, :-1].transpose(0, 2, 1).reshape(len(path), *self.coef_.shape)
         self.intercept_path_, self.gap_path_ = models[:, -1], np.array([result.history[-1].gap for result in path])
         doubts = self._doubts(whole.problem.with_penalty(*self._penalised(self.alpha_)), path[best])
-        means = self.loss_path_.mean(axis=1)
         if (
             0 < best == len(means) - 1
             and isinstance(self.alphas, Integral)

@@ -78,9 +78,7 @@ class _OnePenalty(LinearModel):
         return self._doubts(problem, result)
 
     def _partial_fit(self, examples: Examples) -> None:
-        X, labels, weights = examples
-        if not weights.all():
-            X, labels, weights = X[weights > 0], labels[weights > 0], weights[weights > 0]
+        X, labels, weights = examples.weighted()
         if not len(weights):
             return
         if scipy.sparse.issparse(X) and not X.data.all():

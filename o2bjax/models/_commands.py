@@ -71,12 +71,13 @@ def _classes(path: Path, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _score(model: Model, data: Dataset) -> str:
+    predictions = model.estimator.predict(data.X)
     if hasattr(model.estimator, "classes_"):
-        return f"accuracy {np.mean(model.estimator.predict(data.X) == data.y):.4f}"
-    error = np.sqrt(np.mean((model.estimator.predict(data.X) - data.y) ** 2))
+        return f"accuracy {np.mean(predictions == data.y):.4f}"
+    error = np.sqrt(np.mean((predictions - data.y) ** 2))
     if data.X.shape[0] == 1:
         return f"error {error:.6g}"
-    return f"R² {r2_score(data.y, model.estimator.predict(data.X)):.4f}, root mean squared error {error:.6g}"
+    return f"R² {r2_score(data.y, predictions):.4f}, root mean squared error {error:.6g}"
 
 
 def fit_file(

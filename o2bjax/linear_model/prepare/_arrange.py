@@ -24,9 +24,7 @@ def as_csr(X: Matrix) -> scipy.sparse.csr_array:
 
 
 def standard_rows(X: Matrix, y: np.ndarray, weights: np.ndarray) -> tuple[Matrix, np.ndarray, np.ndarray]:
-    """Drops rows of weight 0. A tiny table is also sorted and has equal rows merged, so that weights equal repeats."""
-    if not weights.all():
-        X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
+    """A tiny table is sorted and has equal rows merged, so that weights equal repeats. `y` is two-dimensional."""
     if X.size <= _CHEAP_TO_COPY:
         X = X.astype(np.float64, copy=False)
     if max(X.size, y.size) > _TINY:
@@ -34,10 +32,9 @@ def standard_rows(X: Matrix, y: np.ndarray, weights: np.ndarray) -> tuple[Matrix
     direction = np.random.default_rng(0).standard_normal(X.shape[1], dtype=np.float32).astype(X.dtype)
     # A matrix product might round equal rows differently, by their position.
     keys = X @ direction if scipy.sparse.issparse(X) else np.einsum("ij,j->i", X, direction)
-    labels = y.reshape(len(y), -1)
-    order = np.lexsort((keys, *labels.T))
+    order = np.lexsort((keys, *y.T))
     repeats = np.zeros(len(order), bool)
-    suspects = 1 + np.flatnonzero((np.diff(keys[order]) == 0) & (labels[order][1:] == labels[order][:-1]).all(axis=1))
+    suspects = 1 + np.flatnonzero((np.diff(keys[order]) == 0) & (y[order][1:] == y[order][:-1]).all(axis=1))
     repeats[suspects] = (X[order[suspects]] != X[order[suspects - 1]]).sum(axis=1) == 0
     firsts = np.flatnonzero(~repeats)
     return X[order[firsts]], y[order[firsts]], np.add.reduceat(weights[order], firsts)

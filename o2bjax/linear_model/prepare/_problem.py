@@ -140,6 +140,10 @@ class Problem:
 
         return sum(by_chunks(total, scores, self.targets, self.weights)) + self.penalty(model)
 
+    def per_coordinate(self, strength: float) -> np.ndarray:
+        """A penalty's strength for each row of a model, as a column. The intercept's is 0."""
+        return np.append(np.full(self.X.shape[1], strength), 0.0)[:, None]
+
     def penalty(self, model: np.ndarray) -> float:
         coef = model[:-1]
         return float((self.l1 and self.l1 * np.abs(coef).sum()) + (self.l2 and self.l2 * np.vdot(coef, coef) / 2))

@@ -25,6 +25,10 @@ def row_chunks(rows: slice | int, width: int, entries: int = _CHUNK_ENTRIES) -> 
     return [slice(first, min(first + size, rows.stop)) for first in range(rows.start, rows.stop, size)]
 
 
+def _even_shares(rows: int, count: int) -> list[slice]:
+    return [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]
+
+
 def by_chunks(function: Callable[..., Answer], *arrays: np.ndarray) -> list[Answer]:
     """`function` of each chunk of rows of the two-dimensional arrays."""
     if arrays[0].size <= _CHUNK_ENTRIES:
@@ -70,7 +74,7 @@ class Products:
         self.X, self.is_sparse, self.entries = X, scipy.sparse.issparse(X), X.size
         rows, is_large = X.shape[0], self.entries > _SHARED_ENTRIES
         count = min(thread_count(), rows) if is_large else 1
-        shares = [[slice(rows * k // count, rows * (k + 1) // count)] for k in range(count)]
+        shares = [[share] for share in _even_shares(rows, count)]
         if is_large and not self.is_sparse:
             shares = [row_chunks(share, X.shape[1], _PRODUCT_CHUNK) for (share,) in shares]
         self._shares = [[_Piece(X, chunk) for chunk in share] for share in shares]
@@ -158,4 +162,4 @@ def gram_matrix(X: Matrix, weights: np.ndarray) -> np.ndarray:
         return gram
 
     count = thread_count() if rows * columns > _SHARED_ENTRIES else 1
-    return sum(in_parallel(of_share, [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]))  # type: ignore[return-value]
+    return sum(in_parallel(of_share, _even_shares(rows, count)))  # type: ignore[return-value]

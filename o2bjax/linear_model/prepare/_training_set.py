@@ -32,7 +32,7 @@ class TrainingSet:
         Args:
             X: The features.
             y: A row of labels for each row of features. Rows are merged only if both are equal.
-            weights: The sample weights.
+            weights: The sample weights, which are all positive.
             pose: Makes the problem from arranged features, labels, and weights that sum to 1.
             fit_intercept: Whether columns may be shifted.
             prefers_dense: Whether the fit relies on stages alone, which can whiten only dense rows.

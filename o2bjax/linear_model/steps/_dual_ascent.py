@@ -143,7 +143,7 @@ class DualAscent:
         # Regression runs on centred targets, or float32 would spend its digits on their mean.
         self._offset = problem.null_intercept * problem.fits_residuals
         pulls = _pulls(problem)
-        steps = 1 / (pulls + problem.l2 * (np.arange(columns + 1) < columns)[:, None])
+        steps = 1 / (pulls + problem.per_coordinate(problem.l2))
         steps[-1] *= problem.fit_intercept
         ends, indices, values, reach = _shuffled(problem.X, self._order, steps[:, 0], length, round_up(max(entries, 1)))
         weights = problem.weights[self._order]

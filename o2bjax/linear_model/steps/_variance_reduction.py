@@ -7,7 +7,6 @@ and keeps any step size stable.
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,6 +14,7 @@ from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Scalar, Settings
 from o2bjax.conversions import Method
 from o2bjax.engine.loop import scan
+from o2bjax.linear_model.prepare import put_row
 from o2bjax.linear_model.steps._batches import DenseRows, SparseRows
 from o2bjax.linear_model.steps._sparse_updates import Table, run_sparsely
 from o2bjax.losses import Loss
@@ -70,7 +70,7 @@ class VarianceReduction(Settings):
         # The gradient mapping: a plain step along it is a proximal step on the penalty.
         l1, l2 = columns.rarity * columns.l1, columns.rarity * columns.l2
         gradient = (gradient + jnp.clip(x / self.step_size - gradient, -l1, l1) + l2 * x) / (1 + self.step_size * l2)
-        stored = jax.lax.dynamic_update_index_in_dim(slopes.stored, fresh, ticket[0], 0, allow_negative_indices=False)
+        stored = put_row(slopes.stored, fresh, ticket[0])
         return gradient, columns._replace(mean_gradient=mean), _Slopes(stored, row_of(stored, ticket[1]))
 
     def run(self, method: Method, state: Any, memory: Memory, order: Array, epochs: Array) -> tuple[Any, Memory]:

@@ -111,8 +111,8 @@ class CoordinateDescent:
         accuracy: float,
     ) -> np.ndarray:
         """Nearly minimises a quadratic around `start` plus the L1 penalty. `Hessian` explains the first arguments."""
-        problem, size = self._problem, len(start)
-        l1 = np.append(np.full(size - 1, problem.l1), 0.0)[:, None]
+        problem = self._problem
+        l1 = problem.per_coordinate(problem.l1)
         # All the classes of a column move at once, which is safe with twice their own curvatures.
         diagonal = problem.rows.column_squares(problem.weights * curvatures) * (1 + problem.is_coupled) + bend
         # Dividing by the penalty keeps the numbers within float32, whatever the units of the loss are.

@@ -30,10 +30,11 @@ def factoring_cost(problem: Problem) -> float:
     """About how many operations one exact Newton step on one output takes, or infinity if the matrix is too large."""
     if min(problem.X.shape) > MAX_WHITENED_COLUMNS:
         return np.inf
-    size, X = problem.X.shape[not _is_wide(problem)], problem.X
+    X, is_wide = problem.X, _is_wide(problem)
+    size = X.shape[0] if is_wide else X.shape[1]
     if size > MAX_WHITENED_COLUMNS:
         return np.inf
-    return gram_cost(X if not _is_wide(problem) else X.T.tocsr() if problem.is_sparse else X.T) + size**3 / 3
+    return gram_cost(X if not is_wide else X.T.tocsr() if problem.is_sparse else X.T) + size**3 / 3
 
 
 def factorised(matrix: np.ndarray, bend: np.ndarray | float) -> Map:

@@ -150,7 +150,7 @@ class Hessian:
 
         def preconditioned(residual: np.ndarray) -> np.ndarray:
             direction = inverse(residual)
-            if problem.is_coupled and not problem.l1:
+            if problem.is_coupled:
                 # Adding the same to every class changes no loss, and the preconditioner does not know that.
                 direction -= direction @ np.full((direction.shape[1], 1), 1 / direction.shape[1])
             return direction

@@ -122,7 +122,7 @@ class InteriorPasses:
             ends = -problem.l1 / weight, problem.l1 / weight
             self._columns = [Kinks(model[:-1], 0.0, ends, 0.0, weight, margin * problem.slope_scale / ends[1])]
             self._column_weight = weight
-        self._l2 = problem.l2 * (np.arange(len(model)) < len(model) - 1)[:, None]
+        self._l2 = problem.per_coordinate(problem.l2)
         self._first = sum(term.complementarity() for term in self._rows)
         self.slopes, self.is_zero = np.sum([term.slopes for term in self._rows], axis=0), np.zeros(model.shape, bool)
 

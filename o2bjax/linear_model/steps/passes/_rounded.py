@@ -60,8 +60,7 @@ class RoundedPasses:
     ) -> None:
         self._problem, self._rounding, self.sharpness = problem, rounding, sharpness
         self.model, self.scores, self.slopes = model, scores, slopes
-        is_coefficient = (np.arange(len(model)) < len(model) - 1)[:, None]
-        self._l1, self._l2 = problem.l1 * is_coefficient, problem.l2 * is_coefficient
+        self._l1, self._l2 = problem.per_coordinate(problem.l1), problem.per_coordinate(problem.l2)
         self._anchor, self._l1_anchor, self._steps = slopes, np.zeros_like(model), 0
         if problem.l1:
             at_zero = np.clip(-problem.gradient(slopes), -self._l1, self._l1)

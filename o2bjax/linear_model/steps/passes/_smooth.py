@@ -67,7 +67,7 @@ class SmoothPasses:
         """Makes a pass toward a gap of `accuracy`, and returns whether another could gain anything."""
         problem, model, slopes = self._problem, self.model, self._problem.slopes(self.scores)
         curvatures = _curvatures(problem, self.scores, slopes)
-        l2 = np.append(np.full(len(model) - 1, problem.l2), 0.0)[:, None]
+        l2 = problem.per_coordinate(problem.l2)
         damping = self._caution * problem.curvature_scale * problem.column_squares[:, None]
         hessian, gradient = Hessian(problem, *curvatures, l2 + damping), problem.gradient(slopes) + l2 * model
         if problem.l1 and hessian.is_formed:
@@ -114,7 +114,7 @@ def _lasso_point(problem: Problem, hessian: Hessian, gradient: np.ndarray, start
 
     It is feature-sign search (Lee, Battle, Raina and Ng 2006), with many coefficients entering or leaving at once.
     """
-    l1 = np.append(np.full(len(start) - 1, problem.l1), 0.0)[:, None]
+    l1 = problem.per_coordinate(problem.l1)
     point, is_solved, is_stalled = start, False, False
     for _ in range(_ROUNDS):
         is_free = point != 0
