@@ -3,13 +3,31 @@
 from o2bjax import certificates, domains, learners, losses, penalties, weights
 from o2bjax.conversions import Method, accelerated, anytime, classic, linear_decay, non_convex, schedule_free
 from o2bjax.driver import CheckpointError, drive
-from o2bjax.engine import PlayResult, Result, SweepResult, minimize, play, shard_rows, sweep
-from o2bjax.optax_adapter import as_optax, averaged_params, from_optax, schedule_free_adamw, schedule_free_prodigy
+from o2bjax.engine import (
+    BatchLoss,
+    PlayResult,
+    Result,
+    SweepResult,
+    minimize,
+    play,
+    refresh_statistics,
+    shard_rows,
+    sweep,
+)
+from o2bjax.optax_adapter import (
+    as_optax,
+    averaged_params,
+    from_optax,
+    schedule_free_adamw,
+    schedule_free_muon,
+    schedule_free_prodigy,
+)
 from o2bjax.solver import Proof, Solution, certify, solve
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "BatchLoss",
     "CheckpointError",
     "Method",
     "PlayResult",
@@ -34,8 +52,10 @@ __all__ = [
     "non_convex",
     "penalties",
     "play",
+    "refresh_statistics",
     "schedule_free",
     "schedule_free_adamw",
+    "schedule_free_muon",
     "schedule_free_prodigy",
     "shard_rows",
     "solve",

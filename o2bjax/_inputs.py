@@ -80,3 +80,14 @@ def require_seed(name: str, seed: Any) -> int:
     if seed >= 1 << min(bits, 63):
         raise ValueError(f"{name} must be below 2^{min(bits, 63)}, since JAX would drop its higher bits; got {seed}")
     return seed
+
+
+def key_parts(key: jax.Array | None) -> tuple[jax.Array, Any]:
+    """The raw data and the implementation of one random key, which is `jax.random.key(0)` if it is None."""
+    if key is None:
+        key = jax.random.key(0)
+    if jnp.result_type(key) == jnp.uint32:
+        key = jax.random.wrap_key_data(key)
+    if not jnp.issubdtype(jnp.result_type(key), jax.dtypes.prng_key) or key.ndim:
+        raise TypeError(f"key must be one JAX random key, such as jax.random.key(0); got {key!r}")
+    return jax.random.key_data(key), jax.random.key_impl(key)

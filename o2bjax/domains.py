@@ -296,8 +296,8 @@ def _count_nodes(tree: PyTree) -> int:
 
 
 def _project_on_simplex(x: Array, total: Scalar) -> Array:
-    """Michelot (1986): raise a threshold until it stops dropping entries. It takes a few passes and no sort."""
-    x = x - jax.lax.stop_gradient(x.max())  # so that huge entries do not swallow `total`
+    """Lowers all the entries by one threshold, and cuts them off at 0."""
+    x = x - jax.lax.stop_gradient(x.max())  # This keeps huge entries from swallowing `total`.
 
     def threshold(kept: Array) -> Array:
         return (jnp.where(kept, x, 0).sum() - total) / kept.sum(dtype=x.dtype)
@@ -306,6 +306,15 @@ def _project_on_simplex(x: Array, total: Scalar) -> Array:
         _, kept = masks
         return kept, kept & (x > threshold(kept))
 
-    start = jnp.zeros_like(x, bool), x > -total
-    _, kept = jax.lax.while_loop(lambda masks: jnp.any(masks[0] != masks[1]), drop, start)
+    def kept_after_passes() -> Array:
+        """Michelot (1986): raise the threshold until it stops dropping entries. On a CPU that beats a sort."""
+        start = jnp.zeros_like(x, bool), x > -total
+        return jax.lax.while_loop(lambda masks: jnp.any(masks[0] != masks[1]), drop, start)[1]
+
+    def kept_by_sorting() -> Array:
+        """Held, Wolfe and Crowder (1974). An accelerator would wait for the host after each of Michelot's passes."""
+        excess = jnp.cumsum(jnp.sort(x, descending=True)) - total
+        return x > jnp.max(excess / jnp.arange(1, len(x) + 1, dtype=x.dtype))
+
+    kept = jax.lax.platform_dependent(cpu=kept_after_passes, default=kept_by_sorting)
     return jnp.maximum(x - threshold(kept), 0).astype(x.dtype)

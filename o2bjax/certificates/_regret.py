@@ -151,7 +151,10 @@ class RegretMonitor(Monitor):
     def terms(self, run: Snapshot, round_: Round) -> PyTree:
         method, fed = run.method, run.method.feedback(run.state, round_.fed)
         if fed is None:
-            raise ValueError(f"regret= needs the weight of each round: write {type(method).__name__}.theorem_weight")
+            raise ValueError(
+                "this method gives its rounds no weights, so it has no regret to measure. "
+                "In a method of your own, write theorem_weight."
+            )
         learned = RegretTerms.of_round(method.learner, run.origin, *fed)
         is_covered = method.theorem_weight(run.state) is not None
         # The keys are part of the checkpoint format.

@@ -4,6 +4,7 @@ import abc
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from o2bjax._inputs import require_shaped_like
 from o2bjax._numerics import PERIOD
@@ -112,7 +113,19 @@ class Conversion(Method):
         """The part of `update` that only every `PERIOD`-th step needs."""
 
     def settle(self, state: Any) -> Any:
-        return jax.lax.cond(state.step % PERIOD == 0, *_settling_branches, self, state)
+        return jax.lax.platform_dependent(self, state, cpu=_settled_by_branching, default=_settled_by_selecting)
+
+
+def _settled_by_branching(method: Conversion, state: Any) -> Any:
+    return jax.lax.cond(state.step % PERIOD == 0, *_settling_branches, method, state)
+
+
+def _settled_by_selecting(method: Conversion, state: Any) -> Any:
+    """An accelerator would wait for the host at a branch, in every update of an Optax loop."""
+    is_due = state.step % PERIOD == 0
+    return jax.tree.map(
+        lambda new, old: old if new is old else jnp.where(is_due, new, old), method.recentre(state), state
+    )
 
 
 # The branches are defined once, so that an update outside `jit` does not compile them anew on every call.

@@ -64,7 +64,7 @@ class Interpolated(Conversion):
         return InterpolatedState(nx.zero_count(), learner_state, average, nx.float_dtypes(x0))
 
     def query(self, state: InterpolatedState) -> PyTree:
-        return nx.cast_like(self._wide_query(state), state.dtypes)
+        return nx.cast_like(self.wide_query(state), state.dtypes)
 
     def average(self, state: InterpolatedState) -> PyTree:
         mean = state.average.mean(self.learner.iterate(state.learner))
@@ -78,12 +78,19 @@ class Interpolated(Conversion):
         """The coming round's weight, scaled like those that the average already holds."""
         return self.weights.in_units(state.step + 1, _pivot(state.step))
 
-    def _wide_query(self, state: InterpolatedState) -> PyTree:
+    def wide_query(self, state: InterpolatedState) -> PyTree:
+        """The query point in float32 or wider."""
         x, beta = self.learner.iterate(state.learner), self._interpolation(state)
         if beta is None:
             return x
         mean = state.average.add(x, self._average_weight(state)).mean(x)
         return jax.tree.map(lambda a, b: beta * a + (1 - beta) * b, mean, nx.widen(x))
+
+    def reach(self, state: InterpolatedState) -> Array:
+        """How many times as far from the iterate the average is as the query point. It is 0 if that is undefined."""
+        total, beta = state.average.total, self._interpolation(state)
+        with nx.promoting():
+            return nx.divide(total.add(self._average_weight(state)).value, total.value * (0 if beta is None else beta))
 
     def theorem_weight(self, state: InterpolatedState) -> Array:
         return self.weights(state.step + 1)
@@ -97,7 +104,7 @@ class Interpolated(Conversion):
 
     def feedback(self, state: InterpolatedState, grad: PyTree) -> Feedback:
         if self._interpolation(state) is not None:
-            grad = self.learner.moved_gradient(grad, self.learner.iterate(state.learner), self._wide_query(state))
+            grad = self.learner.moved_gradient(grad, self.learner.iterate(state.learner), self.wide_query(state))
         return Feedback(state.learner, grad, self._learner_weight(state))
 
     def advance(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:

@@ -25,6 +25,8 @@ CHUNK_SECONDS = 0.25
 SAVE_SECONDS = 3.0
 # Both are stretched until a save, or a certificate read for a callback, takes no more than this share of the time.
 OVERHEAD = 0.01
+# On an accelerator even one step costs a whole stride, so a chunk must last many times as long as that.
+STRIDES_A_CHUNK = 8
 
 
 class ChunkLoop:
@@ -96,7 +98,7 @@ class ChunkLoop:
         seconds = max(CHUNK_SECONDS, (time.perf_counter() - began) / OVERHEAD)
         if self.position.has_failed:
             raise failure(self.position, self.position.step, self.reader.source)
-        size = 1
+        size, first_step = 1, self.position.step
         while not self._is_done():
             before = self.position
             source, stop = self._next_chunk(size)
@@ -104,7 +106,10 @@ class ChunkLoop:
                 return
             began = time.perf_counter()
             reached = before.move(stop, source, read=self._reads(stop))
-            fitting = max(int((stop - before.step) * seconds / (time.perf_counter() - began)), 1)
+            took = time.perf_counter() - began
+            if before.step == first_step and before.plan.program.loop != "cpu":
+                seconds = max(seconds, took * STRIDES_A_CHUNK)
+            fitting = max(int((stop - before.step) * seconds / took), 1)
             # A chunk that was cut short is mostly overhead, and understates the speed.
             size = fitting if fitting < stop - before.step else max(size, fitting)
             if reached.has_failed:

@@ -12,7 +12,6 @@ from jax import Array
 
 from o2bjax._settings import PyTree, require_count
 from o2bjax.certificates import is_monitor
-from o2bjax.conversions import Method
 from o2bjax.driver._checkpoint import Checkpoint
 from o2bjax.driver._chunks import Callback, ChunkLoop
 from o2bjax.driver._failures import warn_of_failed_runs
@@ -20,6 +19,7 @@ from o2bjax.driver._fingerprint import fingerprint
 from o2bjax.driver.readers import IteratorReader, MemmapReader, Reader, has_memmap, is_iterator
 from o2bjax.engine import (
     UNTIL_THE_DATA_ENDS,
+    BatchLoss,
     LossFunction,
     Options,
     RecordAt,
@@ -29,14 +29,15 @@ from o2bjax.engine import (
     seed_numbers,
 )
 from o2bjax.engine.data import Sampling, as_source, require_sampling
-from o2bjax.engine.loop import under_transformation
+from o2bjax.engine.loop import MEMORY_BUDGET, Loop, under_transformation
+from o2bjax.optax_adapter import MethodLike, as_method
 
 
 def drive(
-    loss: LossFunction,
+    loss: LossFunction | BatchLoss,
     x0: PyTree,
     data: Any,
-    method: Method | Sequence[Any],
+    method: MethodLike | Sequence[Any],
     *,
     steps: int | None = None,
     key: Array | None = None,
@@ -45,11 +46,13 @@ def drive(
     sampling: Sampling | None = None,
     penalty: PyTree = None,
     variance_reduction: bool = False,
-    record: Callable[[PyTree], PyTree] | None = None,
+    record: Callable[..., PyTree] | None = None,
     record_at: RecordAt = None,
     regret: PyTree = None,
     certificate: Any = None,
     resume: Result | None = None,
+    loop: Loop = "auto",
+    memory_budget: int = MEMORY_BUDGET,
     tolerance: float | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: float | None = None,
@@ -79,6 +82,8 @@ def drive(
         regret: The comparator.
         certificate: The certificates.
         resume: An earlier result to go on from.
+        loop: The hardware to shape the loop for.
+        memory_budget: The bytes for the temporaries of a sweep.
         tolerance: Stop once a certificate proves a gap this small, in every run of a sweep. One that holds only
             in expectation is refused. The gap is read four times for each doubling of the steps.
         checkpoint: A file that is kept up to date, and that the same call carries on from if it exists.
@@ -106,6 +111,7 @@ def drive(
         raise TypeError("drive runs on the host, so it cannot be under jit, vmap or grad; minimize and sweep can")
     if seeds is not None and key is not None:
         raise ValueError("pass key= for one run or seeds= for a sweep, not both")
+    method = as_method(method)
     if seeds is None and isinstance(method, list | tuple):
         raise ValueError("a grid of methods is a sweep: pass seeds=, such as seeds=1")
     if checkpoint is None and checkpoint_every is not None:
@@ -123,9 +129,11 @@ def drive(
         resume,
         penalty,
         variance_reduction,
+        loop,
+        memory_budget,
     )
     if is_iterator(data):
-        _refuse_for_iterator(key, sampling, options)
+        _refuse_for_iterator(None if isinstance(loss, BatchLoss) else key, sampling, options)
         sampling, reader = "sequential", IteratorReader(data, batch_size, to_the_end=steps is None)
     elif steps is None:
         raise ValueError("pass steps=; only an iterator has an end of its own")
@@ -143,9 +151,9 @@ def drive(
         resumed, point = (None, x0) if resume is None else (resume.progress, _one_point(resume))
         digests = fingerprint(plan.program, method, point, reader.digest(), sampling=sampling, resume=resumed, **keys)
         file = Checkpoint(Path(checkpoint), digests)
-    loop = ChunkLoop(plan, reader, tolerance, file, checkpoint_every, callbacks)
-    result = loop.finish(progress, steps)
-    if message := reader.warning(loop.position.step):
+    chunks = ChunkLoop(plan, reader, tolerance, file, checkpoint_every, callbacks)
+    result = chunks.finish(progress, steps)
+    if message := reader.warning(chunks.position.step):
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     if seeds is not None:
         warn_of_failed_runs(result, seed_numbers(seeds))

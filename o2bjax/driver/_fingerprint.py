@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 from o2bjax._settings import PyTree, Settings
-from o2bjax.engine import Program
+from o2bjax.engine import BatchLoss, Program
 from o2bjax.engine.data import Sampler
 from o2bjax.engine.loop import gather, unwrap_keys
 
@@ -39,6 +39,8 @@ def fingerprint(program: Program, methods: Any, x0: PyTree, data: str, **argumen
         "penalty": program.penalty,
         "variance_reduction": program.anchor_every,
     }
+    if isinstance(program.loss, BatchLoss):
+        arguments["loss"] = program.loss.state
     first_method = jax.tree.leaves(methods, is_leaf=lambda node: isinstance(node, Settings))[0]
     digests = {name: digest(value) for name, value in arguments.items()}
     return digests | {"data": data} | _code_digests(program, first_method, x0)
@@ -63,11 +65,14 @@ def _code_digests(program: Program, method: Any, x0: PyTree) -> dict[str, str]:
     else:
         arrays = getattr(source, "arrays", None)
         example = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), arrays)
-    programs: dict[str, tuple[Any, ...]] = {
-        "loss": (jax.value_and_grad(program.objective(jax.random.key_data(key)).example_loss), x, example)
-    }
+    programs: dict[str, tuple[Any, ...]] = {}
+    if isinstance(loss := program.loss, BatchLoss):
+        batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((source.batch_size, *leaf.shape), leaf.dtype), example)
+        programs["loss"] = jax.value_and_grad(loss.evaluate, has_aux=True), x, batch, key, loss.state
+    else:
+        programs["loss"] = jax.value_and_grad(program.objective(jax.random.key_data(key)).example_loss), x, example
     if program.record is not None:
-        programs["record"] = program.record, x
+        programs["record"] = program.recorded, x, loss.state if isinstance(loss, BatchLoss) else None
     if isinstance(source, Sampler):
         programs["data"] = source.sample, key
     if _has_users_code(method):
@@ -81,7 +86,7 @@ def _has_users_code(method: Any) -> bool:
     if isinstance(method, Settings):
         is_foreign = not type(method).__module__.startswith("o2bjax.")
         return is_foreign or _has_users_code(list(vars(method).values()))
-    leaves = jax.tree.leaves(method, lambda node: isinstance(node, Settings))
+    leaves = jax.tree.leaves(method, lambda node: isinstance(node, Settings | jax.tree_util.Partial))
     return any(_has_users_code(leaf) if isinstance(leaf, Settings) else callable(leaf) for leaf in leaves)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from o2bjax._settings import PyTree
 from o2bjax.driver._checkpoint import Checkpoint, Contents
-from o2bjax.engine import History, Plan, Progress, Result
+from o2bjax.engine import Plan, Progress, Result, Stops
 from o2bjax.engine.data import Source
 
 
@@ -19,7 +19,7 @@ class _Saved(NamedTuple):
     """What a checkpoint holds. These names are part of its format."""
 
     progress: Progress
-    history: History | None
+    history: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,9 +117,9 @@ def _advance(
     """Runs the plan's program from `step` to `stop`, making the records that are `due`."""
     count_type = plan.offsets.dtype
     offsets = (np.clip(_stops(plan), step, stop) - step).astype(count_type)
-    wanted = np.zeros(len(offsets), bool)
-    wanted[: len(due)] = due
-    wanted[-1] |= read  # The last stop is always where the chunk ends.
-    result = plan.advance(plan.program.replace(source=source), progress, np.asarray(step, count_type), offsets, wanted)
+    is_record = np.pad(due, (0, len(offsets) - len(due)))
+    is_read = np.append(is_record[:-1], is_record[-1] | read)  # The last stop is always where the chunk ends.
+    stops = Stops(offsets, is_read, is_record)
+    result = plan.advance(plan.program.replace(source=source), progress, np.asarray(step, count_type), stops)
     jax.block_until_ready(result.ok)
     return result

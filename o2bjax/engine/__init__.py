@@ -3,13 +3,14 @@
 import importlib
 from typing import Any
 
+from o2bjax.engine._batch_loss import BatchLoss, refresh_statistics
 from o2bjax.engine._minimize import minimize, plan_run
 from o2bjax.engine._objective import LossFunction, example_loss, require_loss
 from o2bjax.engine._options import UNTIL_THE_DATA_ENDS, Options, RecordAt
 from o2bjax.engine._plan import Plan
 from o2bjax.engine._play import PlayResult, play
 from o2bjax.engine._precision import resolution
-from o2bjax.engine._program import Program
+from o2bjax.engine._program import Program, Stops
 from o2bjax.engine._result import History, Progress, Result
 from o2bjax.engine._sweep import Band, SweepResult, plan_sweep, seed_numbers, sweep
 from o2bjax.engine.data import shard_rows
@@ -17,6 +18,7 @@ from o2bjax.engine.data import shard_rows
 __all__ = [
     "UNTIL_THE_DATA_ENDS",
     "Band",
+    "BatchLoss",
     "History",
     "LossFunction",
     "Options",
@@ -26,12 +28,14 @@ __all__ = [
     "Progress",
     "RecordAt",
     "Result",
+    "Stops",
     "SweepResult",
     "example_loss",
     "minimize",
     "plan_run",
     "plan_sweep",
     "play",
+    "refresh_statistics",
     "require_loss",
     "resolution",
     "seed_numbers",

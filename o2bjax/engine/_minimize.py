@@ -3,26 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from o2bjax._inputs import key_parts
 from o2bjax._settings import PyTree, is_traced
 from o2bjax.conversions import Method
+from o2bjax.engine._batch_loss import BatchLoss
 from o2bjax.engine._objective import LossFunction
 from o2bjax.engine._options import Options, RecordAt
 from o2bjax.engine._plan import Plan, prepare
 from o2bjax.engine._program import Program
 from o2bjax.engine._result import Progress, Result
 from o2bjax.engine.data import Sampling, Source, as_source
+from o2bjax.engine.loop import Loop
+from o2bjax.optax_adapter import MethodLike, as_method
 
 
 def minimize(
-    loss: LossFunction,
+    loss: LossFunction | BatchLoss,
     x0: PyTree,
     data: PyTree | Callable[[Array], PyTree],
-    method: Method,
+    method: MethodLike,
     *,
     steps: int,
     key: Array | None = None,
@@ -30,11 +32,12 @@ def minimize(
     sampling: Sampling = "iid",
     penalty: PyTree = None,
     variance_reduction: bool = False,
-    record: Callable[[PyTree], PyTree] | None = None,
+    record: Callable[..., PyTree] | None = None,
     record_at: RecordAt = None,
     regret: PyTree = None,
     certificate: Any = None,
     resume: Result | None = None,
+    loop: Loop = "auto",
 ) -> Result:
     """Minimises `F(x) = E loss(x, example)` in one compiled loop.
 
@@ -43,11 +46,11 @@ def minimize(
     compared by identity, so define `loss` and `record` once.
 
     Args:
-        loss: A differentiable function of a point and one example.
+        loss: A differentiable function of a point and one example, or a `BatchLoss`.
         x0: The start: any pytree of arrays.
         data: A pytree of arrays with one row an example, a function from a key to an example, or None for a
             deterministic objective.
-        method: A learner inside a conversion, such as `classic(OGD(0.1))`.
+        method: A learner inside a conversion, such as `classic(OGD(0.1))`, or one of o2bjax's Optax optimisers.
         steps: How many gradients to take in this call. Memory does not grow with it.
         key: A JAX random key. Which examples a step sees depends on the key and the step's number alone.
         batch_size: Examples a step; the gradient is their mean.
@@ -57,13 +60,16 @@ def minimize(
             the certificates then include it, and the answer under a sparse one has exact zeros.
         variance_reduction: Correct each gradient by a pass over the rows that is made once an epoch (SVRG). The
             iterates then converge linearly on a smooth, strongly convex problem, and so does a `Suffix` average.
-        record: A function of the answer, whose values go to `result.history`.
+        record: A function of the answer, whose values go to `result.history`. If the loss has a state, that is
+            its second argument.
         record_at: How many log-spaced records to make (16 by default), or the steps of this call to make them at.
         regret: A point to measure the linearised regret against, shaped like `x0`, or True for the best point
             of the domain.
         certificate: One of `o2bjax.certificates`, or a list or dict of them.
         resume: An earlier result to go on from, with the same bits as an unbroken run. `x0` is then unused, and
             `key` defaults to that run's.
+        loop: The hardware to shape the loop for: `"cpu"`, `"accelerator"`, or by default whichever runs it. Either
+            shape runs anywhere, and gives the same rows.
 
     Examples:
         >>> import jax, jax.numpy as jnp, o2bjax as o2b
@@ -73,18 +79,18 @@ def minimize(
         >>> round(float(result.x), 1)
         2.0
     """
-    options = Options(steps, record, record_at, regret, certificate, resume, penalty, variance_reduction)
-    return plan_run(loss, x0, as_source(data, batch_size, sampling), method, key, options).finish()
+    options = Options(steps, record, record_at, regret, certificate, resume, penalty, variance_reduction, loop)
+    return plan_run(loss, x0, as_source(data, batch_size, sampling), as_method(method), key, options).finish()
 
 
 def plan_run(
-    loss: LossFunction, x0: PyTree, source: Source, method: Method, key: Array | None, options: Options
+    loss: LossFunction | BatchLoss, x0: PyTree, source: Source, method: Method, key: Array | None, options: Options
 ) -> Plan:
     """The plan of the run that `minimize` makes."""
     resume = options.resume
     if key is None and resume is None and source.needs_key:
         raise ValueError('random sampling needs a key: pass key=jax.random.key(0), or sampling="sequential"')
-    key_data, key_type = _key_parts(key)
+    key_data, key_type = key_parts(key)
     program, start, offsets = prepare(loss, x0, source, [method], key_type, options)
     if resume is None:
         progress = program.begin(method, x0, key_data)
@@ -104,13 +110,3 @@ def plan_run(
 def _reshuffles(source: Source, key_data: Array, earlier: Array) -> bool:
     shuffled = source.regime == "epochs" and source.needs_key
     return shuffled and not is_traced((key_data, earlier)) and not np.array_equal(key_data, earlier)
-
-
-def _key_parts(key: Array | None) -> tuple[Array, Any]:
-    if key is None:
-        key = jax.random.key(0)
-    if jnp.result_type(key) == jnp.uint32:
-        key = jax.random.wrap_key_data(key)
-    if not jnp.issubdtype(jnp.result_type(key), jax.dtypes.prng_key) or key.ndim:
-        raise TypeError(f"key must be one JAX random key, such as jax.random.key(0); got {key!r}")
-    return jax.random.key_data(key), jax.random.key_impl(key)

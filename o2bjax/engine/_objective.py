@@ -1,7 +1,7 @@
 """A loss together with its source of examples: gradients for the loop, and full passes for certificates."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from o2bjax import _numerics as nx
 from o2bjax import _tally
 from o2bjax._settings import PyTree, Settings
 from o2bjax.certificates import Tangent
+from o2bjax.engine._batch_loss import BatchLoss
 from o2bjax.engine._precision import resolution
 from o2bjax.engine.data import NoData, Regime, Rows, Source, first_position, positions
 from o2bjax.penalties import Penalty
@@ -20,7 +21,9 @@ LossFunction: TypeAlias = Callable[[PyTree, PyTree], Array]
 _PASS_ROWS = 1024  # A full pass takes this many rows at once, which bounds its memory.
 
 
-def require_loss(loss: LossFunction) -> None:
+def require_loss(loss: Any) -> None:
+    if isinstance(loss, BatchLoss):
+        raise TypeError("only minimize, sweep and drive take a BatchLoss; pass a function loss(x, example) here")
     if not callable(loss) or isinstance(loss, type):
         raise TypeError(f"loss must be a function loss(x, example) or an instance from o2bjax.losses, got {loss!r}")
 
@@ -30,14 +33,17 @@ def example_loss(loss: LossFunction, x: PyTree, example: PyTree) -> Array:
     value = loss(x, example)
     if not isinstance(value, Array | float) or jnp.shape(value):
         got = jax.tree.map(jnp.shape, value)
-        raise TypeError(f"loss(x, example) must return one number for one example, got the shape {got}")
+        raise TypeError(
+            f"loss(x, example) must return one number for one example, got the shape {got}. "
+            "For a whole batch, a state or metrics, use o2bjax.BatchLoss."
+        )
     return nx.widen(value)
 
 
 class SampledObjective(Settings):
     """`F(x) = E loss(x, example) + penalty(x)`, as one run with one key sees it."""
 
-    loss: LossFunction
+    loss: Any
     source: Source
     key: Array
     penalty: Penalty | None = None
@@ -56,7 +62,7 @@ class SampledObjective(Settings):
     def _each(self, x: PyTree, batch: PyTree) -> Array:
         return self.source.each(self.example_loss, x, batch)
 
-    def batch_loss(self, x: PyTree, batch: PyTree) -> Array:
+    def mean_loss(self, x: PyTree, batch: PyTree) -> Array:
         return self.example_loss(x, batch) if self.source.batch_size == 1 else self._each(x, batch).mean()
 
     def probe_losses(self, x: PyTree) -> Array:

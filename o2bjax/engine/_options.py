@@ -11,6 +11,7 @@ from o2bjax._inputs import checked_arrays
 from o2bjax._settings import PyTree, require_count
 from o2bjax.certificates import Monitor, RegretMonitor, is_monitor
 from o2bjax.engine._result import Result
+from o2bjax.engine.loop import MEMORY_BUDGET, Loop, checked_loop
 from o2bjax.penalties import as_penalty
 
 RecordAt: TypeAlias = int | Sequence[int] | np.ndarray | None
@@ -26,15 +27,19 @@ class Options:
     """How long to run, what to add to the loss, what to measure and where to go on from, as in `minimize`."""
 
     steps: Any
-    record: Callable[[PyTree], PyTree] | None = None
+    record: Callable[..., PyTree] | None = None
     record_at: RecordAt = None
     regret: PyTree = None
     certificate: PyTree = None
     resume: Result | None = None
     penalty: PyTree = None
     variance_reduction: bool = False
+    loop: Loop = "auto"
+    memory_budget: int = MEMORY_BUDGET
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "loop", checked_loop(self.loop))
+        object.__setattr__(self, "memory_budget", require_count("memory_budget", self.memory_budget))
         object.__setattr__(self, "penalty", as_penalty(self.penalty))
         if not isinstance(self.variance_reduction, bool):
             raise TypeError(f"variance_reduction must be True or False, got {self.variance_reduction!r}")

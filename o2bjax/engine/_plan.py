@@ -11,9 +11,10 @@ from o2bjax._inputs import require_start
 from o2bjax._settings import PyTree, is_traced, require_count
 from o2bjax.certificates import is_certificate, is_monitor, refuse_hidden_penalty
 from o2bjax.conversions import Method
+from o2bjax.engine._batch_loss import BatchLoss
 from o2bjax.engine._objective import LossFunction, SampledObjective, require_loss
 from o2bjax.engine._options import UNTIL_THE_DATA_ENDS, Options
-from o2bjax.engine._program import Program
+from o2bjax.engine._program import Program, Stops
 from o2bjax.engine._result import Premises, Progress, Result
 from o2bjax.engine._variance_reduction import steps_between_anchors
 from o2bjax.engine.data import Source
@@ -39,8 +40,9 @@ class Plan(NamedTuple):
 
     def finish(self) -> Any:
         """Makes all the steps in one call."""
-        wanted = np.ones(len(self.offsets), bool)
-        return self.with_premises(self.advance(self.program, self.progress, self.start, self.offsets, wanted))
+        places = np.arange(len(self.offsets))
+        stops = Stops(self.offsets, is_read=places >= 0, is_record=places < self.program.records)
+        return self.with_premises(self.advance(self.program, self.progress, self.start, stops))
 
     def with_premises(self, result: Result) -> Any:
         """Notes on `result` what its certificates assumed, which a run that resumes from it must keep."""
@@ -48,10 +50,13 @@ class Plan(NamedTuple):
 
 
 def prepare(
-    loss: LossFunction, x0: PyTree, source: Source, methods: list[Method], key_type: Any, options: Options
+    loss: LossFunction | BatchLoss, x0: PyTree, source: Source, methods: list[Method], key_type: Any, options: Options
 ) -> tuple[Program, Array | np.ndarray, np.ndarray]:
     """The parts of a plan that one run and a sweep have in common: its `program`, `start` and `offsets`."""
-    require_loss(loss)
+    if not isinstance(loss, BatchLoss):
+        require_loss(loss)
+    elif options.variance_reduction or jax.tree.leaves(options.certificate, is_monitor):
+        raise ValueError("certificate= and variance_reduction= need a loss of one example, and not a BatchLoss")
     if options.resume is None:
         require_start(x0)
     monitors = options.monitors
@@ -85,7 +90,7 @@ def prepare(
     anchor_every = steps_between_anchors(source) if options.variance_reduction else None
     program = Program(
         loss, source, monitors, options.record, len(recorded), key_type, max_steps, options.penalty, anchor_every
-    )
+    ).replace(loop=options.loop)
     if options.resume is not None:
         _require_resumable(options.resume, program)
     return program, start, offsets.astype(count_type)
@@ -112,6 +117,8 @@ def _require_resumable(resume: Result, program: Program) -> None:
         raise ValueError("regret= and certificate= need every step, so they must be the same as in the resumed run")
     if (resume.progress.anchor is None) != (program.anchor_every is None):
         raise ValueError("variance_reduction must be the same as in the resumed run")
+    if (resume.progress.carried is not None) != isinstance(program.loss, BatchLoss):
+        raise ValueError("the loss must be a BatchLoss in both the resumed run and this one, or in neither")
     if (resume.progress.zeros is not None) != program.finds_zeros:
         raise ValueError("a sparse penalty finds its zeros from every step, so resume with the same kind of penalty")
     premises = _premises(program)

@@ -18,7 +18,7 @@ from o2bjax._settings import PyTree, Settings, require_count, static
 from o2bjax.certificates import RegretTerms
 from o2bjax.engine._objective import LossFunction
 from o2bjax.engine.data import as_source
-from o2bjax.engine.loop import scan
+from o2bjax.engine.loop import Loop, checked_loop, kept_if, scan
 from o2bjax.learners import Learner
 
 
@@ -83,8 +83,8 @@ class _Game(Settings):
         return totals["true"], regret.linearised, regret.bound, regret.bounded
 
 
-@functools.partial(jax.jit, static_argnames="rounds")
-def _play(game: _Game, x0: PyTree, memory: PyTree, rounds: int) -> PlayResult:
+@functools.partial(jax.jit, static_argnames=("rounds", "loop"))
+def _play(game: _Game, x0: PyTree, memory: PyTree, rounds: int, loop: Loop) -> PlayResult:
     state, zero = game.learner.init(x0), nx.zero_count()
     x0 = game.learner.iterate(state)
 
@@ -99,8 +99,19 @@ def _play(game: _Game, x0: PyTree, memory: PyTree, rounds: int) -> PlayResult:
         return running, jax.tree.map(write, carry[1], entry)
 
     running = state, memory, _tally.empty(jax.eval_shape(game.round, x0, state, memory, zero)[2])
-    log = jax.tree.map(lambda s: jnp.zeros((rounds, *s.shape), s.dtype), jax.eval_shape(advance, *running, zero)[1])
-    (state, _, tally), log = scan(step, (running, log), zero, zero + rounds, draw=lambda t: t, max_steps=rounds)
+    # The spare steps of an accelerator's loop write to one more row, since undoing them would copy the whole log.
+    log = jax.tree.map(lambda s: jnp.zeros((rounds + 1, *s.shape), s.dtype), jax.eval_shape(advance, *running, zero)[1])
+    (state, _, tally), log = scan(
+        step,
+        (running, log),
+        zero,
+        zero + rounds,
+        draw=lambda t: t,
+        max_steps=rounds,
+        loop=loop,
+        keep_if=lambda counts, new, old: (kept_if(counts, new[0], old[0]), new[1]),
+    )
+    log = jax.tree.map(lambda column: column[:rounds], log)
     return PlayResult._make((*log, state, nx.all_finite((log[0], state, tally["regret"].losses))))
 
 
@@ -159,7 +170,8 @@ def play(
     if comparator is not None:
         comparator, is_dynamic = _comparator(comparator, x0, rounds if callable(sequence) else rows.count)
     with jax.default_matmul_precision("highest"):  # The regret would be false if an accelerator rounded products.
-        return _play(_Game(loss, sequence, learner, comparator, is_dynamic, record, hint), x0, memory, rounds)
+        game = _Game(loss, sequence, learner, comparator, is_dynamic, record, hint)
+        return _play(game, x0, memory, rounds, checked_loop("auto"))
 
 
 def _comparator(comparator: PyTree, x0: PyTree, length: int) -> tuple[PyTree, bool]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,12 @@ from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Settings, static
 from o2bjax.certificates import Monitor, Round, Snapshot, first_landmark, is_monitor, vetted
 from o2bjax.conversions import Conversion, Interpolated, Method
+from o2bjax.engine._batch_loss import BatchLoss, Carried, step_key
 from o2bjax.engine._objective import LossFunction, SampledObjective
-from o2bjax.engine._result import History, Progress, Result
+from o2bjax.engine._result import History, HistoryWithMetrics, Progress, Result
 from o2bjax.engine._variance_reduction import Anchor
 from o2bjax.engine.data import Source
-from o2bjax.engine.loop import scan
+from o2bjax.engine.loop import Loop, scan
 from o2bjax.learners import OGD
 from o2bjax.penalties import Minorant, Penalty, ZeroEvidence
 
@@ -46,6 +47,17 @@ def _penalty_plane(penalty: Penalty, method: Method, state: Any, round_: Round) 
     return penalty.minorant(learner.iterate(fed.state), fed.grad, length)
 
 
+class Stops(NamedTuple):
+    """Where one call of a program stops, counted from its start, and what it does there.
+
+    Readings that are not wanted cost nothing and are zeros, so one program serves every chunk of a run.
+    """
+
+    offsets: Any
+    is_read: Any
+    is_record: Any
+
+
 class Program(Settings):
     """What is compiled for a run: everything about it but its method, its start and its key.
 
@@ -56,17 +68,21 @@ class Program(Settings):
         key_type: The implementation of the keys, whose raw data is what a run stores.
         max_steps: A bound on the steps of one call, which reverse-mode differentiation needs, or None.
         anchor_every: The steps between the anchors of variance reduction, or None if there is none.
+        loop: The hardware for which the loop is shaped.
+        side_by_side: How many runs one device makes at once.
     """
 
-    loss: LossFunction
+    loss: LossFunction | BatchLoss
     source: Source
     monitors: tuple[Monitor | None, PyTree]
-    record: Callable[[PyTree], PyTree] | None
+    record: Callable[..., PyTree] | None
     records: int = static()
     key_type: Any = static()
     max_steps: int | None = static()
     penalty: Penalty | None = None
     anchor_every: int | None = static(default=None)
+    loop: Loop = static(default="cpu")
+    side_by_side: int = static(default=1)
 
     @property
     def finds_zeros(self) -> bool:
@@ -91,13 +107,39 @@ class Program(Settings):
             and not jax.tree.leaves(self.monitors, is_monitor)
         )
 
+    def recorded(self, answer: PyTree, loss_state: PyTree) -> PyTree:
+        """What `record` makes of the answer, and of the loss's state if it has one."""
+        if self.record is None:
+            return None
+        return self.record(answer) if loss_state is None else self.record(answer, loss_state)
+
+    def _first_ticket(self, progress: Progress) -> PyTree:
+        return row_of(self.source.draw(self.objective(progress.key_data).key, progress.step[None]), progress.step)
+
+    def _evaluate_batch_loss(self, x: PyTree, batch: PyTree, progress: Progress, state: PyTree) -> tuple[Array, PyTree]:
+        assert isinstance(self.loss, BatchLoss)
+        key = step_key(self.objective(progress.key_data).key, progress.step)
+        return self.loss.evaluate(x, self.source.whole(batch), key, state)
+
+    def _first_carried(self, loss: BatchLoss, query: PyTree, progress: Progress) -> Carried:
+        def first_metrics() -> PyTree:
+            batch = self.source.fetch(self._first_ticket(progress))
+            return self._evaluate_batch_loss(query, batch, progress, loss.state)[1][1]
+
+        return Carried.first(loss.state, jax.eval_shape(first_metrics))
+
     def _observe(
         self, method: Method, objective: SampledObjective, progress: Progress, ticket: PyTree
-    ) -> tuple[Round, PyTree]:
-        """Takes a gradient, and works out the monitors' terms."""
+    ) -> tuple[Round, PyTree, Carried | None]:
+        """Takes a gradient, and works out the monitors' terms and what a batch loss carries on."""
         run = Snapshot(method, objective, progress.origin, progress.state, progress.step, progress.zeros)
         query, batch = method.query(run.state), self.source.fetch_for_step(ticket, self._is_short(method))
-        round_ = Round(query, *jax.value_and_grad(objective.batch_loss)(query, batch))
+        if (carried := progress.carried) is None:
+            round_ = Round(query, *jax.value_and_grad(objective.mean_loss)(query, batch))
+        else:
+            differentiated = jax.value_and_grad(self._evaluate_batch_loss, has_aux=True)
+            (value, returned), grad = differentiated(query, batch, progress, carried.state)
+            round_, carried = Round(query, value, grad), carried.after(*returned)
         if progress.anchor is not None:
             round_ = round_._replace(corrected=progress.anchor.corrected(round_.grad, objective, batch))
         if self.penalty is not None:
@@ -110,7 +152,7 @@ class Program(Settings):
             return monitor.terms(run, seen)
 
         with nx.promoting():  # The weights and their totals may be wider than the point.
-            return round_, jax.tree.map(terms, self.monitors, is_leaf=is_monitor)
+            return round_, jax.tree.map(terms, self.monitors, is_leaf=is_monitor), carried
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         """What a monitor measures would be false if an accelerator rounded the operands of products."""
@@ -123,6 +165,8 @@ class Program(Settings):
         with self._precision():
             state, steps_made = method.init(x0), None if isinstance(method, Conversion) else nx.zero_count()
             progress = Progress(state, jnp.array(True), self.monitors, None, key_data, steps_made)
+            if isinstance(self.loss, BatchLoss):
+                progress = progress._replace(carried=self._first_carried(self.loss, method.query(state), progress))
             if self.anchor_every is not None:
                 progress = progress._replace(anchor=Anchor.unset(method.query(state)))
             if self.finds_zeros:
@@ -145,19 +189,15 @@ class Program(Settings):
     @jax.jit
     def _blank_monitors(self, method: Method, progress: Progress) -> tuple[PyTree, Array | None]:
         objective, run = self.objective(progress.key_data), self._snapshot(method, progress)
-
-        def first_terms() -> PyTree:
-            ticket = row_of(self.source.draw(objective.key, progress.step[None]), progress.step)
-            return self._observe(method, objective, progress, ticket)[1]
-
-        blank = _tally.empty(jax.eval_shape(first_terms))
+        terms = jax.eval_shape(lambda: self._observe(method, objective, progress, self._first_ticket(progress))[1])
+        blank = _tally.empty(terms)
         return blank, first_landmark(run) if jax.tree.leaves(self.monitors[1], is_monitor) else None
 
     def _run(self, method: Method, progress: Progress, start: Array, stop: Array) -> Progress:
         key_data, objective = progress.key_data, self.objective(progress.key_data)
 
         def step(progress: Progress, ticket: PyTree) -> Progress:
-            round_, terms = self._observe(method, objective, progress, ticket)
+            round_, terms, carried = self._observe(method, objective, progress, ticket)
             if progress.zeros is not None and round_.plane is not None:
                 zeros = progress.zeros.add(progress.step, round_.query, round_.estimate, round_.plane)
                 progress = progress._replace(zeros=zeros)
@@ -166,6 +206,7 @@ class Program(Settings):
                 ok=progress.ok & jnp.isfinite(round_.value),
                 tallies=_tally.add(progress.tallies, terms),
                 steps_made=None if progress.steps_made is None else progress.steps_made + 1,
+                carried=carried,
             )
 
         progress = scan(
@@ -179,8 +220,10 @@ class Program(Settings):
             max_steps=self.max_steps,
             period=self.anchor_every,
             refresh=lambda progress: progress._replace(anchor=Anchor.at(method.query(progress.state), objective)),
+            loop=self.loop,
+            side_by_side=self.side_by_side,
         )
-        return progress._replace(ok=progress.ok & nx.all_finite(progress.state))
+        return progress._replace(ok=progress.ok & nx.all_finite((progress.state, progress.loss_state)))
 
     def _reports(self, method: Method, progress: Progress) -> tuple[Any, Any]:
         run = self._snapshot(method, progress)
@@ -192,31 +235,33 @@ class Program(Settings):
             return jax.tree.map(report, self.monitors, progress.tallies, is_leaf=is_monitor)
 
     @jax.jit
-    def advance(self, method: Method, progress: Progress, start: Array, offsets: Array, wanted: Array) -> Result:
-        """Runs from step `start` to `start + offsets[-1]`, stopping to record at the earlier offsets.
-
-        `start` repeats `progress.step`, so that a batch of runs can share one loop counter. Readings at
-        the offsets that are not `wanted` cost nothing and are zeros, so one program serves every chunk of a run.
-        """
+    def advance(self, method: Method, progress: Progress, start: Array, stops: Stops) -> Result:
+        """Runs from step `start` through `stops`. `start` repeats `progress.step`, so that runs can share a counter."""
         with self._precision():
-            return self._advance(method, self._with_monitors(method, progress), start, start + offsets, wanted)
+            return self._advance(method, self._with_monitors(method, progress), start, stops)
 
-    def _advance(self, method: Method, progress: Progress, start: Array, stops: Array, wanted: Array) -> Result:
+    def _advance(self, method: Method, progress: Progress, start: Array, stops: Stops) -> Result:
+        ends = start + stops.offsets
         if not self.records:
-            progress = self._run(method, progress, start, stops[-1])
-            regret, certificate = _only_if(wanted[-1], functools.partial(self._reports, method), progress)
+            progress = self._run(method, progress, start, ends[-1])
+            regret, certificate = _only_if(stops.is_read[-1], functools.partial(self._reports, method), progress)
             return Result(self._snapshot(method, progress).answer, None, regret, certificate, progress)
 
         def read(progress: Progress) -> tuple[PyTree, Any, Any]:
-            values = None if self.record is None else self.record(self._snapshot(method, progress).answer)
+            values = self.recorded(self._snapshot(method, progress).answer, progress.loss_state)
             return values, *self._reports(method, progress)
 
-        def leg(progress: Progress, plan: tuple[Array, Array, Array]) -> tuple[Progress, History]:
-            first, stop, is_wanted = plan
-            progress = self._run(method, progress, first, stop)
-            return progress, History(progress.step, *_only_if(is_wanted, read, progress))
+        def leg(progress: Progress, plan: tuple[Array, ...]) -> tuple[Progress, Any]:
+            first, end, is_read, is_record = plan
+            progress = self._run(method, progress, first, end)
+            entry = progress.step, *_only_if(is_read, read, progress)
+            if (carried := progress.carried) is None:
+                return progress, History(*entry)
+            progress = progress._replace(carried=carried.restarted_if(is_record))
+            return progress, HistoryWithMetrics(*entry, carried.mean_metrics())
 
-        progress, legs = jax.lax.scan(leg, progress, (jnp.append(start, stops[:-1]), stops, wanted))
+        plans = jnp.append(start, ends[:-1]), ends, stops.is_read, stops.is_record
+        progress, legs = jax.lax.scan(leg, progress, plans)
         regret, certificate = jax.tree.map(lambda leaf: leaf[-1], (legs.regret, legs.certificate))
         history = jax.tree.map(lambda leaf: leaf[: self.records], legs)
         return Result(self._snapshot(method, progress).answer, history, regret, certificate, progress)

@@ -6,6 +6,7 @@ from jax import Array
 
 from o2bjax._settings import PyTree, Settings, static
 from o2bjax.certificates import Regret
+from o2bjax.engine._batch_loss import Carried
 from o2bjax.engine._variance_reduction import Anchor
 from o2bjax.penalties import ZeroEvidence
 
@@ -26,6 +27,20 @@ class History(NamedTuple):
     certificate: Any
 
 
+class HistoryWithMetrics(NamedTuple):
+    """The `History` of a run on a `BatchLoss`.
+
+    Attributes:
+        metrics: The means of the loss's metrics over the steps since the record before.
+    """
+
+    steps: Array
+    values: PyTree
+    regret: Regret | None
+    certificate: Any
+    metrics: PyTree
+
+
 class Progress(NamedTuple):
     """Everything that a run needs in order to go on. The field names are part of the checkpoint format.
 
@@ -39,6 +54,7 @@ class Progress(NamedTuple):
         landmark: The loss at one fixed point, by which a certificate notices that a resumed run has another objective.
         anchor: What variance reduction corrects the gradients with.
         zeros: Under a sparse penalty, what the answer's zeros are found from.
+        carried: The state and the metrics of a `BatchLoss`.
     """
 
     state: Any
@@ -50,10 +66,15 @@ class Progress(NamedTuple):
     landmark: Array | None = None
     anchor: Anchor | None = None
     zeros: ZeroEvidence | None = None
+    carried: Carried | None = None
 
     @property
     def step(self) -> Array:
         return self.state.step if self.steps_made is None else self.steps_made
+
+    @property
+    def loss_state(self) -> PyTree:
+        return None if self.carried is None else self.carried.state
 
     def at_step(self, step: Array) -> "Progress":
         """The same progress, with `step` as its counter."""
@@ -85,7 +106,7 @@ class Result(Settings):
     """
 
     x: PyTree
-    history: History | None
+    history: History | HistoryWithMetrics | None
     regret: Regret | None
     certificate: Any
     progress: Progress
@@ -106,7 +127,17 @@ class Result(Settings):
         """The number of steps made, those of resumed runs included."""
         return self.progress.step
 
+    @property
+    def loss_state(self) -> PyTree:
+        """The state of a `BatchLoss` after the last step."""
+        return self.progress.loss_state
+
+    @property
+    def metrics(self) -> PyTree:
+        """The metrics of a `BatchLoss` in the last step. `history.metrics` has their means between the records."""
+        return None if self.progress.carried is None else self.progress.carried.metrics
+
     def __repr__(self) -> str:
-        shown = ("x", "ok", "step", "history", "regret", "certificate")
+        shown = ("x", "ok", "step", "metrics", "history", "regret", "certificate")
         fields = (f"{name}={getattr(self, name)!r}" for name in shown if getattr(self, name) is not None)
         return f"{type(self).__name__}({', '.join(fields)})"

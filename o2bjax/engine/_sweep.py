@@ -14,13 +14,15 @@ from jax.typing import ArrayLike
 from o2bjax._inputs import require_seed
 from o2bjax._settings import PyTree, is_traced, require_count
 from o2bjax.conversions import Method
+from o2bjax.engine._batch_loss import BatchLoss
 from o2bjax.engine._objective import LossFunction
 from o2bjax.engine._options import Options, RecordAt
 from o2bjax.engine._plan import Plan, prepare
 from o2bjax.engine._program import Program
 from o2bjax.engine._result import Progress, Result
 from o2bjax.engine.data import Sampling, Source, as_source
-from o2bjax.engine.loop import spread, unwrap_keys, wrap_keys
+from o2bjax.engine.loop import MEMORY_BUDGET, Loop, runs_side_by_side, spread, unwrap_keys, wrap_keys
+from o2bjax.optax_adapter import MethodLike, as_method
 
 
 class Band(NamedTuple):
@@ -69,10 +71,10 @@ class SweepResult(Result):
 
 
 def sweep(
-    loss: LossFunction,
+    loss: LossFunction | BatchLoss,
     x0: PyTree,
     data: PyTree | Callable[[Array], PyTree],
-    method: Method | Sequence[Any],
+    method: MethodLike | Sequence[Any],
     *,
     steps: int,
     seeds: int | Sequence[int],
@@ -80,11 +82,13 @@ def sweep(
     sampling: Sampling = "iid",
     penalty: PyTree = None,
     variance_reduction: bool = False,
-    record: Callable[[PyTree], PyTree] | None = None,
+    record: Callable[..., PyTree] | None = None,
     record_at: RecordAt = None,
     regret: PyTree = None,
     certificate: Any = None,
     resume: SweepResult | None = None,
+    loop: Loop = "auto",
+    memory_budget: int = MEMORY_BUDGET,
 ) -> SweepResult:
     """Runs `minimize` for many seeds and settings, in one compilation and on all the hardware.
 
@@ -106,6 +110,9 @@ def sweep(
         regret: The comparator.
         certificate: The certificates.
         resume: An earlier sweep over the same grid and seeds.
+        loop: The hardware to shape the loop for. An accelerator's makes the runs side by side.
+        memory_budget: The bytes that the temporaries of such runs may take on each device, 512 MiB by default. A sweep
+            that is estimated to need more is made a group of runs at a time.
 
     Examples:
         >>> import jax.numpy as jnp, o2bjax as o2b
@@ -115,12 +122,14 @@ def sweep(
         >>> runs.x.shape, runs.band(runs.x).mean.round(1).tolist()
         ((2, 4), [2.0, 2.0])
     """
-    options = Options(steps, record, record_at, regret, certificate, resume, penalty, variance_reduction)
-    return plan_sweep(loss, x0, as_source(data, batch_size, sampling), method, seeds, options).finish()
+    options = Options(
+        steps, record, record_at, regret, certificate, resume, penalty, variance_reduction, loop, memory_budget
+    )
+    return plan_sweep(loss, x0, as_source(data, batch_size, sampling), as_method(method), seeds, options).finish()
 
 
 def plan_sweep(
-    loss: LossFunction,
+    loss: LossFunction | BatchLoss,
     x0: PyTree,
     source: Source,
     grid: Method | Sequence[Any],
@@ -133,6 +142,7 @@ def plan_sweep(
     keys = _keys(seed_numbers(seeds))
     shape = (*grid_shape, len(keys))
     program, start, offsets = prepare(loss, x0, source, methods, jax.random.key_impl(keys), options)
+    program = program.replace(side_by_side=runs_side_by_side(math.prod(shape), program, options.loop))
     # NumPy does the host's bookkeeping without compiling anything.
     xp: Any = jnp if is_traced(methods) else np
     settings = jax.tree.map(lambda *leaves: xp.stack(leaves), *methods)
@@ -147,9 +157,8 @@ def plan_sweep(
         progress = resume.progress
 
     def advance(program: Program, progress: Progress, *span: PyTree) -> SweepResult:
-        runs = spread(
-            _advance, (program, settings, span), (setting_of_run, unwrap_keys(source.beside(progress))), shape
-        )
+        each = setting_of_run, unwrap_keys(source.beside(progress))
+        runs = spread(_advance, (program, settings, span), each, shape, options.loop, options.memory_budget)
         return SweepResult(**vars(wrap_keys(runs)))
 
     return Plan(advance, program, progress, start, offsets)

@@ -27,7 +27,7 @@ class Anchor(NamedTuple):
 
     def corrected(self, grad: PyTree, objective: SampledObjective, batch: PyTree) -> PyTree:
         """`grad` less the batch's error at the anchor. It has the same mean, and less noise near the anchor."""
-        there = jax.grad(objective.batch_loss)(self.point, batch)
+        there = jax.grad(objective.mean_loss)(self.point, batch)
         return nx.add_scaled(self.grad, 1, nx.subtract(nx.widen(grad), there))
 
 

@@ -14,6 +14,8 @@ from o2bjax.learners._full_matrix import FullMatrixAdaGrad
 from o2bjax.learners._newton import OnlineNewtonStep
 from o2bjax.learners._ogd import OGD, StronglyConvexOGD
 from o2bjax.learners._optimistic import OptimisticFTRL, OptimisticOGD
+from o2bjax.learners._prodigy import Prodigy
+from o2bjax.learners._prodigy import ProdigyState as ProdigyState
 from o2bjax.learners._proximal import FTRLProximal
 from o2bjax.learners._simplex import AdaHedge, ExponentiatedGradient
 
@@ -42,6 +44,7 @@ __all__ = [
     "OnlineNewtonStep",
     "OptimisticFTRL",
     "OptimisticOGD",
+    "Prodigy",
     "ScInOL2",
     "ScaleFreeFTRL",
     "StronglyConvexOGD",

@@ -1,5 +1,6 @@
 """A method as an Optax transformation, and the way back to its average."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from o2bjax._settings import PyTree
 from o2bjax.conversions import Conversion, Interpolated, Method
 from o2bjax.domains import Unconstrained
 from o2bjax.optax_adapter._boxes import box_like, unbox, unbox_groups
+from o2bjax.optax_adapter._compact import CompactState
 
 
 class MethodState(NamedTuple):
@@ -20,6 +22,18 @@ class MethodState(NamedTuple):
     inner: Any
     average: PyTree
     """`method.average(inner)`, or None where it is the plain mean that `inner` already holds."""
+
+
+class Optimiser(optax.GradientTransformationExtraArgs):
+    """An Optax optimiser that knows the method which takes the same steps."""
+
+    method: Method
+
+    @classmethod
+    def of(cls, method: Method, init: Callable[..., Any], update: Callable[..., Any]) -> "Optimiser":
+        optimiser = cls(init, update)
+        optimiser.method = method
+        return optimiser
 
 
 def as_optax(method: Method) -> optax.GradientTransformationExtraArgs:
@@ -61,11 +75,29 @@ def as_optax(method: Method) -> optax.GradientTransformationExtraArgs:
     def update(grads: PyTree, state: MethodState, params: PyTree = None, **_: Any) -> tuple[PyTree, MethodState]:
         point = unbox(trained_part(params, grads))
         inner = method.update(with_dtypes(unbox(state.inner), nx.float_dtypes(point)), unbox(grads))
-        return box_like(nx.cast_like(nx.subtract(method.query(inner), point), nx.float_dtypes(point)), grads), box_like(
-            pack(inner), state
-        )
+        return box_like(_move(point, method.query(inner)), grads), box_like(pack(inner), state)
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return Optimiser.of(method, init, update)
+
+
+def as_compact_optax(method: Interpolated, is_lean: bool) -> Optimiser:
+    """`as_optax` of `schedule_free(OGD(...))`, with one copy of the parameters fewer, or two if `is_lean`."""
+
+    def init(params: PyTree) -> CompactState:
+        return jax.tree.map(jnp.copy, CompactState.of(method, method.init(params), is_lean))
+
+    def update(grads: PyTree, state: CompactState, params: PyTree = None, **_: Any) -> tuple[PyTree, CompactState]:
+        point = unbox(trained_part(params, grads))
+        # The average is anchored anew in every step, so recentring it costs no memory and needs no branch.
+        inner = method.recentre(method.advance(unbox(state).unfolded(point), unbox(grads)))
+        compact = CompactState.of(method, inner, is_lean)
+        return box_like(_move(point, method.query(inner)), grads), box_like(compact, state)
+
+    return Optimiser.of(method, init, update)
+
+
+def _move(params: PyTree, query: PyTree) -> PyTree:
+    return nx.cast_like(nx.subtract(query, params), nx.float_dtypes(params))
 
 
 def averaged_params(opt_state: optax.OptState, params: PyTree) -> PyTree:
@@ -88,8 +120,7 @@ def averaged_params(opt_state: optax.OptState, params: PyTree) -> PyTree:
         >>> float(params), float(o2b.averaged_params(state, params))
         (4.0, 1.0)
     """
-    states = [node for node in jax.tree.leaves(opt_state, _is_method_state) if _is_method_state(node)]
-    if not states:
+    if not holds_average(opt_state):
         raise ValueError(
             "opt_state holds no average: it must come from an optimiser built with o2bjax, and a checkpoint "
             "must be restored into the structure that its `init` returns"
@@ -101,7 +132,7 @@ def averaged_params(opt_state: optax.OptState, params: PyTree) -> PyTree:
         )
     current = _by_name(unbox(params))
     averages: dict[str, Array] = {}
-    for state in unbox(states):
+    for state in unbox(list(filter(_is_method_state, jax.tree.leaves(opt_state, _is_method_state)))):
         for name, average in _read(state, current).items():
             if name in averages:
                 raise ValueError(f"opt_state holds two averages of params{name}; pass the part that has one")
@@ -116,15 +147,19 @@ def trained_part(params: PyTree, grads: PyTree) -> PyTree:
     return jax.tree.map(lambda g, p: None if g is None else p, grads, params, is_leaf=lambda g: g is None)
 
 
+def holds_average(opt_state: optax.OptState) -> bool:
+    return any(map(_is_method_state, jax.tree.leaves(opt_state, _is_method_state)))
+
+
 def _is_method_state(node: Any) -> bool:
-    return isinstance(node, MethodState)
+    return isinstance(node, MethodState | CompactState)
 
 
 def _is_masked_later(node: Any) -> bool:
     """Whether, in some chain, an average of all the chain's leaves is followed by a stateless mask on the updates."""
 
-    def holds(tree: Any, wanted: type) -> list[Any]:
-        nodes = jax.tree.leaves(tree, lambda each: isinstance(each, MethodState | optax.MaskedState))
+    def holds(tree: Any, wanted: Any) -> list[Any]:
+        nodes = jax.tree.leaves(tree, lambda each: _is_method_state(each) or isinstance(each, optax.MaskedState))
         return [each for each in nodes if isinstance(each, wanted)]
 
     if _is_method_state(node) or jax.tree_util.all_leaves([node]):
@@ -133,7 +168,7 @@ def _is_masked_later(node: Any) -> bool:
     if type(node) is tuple:  # The state of a chain is a plain tuple.
         for place, child in enumerate(children):
             masks = holds(children[place + 1 :], optax.MaskedState)
-            if holds(child, MethodState) and any(not jax.tree.leaves(mask) for mask in masks):
+            if holds(child, MethodState | CompactState) and any(not jax.tree.leaves(mask) for mask in masks):
                 return True
     return any(map(_is_masked_later, children))
 
@@ -142,17 +177,24 @@ def _is_plain_mean(method: Method) -> bool:
     return type(method).average is Interpolated.average and isinstance(method.learner.feasible_set, Unconstrained)
 
 
-def _read(state: MethodState, current: dict[str, Array]) -> dict[str, Array]:
+def _read(state: MethodState | CompactState, current: dict[str, Array]) -> dict[str, Array]:
     """The average of each leaf that `state` trains, by name."""
-    kept = _by_name(state.inner.average.anchor if state.average is None else state.average)
+    if isinstance(state, CompactState):
+        return _by_name(state.average(_like(state.inner.learner.x, current)))
+    if state.average is not None:
+        _like(state.average, current)
+        return _by_name(state.average)
+    # Until a round has had weight, the iterate, the query point and the average are one.
+    return _by_name(state.inner.average.mean(_like(state.inner.average.anchor, current)))
+
+
+def _like(trained: PyTree, current: dict[str, Array]) -> PyTree:
+    """Those of the `current` parameters that `trained` has, in its structure."""
+    kept = _by_name(trained)
     for name, leaf in kept.items():
         if name not in current or jnp.shape(current[name]) != leaf.shape:
             raise ValueError(f"opt_state was made for other parameters: no params{name} has the shape {leaf.shape}")
-    if state.average is not None:
-        return kept
-    # Until a round has had weight, the iterate, the query point and the average are one.
-    query = box_like([current[name] for name in kept], state.inner.average.anchor)
-    return _by_name(state.inner.average.mean(query))
+    return box_like([current[name] for name in kept], trained)
 
 
 def _by_name(tree: PyTree) -> dict[str, Array]:

@@ -35,6 +35,7 @@ CATALOGUE = {
     "ScInOL2": L.ScInOL2(),
     "DoG": L.DoG(),
     "DoWG": L.DoWG(BOX),
+    "Prodigy": L.Prodigy(initial_step_size=1e-3),
     "Sum": L.Sum(L.KT(per_coordinate=True), L.FreeGrad(per_coordinate=True)),
     "MagnitudeDirection": L.MagnitudeDirection(),
     "Constrained": L.Constrained(L.AdaGrad(domain=Box(0.0, 1.0)), Simplex()),

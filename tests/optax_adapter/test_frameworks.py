@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import pytest
 from flax import serialization
 from optax_adapter.training import INPUTS, ROWS, START, TARGETS, loss, mean_of
 
@@ -32,10 +33,28 @@ def test_equinox_model_passed_whole():
     chex.assert_trees_all_close(eqx.filter(average, eqx.is_array), mean_of(iterates[1:]), atol=1e-5)
 
 
-def test_checkpoints_resume_exactly(tmp_path):
+def test_muon_trains_an_equinox_model():
+    model, tx = eqx.filter_jit(eqx.nn.MLP)(2, 1, 4, 2, key=jax.random.key(0)), o2b.schedule_free_muon(0.05, lean=True)
+    error = lambda model: ((jax.vmap(model)(INPUTS) - TARGETS) ** 2).mean()
+
+    @eqx.filter_jit
+    def step(model, state):
+        updates, state = tx.update(eqx.filter_grad(error)(model), state, model)
+        return eqx.apply_updates(model, updates), state
+
+    state = jax.jit(tx.init)(eqx.filter(model, eqx.is_inexact_array))
+    for _ in range(200):
+        model, state = step(model, state)
+    assert error(o2b.averaged_params(state, model)) < 0.05
+
+
+@pytest.mark.parametrize(
+    "first", [o2b.schedule_free_adamw(0.1, 5), o2b.schedule_free_muon(lean=True)], ids=["adamw", "muon"]
+)
+def test_checkpoints_resume_exactly(tmp_path, first):
     def build():
         bounded = o2b.as_optax(o2b.schedule_free(o2b.learners.OGD(0.1, o2b.domains.Ball())))
-        return optax.partition({"w": o2b.schedule_free_adamw(0.1, 5), "b": bounded}, {"w": "w", "b": "b"})
+        return optax.partition({"w": first, "b": bounded}, {"w": "w", "b": "b"})
 
     tx = build()
 

@@ -59,3 +59,15 @@ def test_nnx_model_with_a_frozen_layer():
     nnx.update(evaluated, average)
     chex.assert_trees_all_equal(nnx.state(evaluated, nnx.Param), average)
     chex.assert_trees_all_equal(nnx.state((model, optimizer)), before)
+
+
+@pytest.mark.parametrize("lean", [False, True])
+def test_muon_trains_an_nnx_model(lean):
+    model = Network()
+    optimizer = nnx.Optimizer(model, o2b.schedule_free_muon(0.1, warmup_steps=1, lean=lean), wrt=nnx.Param)
+    error = lambda model: ((model(INPUTS) - TARGETS) ** 2).mean()
+    step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.grad(error)(model)))
+    for _ in range(100):
+        step(model, optimizer)
+    nnx.update(model, o2b.averaged_params(optimizer.opt_state, nnx.state(model, nnx.Param)))
+    assert error(model) < 0.05

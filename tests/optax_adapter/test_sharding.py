@@ -33,7 +33,7 @@ def check(tx, axis_type, expected):
     with jax.set_mesh(sharding.mesh):
         results = run(jax.device_put(START, sharding))
     large = [leaf for leaf in jax.tree.leaves(results) if leaf.ndim]
-    assert len(large) >= 10 and all(leaf.sharding.is_equivalent_to(sharding, 2) for leaf in large)
+    assert len(large) >= 6 and all(leaf.sharding.is_equivalent_to(sharding, 2) for leaf in large)
     np.testing.assert_allclose(results[-1], expected, rtol=1e-4)
 
 
@@ -46,5 +46,6 @@ def test_state_keeps_the_sharding_of_the_parameters():
 
 if __name__ == "__main__":
     check(o2b.schedule_free_adamw(0.1), AxisType.Auto, 0.9 * START)
+    check(o2b.schedule_free_adamw(0.1, lean=True), AxisType.Explicit, 0.9 * START)
     learner = o2b.learners.OGD(3.0, o2b.domains.Ball(384))  # plays START, then −2 START cut to −1.5 START
     check(o2b.as_optax(o2b.schedule_free(learner)), AxisType.Explicit, -0.25 * START)

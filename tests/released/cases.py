@@ -91,9 +91,11 @@ RUNS |= {name: arguments(method) for name, method in CONVERSIONS.items()}
 RUNS |= {name: arguments(o2b.classic(DESCENT), **RECORDED, **options) for name, options in CERTIFICATES.items()}
 SWEEP = {name: value for name, value in RUNS["FromRegret"].items() if name != "key"} | {"seeds": 2}
 
+# These settings take the steps of 0.1.0, which had neither.
+PRODIGY_AS_RELEASED = {} if o2b.__version__ == "0.1.0" else {"scale": 1.0, "growth": np.inf}
 OPTIMISERS = {
     "schedule_free_adamw": o2b.schedule_free_adamw(0.1, warmup_steps=3, weight_decay=0.1),
-    "schedule_free_prodigy": o2b.schedule_free_prodigy(),
+    "schedule_free_prodigy": o2b.schedule_free_prodigy(**PRODIGY_AS_RELEASED),
     **{name: o2b.as_optax(run["method"]) for name, run in RUNS.items() if name not in CERTIFICATES},
 }
 

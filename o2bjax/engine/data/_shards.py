@@ -88,6 +88,18 @@ class Layout(Settings):
         """All the rows, left where they are."""
         return ShardedBatch(arrays, tuple((shard * max(self.counts), count) for shard, count in enumerate(self.counts)))
 
+    def without_padding(self, batch: ShardedBatch) -> PyTree:
+        """The real rows of `batch`. They stay split among the devices if each has equally many."""
+
+        def real_rows(leaf: Array) -> Array:
+            if sum(count for _, count in batch.runs) == len(leaf):
+                return leaf
+            gathered = functools.partial(jax.lax.all_gather, axis_name=self.axes, tiled=True)
+            leaf = self._on_each_shard(gathered, self._by_rows, _EVERYWHERE)(leaf)
+            return jnp.concatenate([leaf[first : first + count] for first, count in batch.runs])
+
+        return jax.tree.map(real_rows, batch.arrays)
+
     def map(self, function: Callable[[PyTree, PyTree], Array], x: PyTree, batch: ShardedBatch) -> Array:
         """`function(x, example)` for each example, computed where the example is."""
 

@@ -57,6 +57,10 @@ class Source(Settings, abc.ABC):
         """`function(x, example)` for each example of a stack."""
         return jax.vmap(function, (None, 0))(x, batch)
 
+    def whole(self, batch: PyTree) -> PyTree:
+        """What `fetch` returned, as plain arrays with a leading axis of `batch_size`."""
+        return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), batch) if self.batch_size == 1 else batch
+
     def beside(self, progress: PyTree) -> PyTree:
         """Moves `progress` to the devices that hold the examples."""
         return progress
@@ -172,6 +176,9 @@ class ShardedRows(Rows):
 
     def each(self, function: Callable[[PyTree, PyTree], Array], x: PyTree, batch: ShardedBatch) -> Array:
         return self.layout.map(function, x, batch)
+
+    def whole(self, batch: PyTree) -> PyTree:
+        return super().whole(batch) if self.batch_size == 1 else self.layout.without_padding(batch)
 
     def beside(self, progress: PyTree) -> PyTree:
         return self.layout.replicate(progress)

@@ -1,13 +1,20 @@
 """Runs, speeds up and spreads loops. Nothing here knows of learners."""
 
 from o2bjax.engine.loop._backend import equations
+from o2bjax.engine.loop._groups import MEMORY_BUDGET
 from o2bjax.engine.loop._host import gather, spans_processes, unwrap_keys, wrap_keys
-from o2bjax.engine.loop._scan import scan, under_transformation
-from o2bjax.engine.loop._spread import spread
+from o2bjax.engine.loop._scan import Loop, checked_loop, scan, under_transformation
+from o2bjax.engine.loop._spread import runs_side_by_side, spread
+from o2bjax.engine.loop._strides import kept_if
 
 __all__ = [
+    "MEMORY_BUDGET",
+    "Loop",
+    "checked_loop",
     "equations",
     "gather",
+    "kept_if",
+    "runs_side_by_side",
     "scan",
     "spans_processes",
     "spread",

@@ -27,15 +27,18 @@ _KERNEL_PRIMITIVES = frozenset(
 _LARGEST_KERNEL_OPERATION = 4095
 
 
-def hoist_closure(function: Callable[..., PyTree], *examples: PyTree) -> tuple[Callable[..., PyTree], list[Any]]:
-    """Traces `function` once, and returns it with everything that it captured as a first argument."""
+def hoist_closure(function: Callable[..., PyTree], *examples: PyTree) -> tuple[Callable[..., PyTree], list[Any], Any]:
+    """Traces `function` once, and returns it with a new first argument, the value of that argument, and its jaxpr.
+
+    The argument is everything that `function` captured.
+    """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
 
     def explicit(captured: list[Any], *arguments: PyTree) -> PyTree:
         return jax.tree.unflatten(structure, evaluate_in_lanes(jaxpr, captured, *jax.tree.leaves(arguments)))
 
-    return explicit, list(closed.consts)
+    return explicit, list(closed.consts), jaxpr
 
 
 def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:

@@ -1,8 +1,9 @@
 """The one scan. Every loop over steps in the library is a call of `scan`."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 import jax
 import jax.extend.core
@@ -13,10 +14,21 @@ from jax.custom_derivatives import SymbolicZero
 from o2bjax._numerics import PERIOD, row_of
 from o2bjax._settings import PyTree
 from o2bjax.engine.loop._backend import as_one_kernel, hoist_closure
+from o2bjax.engine.loop._strides import in_strides, kept_if, stride_length
 
 Carry = TypeVar("Carry")
+Loop: TypeAlias = Literal["auto", "cpu", "accelerator"]
 
 _BLOCK_BYTES = 1 << 20  # The tickets that are drawn at once must stay in the cache.
+_SHARED_BLOCK_BYTES = 1 << 26  # Runs that are made side by side share this much for their tickets.
+_SHORTEST_SHARED_BLOCK = 16  # In a shorter block, an accelerator would mostly wait for the host.
+
+
+def checked_loop(loop: Loop) -> Loop:
+    """`loop`, with "auto" decided if the program can only be run on a CPU, which saves tracing both kinds."""
+    if loop not in get_args(Loop):
+        raise ValueError(f"loop must be one of {get_args(Loop)}, got {loop!r}")
+    return "cpu" if loop == "auto" and jax.default_backend() == "cpu" and not under_transformation() else loop
 
 
 def scan(
@@ -30,6 +42,9 @@ def scan(
     max_steps: int | None = None,
     period: int | None = None,
     refresh: Callable[[Carry], Carry] = lambda carry: carry,
+    loop: Loop = "cpu",
+    side_by_side: int = 1,
+    keep_if: Callable[[Array, Carry, Carry], Carry] = kept_if,
 ) -> Carry:
     """Applies `step` for each t in `range(start, stop)`, a block at a time.
 
@@ -45,13 +60,18 @@ def scan(
         max_steps: A bound on `stop − start`. Reverse-mode differentiation needs it.
         period: If given, `refresh` runs before each step whose number is a multiple of it.
         refresh: Work that is too large to sit in the step, such as a pass over the data.
+        loop: The hardware for which to shape the loop within a block. "auto" leaves it to the compiler's target.
+        side_by_side: How many runs `vmap` will make at once. The blocks shrink so that all their tickets fit.
+        keep_if: Undoes the spare steps of an accelerator's loop, given whether one counts and the carry around it.
     """
     longest = min(max_steps or PERIOD, period or PERIOD)
-    size = _block_size(draw, start, longest)
+    size = _block_size(draw, start, longest, side_by_side)
 
     def block(carry: Carry, first: Array, low: Array, high: Array) -> Carry:
         tickets = draw(first + jnp.arange(size))
-        return settle(_inner_loop(lambda i, carry: step(carry, row_of(tickets, i)), carry, low, high, size))
+        return settle(
+            _inner_loop(lambda i, carry: step(carry, row_of(tickets, i)), carry, low, high, size, loop, keep_if)
+        )
 
     if period is None:
         return _over_grid(block, carry, start, stop, size, max_steps)
@@ -92,10 +112,11 @@ def under_transformation() -> bool:
     return bool(jax.extend.core.get_opaque_trace_state() != top_level)
 
 
-def _block_size(draw: Callable[[Array], PyTree], start: Array, longest: int) -> int:
+def _block_size(draw: Callable[[Array], PyTree], start: Array, longest: int, side_by_side: int) -> int:
     tickets = jax.eval_shape(lambda: draw(jnp.reshape(start, 1)))
     ticket_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tickets))
-    most = min(PERIOD, _BLOCK_BYTES // max(ticket_bytes, 1), 2 * longest)
+    share = max(_SHARED_BLOCK_BYTES // side_by_side, _SHORTEST_SHARED_BLOCK * ticket_bytes)
+    most = min(PERIOD, min(_BLOCK_BYTES, share) // max(ticket_bytes, 1), 2 * longest)
     return 1 << max(most.bit_length() - 1, 0)
 
 
@@ -108,15 +129,33 @@ def _masked_loop(body: Callable[[Array, Carry], Carry], carry: Carry, low: Array
     return jax.lax.fori_loop(0, turns, turn, carry)
 
 
-def _inner_loop(body: Callable[[Array, Carry], Carry], carry: Carry, low: Array, high: Array, size: int) -> Carry:
-    """`fori_loop` as one kernel, which turns into the masked loop only when it is differentiated."""
-    closed_body, captured = hoist_closure(body, low, carry)
+def _inner_loop(
+    body: Callable[[Array, Carry], Carry],
+    carry: Carry,
+    low: Array,
+    high: Array,
+    size: int,
+    loop: Loop,
+    keep_if: Callable[[Array, Carry, Carry], Carry],
+) -> Carry:
+    """`fori_loop` in the form that suits the hardware. It turns into the masked loop only when it is differentiated."""
+    closed_body, captured, jaxpr = hoist_closure(body, low, carry)
 
-    def plain(carry: Carry, low: Array, high: Array, captured: list[Array]) -> Carry:
-        return jax.lax.fori_loop(low, high, lambda i, carry: closed_body(captured, i, carry), carry)
+    @as_one_kernel
+    def on_cpu(carry: Carry, low: Array, high: Array, captured: list[Array]) -> Carry:
+        return jax.lax.fori_loop(low, high, functools.partial(closed_body, captured), carry)
+
+    def on_accelerator(carry: Carry, low: Array, high: Array, captured: list[Array]) -> Carry:
+        length = min(stride_length(jaxpr), size)
+        return in_strides(functools.partial(closed_body, captured), carry, low, high, length, keep_if)
+
+    def plain(*arguments: Any) -> Carry:
+        if loop == "auto":
+            return jax.lax.platform_dependent(*arguments, cpu=on_cpu, default=on_accelerator)
+        return (on_cpu if loop == "cpu" else on_accelerator)(*arguments)
 
     def masked(carry: Carry, low: Array, high: Array, captured: list[Array]) -> Carry:
-        return _masked_loop(lambda i, carry: closed_body(captured, i, carry), carry, low, high, size)
+        return _masked_loop(functools.partial(closed_body, captured), carry, low, high, size)
 
     def differentiate(primals: Any, tangents: Any) -> Any:
         # Only what is perturbed gets a tangent; the data would otherwise be given one as large as itself.
@@ -128,6 +167,6 @@ def _inner_loop(body: Callable[[Array, Carry], Carry], carry: Carry, low: Array,
 
         return jax.jvp(of_moving, ({i: values[i] for i in moving},), (moving,))
 
-    loop = jax.custom_jvp(as_one_kernel(plain))
-    loop.defjvp(differentiate, symbolic_zeros=True)
-    return loop(carry, low, high, captured)
+    differentiable = jax.custom_jvp(plain)
+    differentiable.defjvp(differentiate, symbolic_zeros=True)
+    return differentiable(carry, low, high, captured)

@@ -11,29 +11,42 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from o2bjax._settings import PyTree
+from o2bjax.engine.loop._groups import in_groups
 from o2bjax.engine.loop._host import gather
-from o2bjax.engine.loop._scan import under_transformation
+from o2bjax.engine.loop._scan import Loop, under_transformation
 
 Task = Callable[[PyTree, PyTree], PyTree]
 
 
-def spread(task: Task, shared: PyTree, each: PyTree, shape: tuple[int, ...]) -> PyTree:
+def spread(task: Task, shared: PyTree, each: PyTree, shape: tuple[int, ...], loop: Loop, budget: int) -> PyTree:
     """Stacks `task(shared, one)` for every `one` along the leading axes `shape` of `each`, from one compilation.
 
     Each process takes an equal share and splits it among its devices, and all get the whole result. An
-    accelerator runs its share at once. A CPU is faster taking it in turn, and one loop keeps only one core busy,
-    so a lone CPU device gets a thread for each core.
+    accelerator runs its share side by side, in groups that fit in `budget` bytes. A CPU is faster taking it in turn,
+    and one loop keeps only one core busy, so a lone CPU device gets a thread for each core.
     """
-    is_alone = jax.device_count() == 1 and jax.default_backend() != "cpu"
-    if is_alone or under_transformation() or _is_split(shared):
-        return _together(task, shared, each, shape)
+    if _stays_in_one_program(shared, loop):
+        return _together(task, shared, each, shape, budget)
     count = math.prod(shape)
     each = _reshape(jax.device_get(each), shape, (count,))
     mine = _shares(each, jax.process_count())[jax.process_index()]
-    has_one_cpu = jax.local_device_count() == 1 and jax.default_backend() == "cpu"
-    results = (_over_cores if has_one_cpu else _over_devices)(task, shared, mine)
+    if loop == "cpu" and jax.local_device_count() == 1 and jax.default_backend() == "cpu":
+        results = _over_cores(task, shared, mine)
+    else:
+        results = _over_devices(task, shared, mine, None if loop == "cpu" else budget)
     results = jax.tree.map(lambda leaf: leaf[:count], gather(results))
     return jax.device_put(_reshape(results, (count,), shape))
+
+
+def runs_side_by_side(count: int, shared: PyTree, loop: Loop) -> int:
+    """The most of `count` runs that `spread` makes at once on one device."""
+    if _stays_in_one_program(shared, loop):
+        return count
+    return 1 if loop == "cpu" else -(-count // jax.device_count())
+
+
+def _stays_in_one_program(shared: PyTree, loop: Loop) -> bool:
+    return (jax.device_count() == 1 and loop != "cpu") or under_transformation() or _is_split(shared)
 
 
 def _is_split(tree: PyTree) -> bool:
@@ -60,10 +73,10 @@ def _shares(each: PyTree, number: int) -> list[PyTree]:
     return [each] if number == 1 else [_padded(each, part * size, size) for part in range(number)]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3))
-def _together(task: Task, shared: PyTree, each: PyTree, shape: tuple[int, ...]) -> PyTree:
+@functools.partial(jax.jit, static_argnums=(0, 3, 4))
+def _together(task: Task, shared: PyTree, each: PyTree, shape: tuple[int, ...], budget: int) -> PyTree:
     flat = (math.prod(shape),)
-    return _reshape(jax.vmap(task, (None, 0))(shared, _reshape(each, shape, flat)), flat, shape)
+    return _reshape(in_groups(task, shared, _reshape(each, shape, flat), budget), flat, shape)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -71,12 +84,12 @@ def _in_turn(task: Task, shared: PyTree, each: PyTree) -> PyTree:
     return jax.lax.map(functools.partial(task, shared), each)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3))
-def _on_mesh(task: Task, shared: PyTree, each: PyTree, mesh: Mesh) -> PyTree:
+@functools.partial(jax.jit, static_argnums=(0, 3, 4))
+def _on_mesh(task: Task, shared: PyTree, each: PyTree, mesh: Mesh, budget: int | None) -> PyTree:
+    """Each device makes its share side by side, or in turn if there is no `budget`."""
+
     def share(shared: PyTree, each: PyTree) -> PyTree:
-        if jax.default_backend() == "cpu":
-            return _in_turn(task, shared, each)
-        return _together(task, shared, each, (_length(each),))
+        return _in_turn(task, shared, each) if budget is None else in_groups(task, shared, each, budget)
 
     by_runs = PartitionSpec("runs")
     return jax.shard_map(share, mesh=mesh, in_specs=(PartitionSpec(), by_runs), out_specs=by_runs, check_vma=False)(
@@ -89,12 +102,12 @@ def _local(leaf: PyTree) -> PyTree:
     return leaf.addressable_data(0) if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable else leaf
 
 
-def _over_devices(task: Task, shared: PyTree, each: PyTree) -> PyTree:
+def _over_devices(task: Task, shared: PyTree, each: PyTree, budget: int | None) -> PyTree:
     count, mesh = _length(each), Mesh(np.array(jax.local_devices()), ("runs",), axis_types=(AxisType.Auto,))
     with jax.set_mesh(mesh):
         shared = jax.device_put(jax.tree.map(_local, shared), NamedSharding(mesh, PartitionSpec()))
         each = jax.device_put(_padded(each, 0, count + -count % mesh.size), NamedSharding(mesh, PartitionSpec("runs")))
-        results = _on_mesh(task, shared, each, mesh)
+        results = _on_mesh(task, shared, each, mesh, budget)
     return jax.tree.map(lambda leaf: leaf[:count], jax.device_get(results))
 
 

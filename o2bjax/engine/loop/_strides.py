@@ -1,0 +1,60 @@
+"""The loop for accelerators, which wait for the host at every branch and at every turn of a loop of unknown length."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from o2bjax._settings import PyTree
+from o2bjax.engine.loop._backend import equations
+
+_LONGEST_STRIDE = 128  # A run wastes up to this many steps wherever it stops, as it does at each record.
+_STRIDE_ELEMENTS = 1 << 27  # Computing this many numbers takes an accelerator far longer than one wait for the host.
+_UNROLLED_STEPS = 8  # Each unrolled step is compiled anew.
+_UNROLLED_OPERATIONS = 2048  # A longer step gains nothing from unrolling, and would be slow to compile.
+
+
+def stride_length(jaxpr: Any) -> int:
+    """How many of the steps `jaxpr` to make for each wait: a power of two, which is small if they are costly."""
+    elements = sum(getattr(out.aval, "size", 0) for equation in equations(jaxpr) for out in equation.outvars)
+    return _power_of_two(_STRIDE_ELEMENTS // max(elements, 1), _LONGEST_STRIDE)
+
+
+def kept_if(counts: Array, new: PyTree, old: PyTree) -> PyTree:
+    return jax.tree.map(lambda after, before: after if after is before else jnp.where(counts, after, before), new, old)
+
+
+def in_strides(
+    body: Callable[[Array, PyTree], PyTree],
+    carry: PyTree,
+    low: Array,
+    high: Array,
+    length: int,
+    keep_if: Callable[[Array, PyTree, PyTree], PyTree],
+) -> PyTree:
+    """`fori_loop(low, high, body, carry)` in unrolled strides of a fixed length, whose spare steps are undone.
+
+    Strides start at the multiples of `length`, so a step runs the same code wherever the run was resumed.
+    """
+    if length == 1:
+        return jax.lax.fori_loop(low, high, body, carry)
+
+    @jax.jit
+    def turn(index: Array, carry: PyTree, low: Array, high: Array) -> PyTree:
+        return keep_if((index >= low) & (index < high), body(index, carry), carry)
+
+    operations = sum(1 for _ in equations(turn.trace(low, carry, low, high).jaxpr.jaxpr))
+    unroll = _power_of_two(_UNROLLED_OPERATIONS // operations, min(_UNROLLED_STEPS, length // 2))
+
+    def stride(number: Array, carry: PyTree) -> PyTree:
+        return jax.lax.fori_loop(
+            0, length, lambda offset, carry: turn(number * length + offset, carry, low, high), carry, unroll=unroll
+        )
+
+    return jax.lax.fori_loop(low // length, (high + length - 1) // length, stride, carry)
+
+
+def _power_of_two(wanted: int, most: int) -> int:
+    return 1 << max(min(wanted, most).bit_length() - 1, 0)

@@ -1,0 +1,153 @@
+"""What the ready-made optimisers make of a gradient before Schedule-Free SGD gets it."""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from o2bjax import _numerics as nx
+from o2bjax._settings import PyTree, Scalar, Settings, static
+from o2bjax.conversions import Interpolated, Method
+from o2bjax.learners import StepSize, step_size_at
+from o2bjax.optax_adapter._boxes import box_like
+from o2bjax.optax_adapter._matrices import Mask, longer_side, matrix_axes
+from o2bjax.optax_adapter._transformation import trained_part
+from o2bjax.weights import Weights
+
+_ADAM_STEP_RMS = 0.2  # The typical size of an entry of AdamW's direction (Liu et al. 2025).
+# A rate that suits the matrices would wipe out a head or pretrained embeddings, so a leaf with smaller entries than
+# this takes steps in proportion to them. The least share lets one that starts at zero move.
+_FULL_STEP_RMS, _LEAST_STEP_SHARE = 0.5, 0.1
+
+
+class Direction(Settings, abc.ABC):
+    """An Optax transformation whose numbers are leaves. It runs in float32 or wider, and sees the query point."""
+
+    @abc.abstractmethod
+    def transformation(self, params: PyTree) -> optax.GradientTransformation:
+        """The transformation for parameters that are shaped like `params`."""
+
+    def init(self, params: PyTree) -> optax.OptState:
+        # In bfloat16 a moving average with the decay 0.999 would never decay.
+        return self.transformation(params).init(nx.widen(params))
+
+    def update(self, grads: PyTree, state: optax.OptState, params: PyTree = None) -> tuple[PyTree, optax.OptState]:
+        params = nx.widen(trained_part(params, grads))
+        with nx.promoting():
+            return self.transformation(params).update(nx.cast_like(grads, params), state, params)
+
+
+class Normalised(Direction):
+    """Divides each entry by its root mean square, and adds weight decay to the leaves in `mask`."""
+
+    b2: Scalar
+    eps: Scalar
+    weight_decay: Scalar
+    mask: Mask = static()
+
+    def transformation(self, params: PyTree) -> optax.GradientTransformation:
+        return optax.chain(
+            optax.scale_by_rms(self.b2, self.eps, eps_in_sqrt=False, bias_correction=True),
+            optax.add_decayed_weights(self.weight_decay, self.mask),
+        )
+
+
+class Orthogonalised(Direction):
+    """Muon (Jordan et al. 2024) with weight decay for the hidden matrices, and an Adam-like step for the rest."""
+
+    momentum: Scalar
+    b2: Scalar
+    eps: Scalar
+    weight_decay: Scalar
+    matrices: Mask = static()
+
+    def transformation(self, params: PyTree) -> optax.GradientTransformation:
+        axes = matrix_axes(params, self.matrices)
+        chosen = [each for each in axes if each is not None]
+
+        def like_adam(orthogonal: PyTree, _: PyTree) -> PyTree:
+            pairs = zip(jax.tree.leaves(orthogonal), chosen, strict=True)
+            return box_like([_ADAM_STEP_RMS * longer_side(a.shape, sides) ** 0.5 * a for a, sides in pairs], orthogonal)
+
+        def axes_of(matrices: PyTree) -> PyTree:
+            return jax.tree.unflatten(jax.tree.structure(matrices), chosen)
+
+        muon = optax.chain(
+            optax.contrib.scale_by_muon(beta=self.momentum, weight_dimension_numbers=axes_of),
+            optax.stateless(like_adam),
+            optax.add_decayed_weights(self.weight_decay),
+        )
+        labels = ["other" if each is None else "matrices" for each in axes]
+        other = optax.chain(
+            optax.scale_by_rms(self.b2, self.eps, eps_in_sqrt=False, bias_correction=True),
+            optax.stateless_with_tree_map(_in_proportion),
+        )
+        return optax.partition({"matrices": muon, "other": other}, lambda tree: box_like(labels, tree))
+
+
+def _in_proportion(direction: Array, leaf: Any) -> Array:
+    size = nx.sqrt(jnp.sum(leaf * leaf) / max(leaf.size, 1))
+    return jnp.clip(size / _FULL_STEP_RMS, _LEAST_STEP_SHARE, 1) * direction
+
+
+class DirectedState(NamedTuple):
+    direction: optax.OptState
+    conversion: Any
+
+
+class Directed(Method):
+    """Schedule-Free conversion whose learner gets a direction in place of each gradient. It has no regret bound."""
+
+    weights: Weights
+    interpolation: Scalar
+    direction: Direction
+
+    @property
+    def conversion(self) -> Interpolated:
+        return Interpolated(self.learner, self.weights, self.interpolation, average_only=True)
+
+    def init(self, x0: PyTree) -> DirectedState:
+        return DirectedState(self.direction.init(x0), self.conversion.init(x0))
+
+    def query(self, state: DirectedState) -> PyTree:
+        return self.conversion.query(state.conversion)
+
+    def average(self, state: DirectedState) -> PyTree:
+        return self.conversion.average(state.conversion)
+
+    def advance(self, state: DirectedState, grad: PyTree) -> DirectedState:
+        direction, direction_state = self.direction.update(grad, state.direction, self.query(state))
+        return DirectedState(direction_state, self.conversion.advance(state.conversion, direction))
+
+    def settle(self, state: DirectedState) -> DirectedState:
+        return state._replace(conversion=self.conversion.settle(state.conversion))
+
+    def update(self, state: DirectedState, grad: PyTree) -> DirectedState:
+        return self.settle(self.advance(state, grad))
+
+
+def _warmed(update_number: ArrayLike, warmup_steps: Scalar) -> Array:
+    return jnp.minimum(jnp.asarray(update_number, float) / jnp.maximum(jnp.asarray(warmup_steps, float), 1.0), 1)
+
+
+class WarmedRate(Settings):
+    """The schedule that gives update k the rate `rate × min(1, k/warmup_steps)`."""
+
+    rate: StepSize
+    warmup_steps: Scalar
+
+    def __call__(self, count: Array) -> Array:
+        return step_size_at(self.rate, count) * _warmed(count + 1, self.warmup_steps)
+
+
+class WarmedWeights(Weights):
+    """Weights each iterate by the square of the warm-up's factor in the update that made it."""
+
+    warmup_steps: Scalar
+
+    def __call__(self, step: ArrayLike) -> Array:
+        return _warmed(jnp.asarray(step) - 1, self.warmup_steps) ** 2
