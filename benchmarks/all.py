@@ -13,7 +13,7 @@ COMMANDS = [
     "stream",
     "linear",
     "networks",
-    "networks --timing",
+    "updates",
     "startup",
     "experiments",
 ]

@@ -1,226 +1,170 @@
-"""Trains two networks on Fashion-MNIST with o2bjax's optimisers and with Optax's.
-
-python benchmarks/networks.py            # accuracy, state size and the plot
-python benchmarks/networks.py --timing   # time a step, on an otherwise idle machine
-"""
+"""Trains six networks with o2bjax's optimisers at their defaults, and with Optax's at their best rates."""
 
 import dataclasses
 import functools
 import json
+import math
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
+import networks_images
+import networks_text
 import numpy as np
 import optax
 import tyro
-from common import FIGURES, publish, race
-from networks_models import MODELS, load
+from common import FIGURES, publish
 
 import o2bjax as o2b
 
-BATCH = 128
-RECORDS = 8
-GRID = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064)
-WEIGHT_DECAY = 0.01
-WARMUP_SHARE = 0.05
+TASKS = {
+    "MLP": networks_images.MLP,
+    "Convolutional, BatchNorm": networks_images.CONVOLUTIONAL,
+    "Language model, width 32": networks_text.SMALL_LANGUAGE_MODEL,
+    "Language model, width 64": networks_text.LARGER_LANGUAGE_MODEL,
+    "Fine-tuning MiniLM": networks_text.FINE_TUNING,
+    "Vision transformer (held out)": networks_images.PATCHES,
+}
+RECORDS, HELD_OUT_ROWS = 6, 4000
+
+
+def decayed(rate, steps):
+    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, steps // 20, steps)
+    return lambda count: rate * shape(count)
+
+
+def adamw(rate, steps):
+    return optax.adamw(decayed(rate, steps), b2=0.99, weight_decay=0.01)
+
+
+def muon(rate, steps):
+    def axes(path, leaf):
+        is_hidden = leaf.ndim > 1 and not any(word in jax.tree_util.keystr(path) for word in ("embedding", "head"))
+        return optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), leaf.ndim - 1) if is_hidden else None
+
+    hidden = functools.partial(jax.tree.map_with_path, axes)
+    return optax.contrib.muon(
+        decayed(rate, steps), adam_b2=0.99, weight_decay=0.01, consistent_rms=0.2, muon_weight_dimension_numbers=hidden
+    )
 
 
 class Contender(NamedTuple):
     build: Callable  # (learning rate, steps) -> optimiser
-    answer: Callable  # (state, params) -> the parameters to evaluate
-    tuned: bool = True
-
-
-def warmup(steps):
-    return int(WARMUP_SHARE * steps)
-
-
-def cosine(peak, steps):
-    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, warmup(steps), steps)
-    return lambda count: peak * shape(count)
+    is_ours: bool
 
 
 CONTENDERS = {
-    "AdamW, cosine": Contender(
-        lambda rate, steps: optax.adamw(cosine(rate, steps), weight_decay=WEIGHT_DECAY), lambda _, params: params
-    ),
-    "Optax Schedule-Free AdamW": Contender(
-        lambda rate, steps: optax.contrib.schedule_free_adamw(rate, warmup(steps), weight_decay=WEIGHT_DECAY),
-        optax.contrib.schedule_free_eval_params,
-    ),
-    "o2bjax schedule_free_adamw": Contender(
-        lambda rate, steps: o2b.schedule_free_adamw(rate, warmup(steps), weight_decay=WEIGHT_DECAY),
-        o2b.averaged_params,
-    ),
-    "Optax Prodigy, cosine": Contender(
-        lambda _, steps: optax.contrib.prodigy(cosine(1.0, steps), weight_decay=WEIGHT_DECAY, safeguard_warmup=True),
-        lambda _, params: params,
-        tuned=False,
-    ),
-    "o2bjax schedule_free_prodigy": Contender(
-        lambda *_: o2b.schedule_free_prodigy(weight_decay=WEIGHT_DECAY), o2b.averaged_params, tuned=False
-    ),
+    "AdamW, tuned": Contender(adamw, False),
+    "Muon, tuned": Contender(muon, False),
+    "`schedule_free_prodigy()`": Contender(lambda *_: o2b.schedule_free_prodigy(), True),
+    "`schedule_free_muon()`": Contender(lambda *_: o2b.schedule_free_muon(), True),
 }
-TIMING_BASELINE = "Optax Schedule-Free AdamW"
-
-
-def train_step(model, tx, carry, batch):
-    (params, state), (pixels, labels) = carry, batch
-
-    def loss(params):
-        return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, pixels), labels).mean()
-
-    updates, state = tx.update(jax.grad(loss)(params), state, params)
-    return optax.apply_updates(params, updates), state
-
-
-def accuracy(model, params, split):
-    def correct(example):
-        return model.apply(params, example[0]).argmax() == example[1]
-
-    return 100 * jax.lax.map(correct, split, batch_size=250).mean()
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def train(model, contender, rate, params, rows, splits):
-    """The validation accuracy after each leg of `rows` (legs × steps × batch), and the final parameters."""
-    tx = contender.build(rate, rows.shape[0] * rows.shape[1])
+def train(task, contender, rate, params, statistics, rows, training, held_out):
+    """The held-out loss after each leg of `rows`, whose axes are the legs, the steps and the batch."""
+    tx = contender.build(rate, task.steps)
 
     def step(carry, rows):
-        return train_step(model, tx, carry, jax.tree.map(lambda column: column[rows], splits["train"])), None
+        params, state, statistics = carry
+        batch, key = jax.tree.map(lambda column: column[rows], training), jax.random.key(rows[0])
+        grads, statistics = jax.grad(lambda x: task.loss(x, batch, key, statistics)[:2], has_aux=True)(params)
+        updates, state = tx.update(grads, state, params)
+        return (optax.apply_updates(params, updates), state, statistics), None
 
     def leg(carry, rows):
-        (params, state), _ = jax.lax.scan(step, carry, rows)
-        return (params, state), accuracy(model, contender.answer(state, params), splits["validation"])
+        params, state, statistics = carry = jax.lax.scan(step, carry, rows)[0]
+        answer = o2b.averaged_params(state, params) if contender.is_ours else params
+        if statistics is not None:
+            loss, options = o2b.BatchLoss(task.loss), {"batch_size": task.batch_size, "steps": 50}
+            statistics = o2b.refresh_statistics(loss, answer, statistics, training, **options)
+        return carry, task.loss(answer, held_out, None, statistics)[0]
 
-    (params, state), curve = jax.lax.scan(leg, (params, tx.init(params)), rows)
-    return curve, contender.answer(state, params)
+    return jax.lax.scan(leg, (params, tx.init(params), statistics), rows)[1]
 
 
-def start(model, seed, splits):
-    """The initial parameters and the shuffled rows, which all contenders share."""
-    random, size = np.random.default_rng(seed), len(splits["train"][1])
-    rows = np.concatenate([random.permutation(size) for _ in range(model.epochs)])
-    return model.init(random), rows[: len(rows) - len(rows) % (RECORDS * BATCH)].reshape(RECORDS, -1, BATCH)
+def curve(task, contender, rate, seed):
+    """All the contenders share a seed's start and batches."""
+    (training, held_out), random = task.load(), np.random.default_rng(seed)
+    start, count, needed = task.init(random), len(training[1]), task.steps * task.batch_size
+    rows = np.concatenate([random.permutation(count) for _ in range(math.ceil(needed / count))])[:needed]
+    held_out = jax.tree.map(lambda column: column[:HELD_OUT_ROWS], held_out)
+    losses = train(task, contender, rate, *start, rows.reshape(RECORDS, -1, task.batch_size), training, held_out)
+    return jnp.where(jnp.isnan(losses), jnp.inf, losses).tolist()
 
 
 @dataclasses.dataclass
 class Benchmark:
-    """Trains two networks on Fashion-MNIST with o2bjax's optimisers and with Optax's."""
+    """Trains six networks with o2bjax's optimisers at their defaults, and with Optax's at their best rates."""
 
-    data: Path = Path("/usr/share/datasets/fashion-mnist")
-    """The folder with Fashion-MNIST's four .gz files."""
-    seeds: int = 5
+    seeds: int = 3
     """Runs of each optimiser on each model."""
     cache: Path | None = None
     """A folder that keeps finished runs. Empty it after changing the code."""
-    seconds: float = float("inf")
-    """Start no run after this long. With --cache, the next call goes on from there."""
-    timing: bool = False
-    """Time a training step instead."""
+    only: tuple[str, ...] = ()
+    """Fill the cache for the models whose names hold one of these words, and report nothing."""
 
     def __post_init__(self):
         if self.seeds < 2:
             sys.exit("--seeds must be at least 2, to give a spread.")
-        self.deadline = time.monotonic() + self.seconds
-        self.finished = {}
+        self.run = functools.cache(self.run)
 
-    @functools.cached_property
-    def splits(self):
-        return load(self.data)
-
-    def run(self, model_name, name, rate, seed):
-        label = f"{model_name} {name} {rate} {seed}"
+    def run(self, task, name, rate, seed):
+        label = f"{task} {name} {rate} {seed}"
         file = self.cache and self.cache / f"{label}.json"
         if file and file.exists():
             return json.loads(file.read_text())
-        if label not in self.finished:
-            if time.monotonic() > self.deadline:
-                sys.exit(f"Out of time before {label}.")
-            model = MODELS[model_name]
-            curve, params = train(model, CONTENDERS[name], rate, *start(model, seed, self.splits), self.splits)
-            test = jax.jit(accuracy, static_argnums=0)(model, params, self.splits["test"])
-            self.finished[label] = {"validation": curve.tolist(), "test": float(test)}
-            print(f"{label}: validation {curve[-1]:.2f}", file=sys.stderr)
+        losses = curve(TASKS[task], CONTENDERS[name], rate, seed)
+        print(f"{label}: {losses[-1]:.3f}", file=sys.stderr)
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(json.dumps(self.finished[label]))
-        return self.finished[label]
+            file.write_text(json.dumps(losses))
+        return losses
 
-    def tuned_runs(self, model_name, name):
-        """The rate with the best validation accuracy on seed 0, and every seed's run with it."""
-        grid = GRID if CONTENDERS[name].tuned else (None,)
-        best = max(grid, key=lambda rate: self.run(model_name, name, rate, 0)["validation"][-1])
-        return best, [self.run(model_name, name, best, seed) for seed in range(self.seeds)]
+    def best_rate(self, task, name):
+        """The rate that beats its half and its double on seed 0."""
+        rate = TASKS[task].first_rate
+        while (best := min(rate, rate / 2, rate * 2, key=lambda each: self.run(task, name, each, 0)[-1])) != rate:
+            rate = best
+        return rate
+
+    def curves(self, task, name):
+        rate = None if CONTENDERS[name].is_ours else self.best_rate(task, name)
+        return rate, np.array([self.run(task, name, rate, seed) for seed in range(self.seeds)])
 
     def report(self):
-        results = {model: {name: self.tuned_runs(model, name) for name in CONTENDERS} for model in MODELS}
-        header, rows = ["Optimiser"], {name: [name] for name in CONTENDERS}
-        for model, by_name in results.items():
-            header += [f"{model}: learning rate", f"{model}: test accuracy, %"]
-            for name, (rate, runs) in by_name.items():
-                scores = [run["test"] for run in runs]
-                rows[name] += [rate or "none", f"{np.mean(scores):.2f} ± {np.std(scores, ddof=1):.2f}"]
-        table = [[*row, f"{state_copies(CONTENDERS[name]):.1f}"] for name, row in rows.items()]
-        publish("networks", [*header, "State ÷ parameters"], table)
-        plot(results)
+        tasks = [task for task in TASKS if not self.only or any(word in task for word in self.only)]
+        results = {task: {name: self.curves(task, name) for name in CONTENDERS} for task in tasks}
+        if not self.only:
+            rows = [[task, *(cell(*each) for each in by_name.values())] for task, by_name in results.items()]
+            publish("networks", ["Model", *CONTENDERS], rows)
+            plot(results)
 
 
-def state_copies(contender):
-    params = MODELS["MLP"].init(np.random.default_rng(0))
-    return optax.tree.size(jax.eval_shape(contender.build(GRID[0], 1000).init, params)) / optax.tree.size(params)
+def cell(rate, curves):
+    return f"{curves[:, -1].mean():.3f} ± {curves[:, -1].std(ddof=1):.3f}" + (f" at {rate:g}" if rate else "")
 
 
 def plot(results):
-    figure, axes = plt.subplots(1, len(results), figsize=(11, 4), layout="constrained")
-    for axis, (model, by_name) in zip(axes, results.items(), strict=True):
-        epochs = np.arange(1, RECORDS + 1) * MODELS[model].epochs / RECORDS
-        for name, (_, runs) in by_name.items():
-            curves = np.array([run["validation"] for run in runs])
-            (line,) = axis.plot(epochs, curves.mean(axis=0), "-" if name.startswith("o2bjax") else "--", label=name)
-            axis.fill_between(epochs, curves.min(axis=0), curves.max(axis=0), color=line.get_color(), alpha=0.1, lw=0)
-        axis.set(title=f"{model}: mean and range over seeds", xlabel="Epochs", ylabel="Validation accuracy, %")
+    figure, axes = plt.subplots(2, 3, figsize=(11, 6), layout="constrained")
+    for axis, (task, by_name) in zip(axes.flat, results.items(), strict=True):
+        steps = np.arange(1, RECORDS + 1) * TASKS[task].steps / RECORDS
+        for name, (_, curves) in by_name.items():
+            style = "-" if CONTENDERS[name].is_ours else "--"
+            (line,) = axis.plot(steps, curves.mean(axis=0), style, label=name.strip("`"))
+            axis.fill_between(steps, curves.min(axis=0), curves.max(axis=0), color=line.get_color(), alpha=0.15, lw=0)
+        axis.set_title(task)
         axis.grid(alpha=0.3)
-    axes[0].legend(loc="lower right")
-    FIGURES.mkdir(exist_ok=True)
-    figure.savefig(FIGURES / "networks.png", dpi=110)
-
-
-def stepper(model, contender, batches):
-    """A training loop as most are written: one compiled step with donated buffers, called from Python."""
-    tx, params = contender.build(GRID[0], 10_000), model.init(np.random.default_rng(0))
-    step = jax.jit(functools.partial(train_step, model, tx), donate_argnums=0)
-    carry = params, jax.jit(tx.init)(params)
-
-    def run():
-        nonlocal carry
-        for batch in batches:
-            carry = step(carry, batch)
-        return carry
-
-    return run
-
-
-def report_timing(splits):
-    pixels, labels = splits["train"]
-    batches = [(pixels[row : row + BATCH], labels[row : row + BATCH]) for row in range(0, 10 * BATCH, BATCH)]
-    header, rows = ["Optimiser"], {name: [name] for name in CONTENDERS}
-    for model_name, model in MODELS.items():
-        seconds = race({name: stepper(model, contender, batches) for name, contender in CONTENDERS.items()}, 31)
-        header += [f"{model_name}: ms a step", f"{model_name}: ratio"]
-        for name, row in rows.items():
-            row += [f"{1000 * seconds[name] / len(batches):.2f}", f"{seconds[name] / seconds[TIMING_BASELINE]:.2f}"]
-    publish("networks-step", header, list(rows.values()))
+    figure.supxlabel("Steps")
+    figure.supylabel("Held-out loss: mean and range over seeds")
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(CONTENDERS))
+    figure.savefig(FIGURES / "networks.png", dpi=100)
 
 
 if __name__ == "__main__":
-    benchmark = tyro.cli(Benchmark)
-    if benchmark.timing:
-        report_timing(benchmark.splits)
-    else:
-        benchmark.report()
+    tyro.cli(Benchmark).report()

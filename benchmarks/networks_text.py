@@ -106,4 +106,4 @@ def language_task(part_of_speech, first_rate, **sizes):
 
 SMALL_LANGUAGE_MODEL = language_task("verb", 0.016, width=32, depth=2, deviation=None)
 LARGER_LANGUAGE_MODEL = language_task("adj", 0.004, width=64, depth=3, deviation=0.02)
-FINE_TUNING = Task(lambda: load_glosses()[0], init_encoder, encoder, batch_size=16, steps=120, first_rate=0.0005)
+FINE_TUNING = Task(lambda: load_glosses()[0], init_encoder, encoder, batch_size=16, steps=120, first_rate=0.001)

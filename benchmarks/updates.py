@@ -18,14 +18,16 @@ def hidden(params):
     return jax.tree.map_with_path(lambda path, _: numbers if "kernel" in jax.tree_util.keystr(path) else None, params)
 
 
-PAIRS = {
-    "`schedule_free_adamw(lean=True)`": (o2b.schedule_free_adamw(lean=True), "Schedule-Free AdamW"),
-    "`schedule_free_adamw()`": (o2b.schedule_free_adamw(), "Schedule-Free AdamW"),
-    "`schedule_free_prodigy()`": (o2b.schedule_free_prodigy(), "Prodigy"),
-    "`schedule_free_muon()`": (o2b.schedule_free_muon(), "Muon"),
-}
+PAIRS = [
+    ("`schedule_free_adamw(lean=True)`", o2b.schedule_free_adamw(lean=True), "Schedule-Free AdamW"),
+    ("`schedule_free_adamw()`", o2b.schedule_free_adamw(), "Schedule-Free AdamW"),
+    ("`schedule_free_prodigy()`", o2b.schedule_free_prodigy(), "Schedule-Free Prodigy"),
+    ("`schedule_free_prodigy()`", o2b.schedule_free_prodigy(), "Prodigy"),
+    ("`schedule_free_muon()`", o2b.schedule_free_muon(), "Muon"),
+]
 COUNTERPARTS = {
     "Schedule-Free AdamW": optax.contrib.schedule_free_adamw(),
+    "Schedule-Free Prodigy": optax.contrib.schedule_free(optax.contrib.prodigy(betas=(0.0, 0.999)), 1.0),
     "Prodigy": optax.contrib.prodigy(),
     "Muon": optax.contrib.muon(0.02, consistent_rms=0.2, muon_weight_dimension_numbers=hidden),
 }
@@ -59,7 +61,7 @@ class Updater:
 
 if __name__ == "__main__":
     rows = []
-    for name, (tx, counterpart) in PAIRS.items():
+    for name, tx, counterpart in PAIRS:
         ours, theirs = Updater(tx), Updater(COUNTERPARTS[counterpart])
         seconds = race({"ours": ours, "theirs": theirs}, 31)
         memory = [f"{each.state_copies:.0f} + {each.temporary_copies:.1f}" for each in (ours, theirs)]

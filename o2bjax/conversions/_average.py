@@ -40,8 +40,16 @@ class Average(NamedTuple):
         """The same mean with the anchor moved to it, and all weights multiplied by `unit_ratio`."""
         shift = computed_first(nx.subtract(self.mean(self.anchor), self.anchor))
         deviation = nx.add_scaled(self.deviation, -self.total.value, shift)
-        scaled = nx.cast_like(nx.scale(unit_ratio, (deviation, self.total)), (deviation, self.total))
-        return Average(nx.add_scaled(self.anchor, 1, shift), *scaled)
+        return Average(nx.add_scaled(self.anchor, 1, shift), deviation, self.total).rescaled(unit_ratio)
+
+    def rescaled(self, unit_ratio: ArrayLike) -> "Average":
+        """The same mean with all weights multiplied by `unit_ratio`."""
+        weighted = self.deviation, self.total
+        return Average(self.anchor, *nx.cast_like(nx.scale(unit_ratio, weighted), weighted))
+
+
+def is_cheap_to_copy(tree: PyTree) -> bool:
+    return all(jnp.size(leaf) <= _CHEAP_TO_COPY for leaf in jax.tree.leaves(tree))
 
 
 def computed_first(tree: PyTree) -> PyTree:
@@ -50,6 +58,6 @@ def computed_first(tree: PyTree) -> PyTree:
     XLA's CPU back end copies an array that is both read and overwritten in a step, unless it is told the order.
     Small arrays are left alone: copying them is cheap, and their loop has to stay one kernel.
     """
-    if all(jnp.size(leaf) <= _CHEAP_TO_COPY for leaf in jax.tree.leaves(tree)):
+    if is_cheap_to_copy(tree):
         return tree
     return jax.lax.platform_dependent(tree, cpu=jax.lax.optimization_barrier, default=lambda tree: tree)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from o2bjax._inputs import require_shaped_like
 from o2bjax._numerics import PERIOD
 from o2bjax._settings import PyTree, Scalar, Settings
+from o2bjax.conversions._average import is_cheap_to_copy
 from o2bjax.domains import Domain
 from o2bjax.learners import Learner
 
@@ -113,11 +114,24 @@ class Conversion(Method):
         """The part of `update` that only every `PERIOD`-th step needs."""
 
     def settle(self, state: Any) -> Any:
-        return jax.lax.platform_dependent(self, state, cpu=_settled_by_branching, default=_settled_by_selecting)
+        copies_at_a_branch = jax.__version_info__ < (0, 12) and not is_cheap_to_copy(state.average)
+        on_cpu = _settled_by_looping if copies_at_a_branch else _settled_by_branching
+        return jax.lax.platform_dependent(self, state, cpu=on_cpu, default=_settled_by_selecting)
 
 
 def _settled_by_branching(method: Conversion, state: Any) -> Any:
     return jax.lax.cond(state.step % PERIOD == 0, *_settling_branches, method, state)
+
+
+@jax.custom_jvp
+@jax.jit
+def _settled_by_looping(method: Conversion, state: Any) -> Any:
+    """A loop of at most one turn, since before jax 0.12 XLA copies the average on the idle side of a branch."""
+    start = state.step % PERIOD == 0, state
+    return jax.lax.while_loop(lambda carry: carry[0], lambda carry: (~carry[0], method.recentre(carry[1])), start)[1]
+
+
+_settled_by_looping.defjvp(lambda primals, tangents: jax.jvp(_settled_by_branching, primals, tangents))
 
 
 def _settled_by_selecting(method: Conversion, state: Any) -> Any:

@@ -108,14 +108,30 @@ class Interpolated(Conversion):
         return Feedback(state.learner, grad, self._learner_weight(state))
 
     def advance(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
-        grad = computed_first(grad)
+        return self._advance(state, grad, computed_first)
+
+    def update(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
+        return self.settle(self._advance_alone(state, grad))
+
+    def update_keeping_anchor(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
+        """`update` for a caller that anchors the average anew in every step. It takes no branch."""
+        state = self._advance_alone(state, grad)
+        return state._replace(average=state.average.rescaled(self._unit_ratio(state)))
+
+    def _advance_alone(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
+        """Outside the scan, fixing the order of the work would only force XLA to store what it could have fused."""
+        require_shaped_like("grad", grad, state.average.anchor)
+        return self._advance(state, grad, lambda tree: tree)
+
+    def _advance(self, state: InterpolatedState, grad: PyTree, first: Callable[[PyTree], PyTree]) -> InterpolatedState:
+        grad = first(grad)
         played = nx.widen(self.learner.iterate(state.learner))
         if self.learner.hides_non_finite:
             # Adding 0 × grad marks the average with a non-finite gradient, which a projection would erase.
             played = nx.add_scaled(played, 0.0, grad)
         average = state.average.add(played, self._average_weight(state))
         fed = self.feedback(state, grad)
-        average, learner_state = computed_first((average, fed.state))
+        average, learner_state = first((average, fed.state))
         learner_state = self.learner.update(learner_state, fed.grad, fed.weight)
         state = state._replace(step=state.step + 1, learner=learner_state, average=average)
         if not self.hint:
@@ -125,8 +141,11 @@ class Interpolated(Conversion):
         return state._replace(learner=self.learner.hint(state.learner, nx.scale(self._learner_weight(state), guess)))
 
     def recentre(self, state: InterpolatedState) -> InterpolatedState:
-        unit_ratio = self.weights.unit_ratio(_pivot(state.step - 1), _pivot(state.step))
-        return state._replace(average=state.average.recentre(unit_ratio))
+        return state._replace(average=state.average.recentre(self._unit_ratio(state)))
+
+    def _unit_ratio(self, state: InterpolatedState) -> Scalar:
+        """What brings the weights in the average to the coming round's unit. It is 1 unless the pivot has moved."""
+        return self.weights.unit_ratio(_pivot(state.step - 1), _pivot(state.step))
 
 
 def _pivot(step: Array) -> Array:

@@ -74,9 +74,16 @@ class Prodigy(Learner):
     def iterate(self, state: ProdigyState) -> PyTree:
         return nx.add_scaled(state.start, 1, state.offset)
 
+    @property
+    def hides_non_finite(self) -> bool:
+        return False
+
     def update(self, state: ProdigyState, grad: PyTree, weight: Scalar = 1.0) -> ProdigyState:
         step, x, size = state.step + 1, self.iterate(state), state.step_size
         rate = size * jnp.sqrt(1 - self.b2 ** step.astype(size.dtype))
+        regress = nx.scale(
+            weight * size, nx.dot(grad, state.offset)
+        )  # Scaling the gradient first would make XLA store it.
         grad = nx.cast_like(nx.scale(weight * size, grad), x)
         squares = jax.tree.map(lambda old, g: self.b2 * old + (1 - self.b2) * g * g, state.squares, grad)
         direction = jax.tree.map(lambda g, square: g / (nx.sqrt(square) + size * self.eps), grad, squares)
@@ -85,7 +92,7 @@ class Prodigy(Learner):
 
         discount = self.b2**0.5
         gradient_sum = nx.add_scaled(nx.scale(discount, state.gradient_sum), rate, grad)
-        progress = discount * state.progress - rate * nx.dot(grad, state.offset)
+        progress = discount * state.progress - rate * regress
         distance = nx.divide(progress, nx.sum_all(jax.tree.map(jnp.abs, gradient_sum)))
         offset = nx.add_scaled(state.offset, -rate, direction)
         growth = self.growth * jnp.maximum(_LARGE_STEP_SIZE / size, 1) ** (1 / 3)

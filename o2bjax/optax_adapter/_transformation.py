@@ -88,8 +88,7 @@ def as_compact_optax(method: Interpolated, is_lean: bool) -> Optimiser:
 
     def update(grads: PyTree, state: CompactState, params: PyTree = None, **_: Any) -> tuple[PyTree, CompactState]:
         point = unbox(trained_part(params, grads))
-        # The average is anchored anew in every step, so recentring it costs no memory and needs no branch.
-        inner = method.recentre(method.advance(unbox(state).unfolded(point), unbox(grads)))
+        inner = method.update_keeping_anchor(unbox(state).unfolded(point), unbox(grads))
         compact = CompactState.of(method, inner, is_lean)
         return box_like(_move(point, method.query(inner)), grads), box_like(compact, state)
 

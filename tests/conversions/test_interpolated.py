@@ -101,3 +101,15 @@ def test_hints_reach_an_optimistic_learner_with_the_coming_weight(hint, factor):
     assert result.x == pytest.approx(np.average(played, weights=range(1, 21)), rel=1e-5)
     with pytest.raises(ValueError, match="OGD ignores them"):
         o2b.classic(o2b.learners.OGD(0.1), hint=hint)
+
+
+def test_a_large_average_is_recentred_and_differentiated_like_a_small_one():
+    def answer(step_size, size):
+        method = o2b.schedule_free(o2b.learners.OGD(step_size), o2b.weights.Polynomial(2))
+        step = lambda state, _: (method.update(state, (method.query(state) - 1) / 1e6), None)
+        state = jax.lax.scan(step, method.init(np.zeros(size, np.float32)), length=1030)[0]
+        return method.average(state)[0], state.average.anchor[0]
+
+    small, large = (jax.value_and_grad(answer, has_aux=True)(0.002, size) for size in (1, 17_000))
+    assert small[0][1] > 0.1
+    np.testing.assert_allclose(jax.tree.leaves(large), jax.tree.leaves(small), rtol=1e-4)
