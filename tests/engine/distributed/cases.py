@@ -2,6 +2,7 @@
 
 import numpy as np
 from driver.problem import DATA, GRID, PLAIN, ROWS
+from engine.test_batch_loss import LOSS
 
 import o2bjax as o2b
 
@@ -11,6 +12,7 @@ BATCHED = PLAIN | {"batch_size": 7, "steps": 50}
 LONG = tuple(np.concatenate([column] * 41) for column in DATA)  # more rows than a full pass holds at once
 CERTIFIED = BATCHED | {"data": LONG, "sampling": "sequential", "certificate": o2b.certificates.LowerModel()}
 FULL = PLAIN | {"batch_size": ROWS, "sampling": "sequential", "steps": 50}
+NETWORK = BATCHED | {"loss": LOSS}
 MANY = tuple(np.concatenate([column] * 400)[1:] for column in DATA)  # These are enough rows for stochastic stages.
 
 

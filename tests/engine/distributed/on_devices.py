@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 from driver.problem import DATA, PLAIN, X0, method
-from engine.distributed.cases import CERTIFIED, FULL, MANY, SWEEP, solved
+from engine.distributed.cases import CERTIFIED, FULL, MANY, NETWORK, SWEEP, solved
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import o2bjax as o2b
@@ -28,6 +28,8 @@ if __name__ == "__main__":
     found = {"sweep": o2b.sweep(**SWEEP)}
     found["uneven"], found["uneven program"] = with_program(CERTIFIED, o2b.shard_rows(CERTIFIED["data"]))
     found["full batch"], found["full batch program"] = with_program(FULL, o2b.shard_rows(DATA))
+    found["network"] = o2b.minimize(**NETWORK | {"data": o2b.shard_rows(DATA)})
+    found["side by side"] = o2b.sweep(**SWEEP, loop="accelerator")
     auto = jax.make_mesh((2, 2), ("other", "rows"), (AxisType.Auto,) * 2)
     found["auto"] = o2b.minimize(**PLAIN | {"data": split(auto), "steps": 50})
     found["hidden"], found["hidden program"] = with_program(PLAIN | {"steps": 50}, split(auto))
@@ -35,4 +37,7 @@ if __name__ == "__main__":
     with jax.set_mesh(explicit := jax.make_mesh((4,), ("rows",), (AxisType.Explicit,))):
         arguments = PLAIN | {"x0": jnp.asarray(X0), "method": method(), "steps": 50, "batch_size": 6}
         found["explicit"], found["explicit program"] = with_program(arguments, split(explicit))
+        found["explicit network"] = with_program(
+            arguments | {"loss": NETWORK["loss"], "batch_size": 8}, split(explicit)
+        )[0]
     Path(sys.argv[1]).write_bytes(pickle.dumps(jax.device_get(found)))

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 from driver.problem import PLAIN, ROWS, X, Y, assert_same_bits
-from engine.distributed.cases import CERTIFIED, MANY, SWEEP, solved
+from engine.distributed.cases import CERTIFIED, MANY, NETWORK, SWEEP, solved
 
 import o2bjax as o2b
 from o2bjax.engine.data._indices import independent_rows
@@ -68,6 +68,13 @@ def drawn(batch_size, rows):
 
 def test_a_sweep_on_four_devices_has_the_results_of_one(on_devices):
     assert_same_bits(on_devices["sweep"], o2b.sweep(**SWEEP))
+
+
+def test_an_accelerators_sweep_and_a_batch_loss_on_four_devices_have_the_results_of_one(on_devices):
+    chex.assert_trees_all_close(on_devices["side by side"], o2b.sweep(**SWEEP), rtol=1e-4, atol=1e-4)
+    chex.assert_trees_all_close(on_devices["network"], o2b.minimize(**NETWORK), atol=1e-5)
+    changes = {"data": (X[:100], Y[:100]), "batch_size": 8}
+    chex.assert_trees_all_close(on_devices["explicit network"], o2b.minimize(**NETWORK | changes), atol=1e-5)
 
 
 def test_rows_that_do_not_divide_evenly_give_the_results_of_one_device(on_devices):
