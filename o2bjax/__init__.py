@@ -1,13 +1,25 @@
 """Stochastic optimisation by online-to-batch conversion."""
 
 from o2bjax import certificates, domains, learners, losses, penalties, weights
-from o2bjax.conversions import Method, accelerated, anytime, classic, linear_decay, non_convex, schedule_free
+from o2bjax.comparison import Comparison, compare
+from o2bjax.conversions import (
+    Method,
+    accelerated,
+    anytime,
+    classic,
+    last_iterate,
+    linear_decay,
+    non_convex,
+    schedule_free,
+)
 from o2bjax.driver import CheckpointError, drive
 from o2bjax.engine import (
     BatchLoss,
+    MinimaxResult,
     PlayResult,
     Result,
     SweepResult,
+    minimax,
     minimize,
     play,
     refresh_statistics,
@@ -29,7 +41,9 @@ __version__ = "0.2.0"
 __all__ = [
     "BatchLoss",
     "CheckpointError",
+    "Comparison",
     "Method",
+    "MinimaxResult",
     "PlayResult",
     "Proof",
     "Result",
@@ -42,12 +56,15 @@ __all__ = [
     "certificates",
     "certify",
     "classic",
+    "compare",
     "domains",
     "drive",
     "from_optax",
+    "last_iterate",
     "learners",
     "linear_decay",
     "losses",
+    "minimax",
     "minimize",
     "non_convex",
     "penalties",

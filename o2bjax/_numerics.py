@@ -193,6 +193,21 @@ def all_finite(tree: PyTree) -> Array:
     return functools.reduce(operator.and_, (jnp.isfinite(leaf).all() for leaf in leaves), jnp.array(True))
 
 
+def mean_and_interval(sample: Any, confidence: float, axis: int = 0, where: Any = True) -> tuple[Any, Any, Any]:
+    """The mean along `axis` of the entries `where` says, and the ends of Student's interval for it, in float64."""
+    from scipy.special import stdtrit
+
+    if not 0 < confidence < 1:
+        raise ValueError(f"confidence must be between 0 and 1, got {confidence!r}")
+    sample = np.asarray(sample, np.float64)
+    count = np.broadcast_to(where, sample.shape).sum(axis)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        mean = sample.sum(axis, where=where) / count
+        variance = ((sample - np.expand_dims(mean, axis)) ** 2).sum(axis, where=where) / (count - 1)
+        half_width = stdtrit(count - 1, (1 + confidence) / 2) * np.sqrt(variance / count)
+        return mean, mean - half_width, mean + half_width
+
+
 class CompensatedSum(NamedTuple):
     """A compensated running sum (Kahan 1965), whose error does not grow with the number of terms."""
 

@@ -48,7 +48,12 @@ class Settings:
 
     def __repr__(self) -> str:
         fields = (field.name for field in dataclasses.fields(self) if field.repr)  # type: ignore[arg-type]
-        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in fields)})"
+        return f"{self._title}({', '.join(f'{name}={getattr(self, name)!r}' for name in fields)})"
+
+    @property
+    def _title(self) -> str:
+        """What users call this, which for a private class is the function that makes it."""
+        return type(self).__name__
 
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with some fields changed."""
@@ -82,7 +87,7 @@ class Settings:
         def checked(leaf: Any) -> Any:
             if is_traced(leaf):
                 return leaf
-            problem = f"{type(self).__name__}: {name} must be {wanted}, got {leaf!r}"
+            problem = f"{self._title}: {name} must be {wanted}, got {leaf!r}"
             if not isinstance(leaf, numbers.Real | np.ndarray | jax.Array):
                 raise TypeError(problem)
             if not np.all(condition(np.asarray(leaf, np.float64))):
@@ -102,4 +107,4 @@ class Settings:
     def _require_type(self, name: str, kind: type, example: str) -> None:
         value = getattr(self, name)
         if not isinstance(value, kind):
-            raise TypeError(f"{type(self).__name__}: {name} must be {example}, got {value!r}")
+            raise TypeError(f"{self._title}: {name} must be {example}, got {value!r}")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
 import o2bjax as o2b
-from o2bjax.domains import Ball, Box, L1Ball, Product, Simplex
+from o2bjax.domains import Ball, Box, CappedSimplex, L1Ball, NuclearBall, Product, Simplex
 
 _, UNRAVEL = ravel_pytree({"b": jnp.zeros(()), "w": jnp.zeros((2, 2))})
 # Each domain with its membership test and its diameter, on the flat vector (b, w).
@@ -22,6 +22,27 @@ CASES = {
         Product({"b": Box(), "w": Ball(2.0)}),
         lambda v: max(abs(v[0]) - 1, np.linalg.norm(v[1:]) - 2),
         20**0.5,
+    ),
+    "capped": (CappedSimplex(0.3), lambda v: max(-v.min(), v.max() - 0.3, abs(v.sum() - 1)), 0.26**0.5),
+    "rows": (
+        Product({"b": Box(), "w": Simplex(axis=1)}),
+        lambda v: max(abs(v[0]) - 1, -v[1:].min(), *abs(v[1:].reshape(2, 2).sum(axis=1) - 1)),
+        8**0.5,
+    ),
+    "columns": (
+        Product({"b": Box(), "w": Ball(2.0, center=1.0, axis=0)}),
+        lambda v: max(abs(v[0]) - 1, *np.linalg.norm(v[1:].reshape(2, 2) - 1, axis=0) - 2),
+        6,
+    ),
+    "l1 rows": (
+        Product({"b": Box(), "w": L1Ball(0.5, axis=-1)}),
+        lambda v: max(abs(v[0]) - 1, *abs(v[1:]).reshape(2, 2).sum(axis=1) - 0.5),
+        6**0.5,
+    ),
+    "nuclear": (
+        Product({"b": Box(), "w": NuclearBall(1.5)}),
+        lambda v: max(abs(v[0]) - 1, np.linalg.norm(v[1:].reshape(2, 2), "nuc") - 1.5),
+        13**0.5,
     ),
 }
 
@@ -63,6 +84,35 @@ def test_huge_points_project_without_overflow(domain):
     np.testing.assert_allclose(jax.jit(lambda: domain.project(jnp.array([1e20, 0])))(), [1, 0])
 
 
+@pytest.mark.parametrize(
+    ("cap", "x", "nearest"),
+    [
+        (0.5, [1e20, 0, 0, -1e20], [0.5, 0.25, 0.25, 0]),
+        (0.25, [3, 1, 2, 0], [0.25] * 4),
+        (1.0, [3, 1, 2, 0], [1, 0, 0, 0]),
+        (1 / 3, [5, 5, 5, 0], [1 / 3] * 3 + [0]),
+    ],
+)
+def test_the_capped_simplex_at_its_edges(cap, x, nearest):
+    np.testing.assert_allclose(jax.jit(CappedSimplex.project)(CappedSimplex(cap), np.float32(x)), nearest, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "domain",
+    [Simplex(axis=1), Ball(0.5, np.ones((3, 4)), axis=0), L1Ball(axis=1), CappedSimplex(0.4, 1), NuclearBall()],
+)
+@pytest.mark.slow
+def test_solve_finds_the_projection_on_the_new_domains(domain):
+    target = np.random.default_rng(0).normal(size=(3, 4))
+    solution = o2b.solve(lambda x, _: jnp.sum((x - target) ** 2), np.zeros((3, 4)), None, domain, rtol=1e-4)
+    least = np.sum((np.asarray(domain.project(target)) - target) ** 2)
+    assert solution.converged and -1e-5 <= solution.value - least <= solution.gap + 1e-5
+
+
+def run_on(domain, x0):
+    return o2b.minimize(lambda x, _: jnp.sum(x), x0, None, o2b.classic(o2b.learners.OGD(0.1, domain)), steps=1)
+
+
 def test_a_constant_zero_projects_to_zero_under_jit():
     np.testing.assert_array_equal(jax.jit(lambda: Ball().project(np.zeros(40, np.float32)))(), 0)
 
@@ -80,6 +130,10 @@ def test_a_free_part_stays_free():
     [
         (lambda: Ball(-1.0), "radius"),
         (lambda: L1Ball(np.nan), "radius"),
+        (lambda: Simplex(axis="rows"), "axis"),
+        (lambda: run_on(Simplex(axis=1), np.ones(3)), "needs that axis"),
+        (lambda: run_on(CappedSimplex(0.3), np.ones(3)), "empty"),
+        (lambda: run_on(NuclearBall(), np.ones(3)), "matrices"),
         (lambda: Ball("2"), "radius"),
         (lambda: Box(1.0, np.array([2.0, 0.0])), "empty"),
         (lambda: Product({"w": 2.0}), "domains"),

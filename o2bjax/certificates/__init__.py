@@ -2,9 +2,12 @@
 
 from o2bjax._tally import Largest
 from o2bjax.certificates._certificate import Certificate, Fault
+from o2bjax.certificates._duality_gap import DualityGap as DualityGap
+from o2bjax.certificates._duality_gap import descending as descending
 from o2bjax.certificates._gap import FromRegret, HighProbability, LowerModel
 from o2bjax.certificates._monitor import Monitor, Objective, Round, Snapshot, Tangent
 from o2bjax.certificates._monitor import is_monitor as is_monitor
+from o2bjax.certificates._regret import DynamicRegretTerms as DynamicRegretTerms
 from o2bjax.certificates._regret import Regret
 from o2bjax.certificates._regret import RegretMonitor as RegretMonitor
 from o2bjax.certificates._regret import RegretTerms as RegretTerms

@@ -23,6 +23,9 @@ class Fault(enum.IntEnum):
     NOT_CONVEX = 4
     BOUND_EXCEEDED = 5
     OBJECTIVE_CHANGED = 6
+    ROWS_REUSED = 7
+    NOT_CONVEX_CONCAVE = 8
+    UNBOUNDED = 9
 
 
 _REASONS = {
@@ -35,6 +38,9 @@ _REASONS = {
     ),
     Fault.BOUND_EXCEEDED: "the run met a gradient above gradient_bound, or a weight above those up to the horizon",
     Fault.OBJECTIVE_CHANGED: "the run was resumed with another loss or other data",
+    Fault.ROWS_REUSED: "the run has gone past its first pass, so its rows were no longer fresh",
+    Fault.NOT_CONVEX_CONCAVE: "the loss is not convex in x and concave in y, or its gradient is wrong",
+    Fault.UNBOUNDED: "a duality gap needs a bounded domain for each learner",
 }
 
 

@@ -1,16 +1,16 @@
 """Certificates: computable bounds on how far a run's answer is above the optimum of a convex objective."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from o2bjax import _numerics as nx
-from o2bjax._settings import PyTree, Scalar
+from o2bjax._settings import PyTree, Scalar, Settings, static
 from o2bjax._tally import Largest, Smallest
 from o2bjax.certificates._certificate import Certificate, Fault
 from o2bjax.certificates._monitor import Monitor, Objective, Round, Snapshot, Tangent
-from o2bjax.certificates._probes import CLEAR_MARGIN, Findings, probe
+from o2bjax.certificates._probes import BLURS, CLEAR_MARGIN, Findings, probe
 from o2bjax.certificates._regret import LinearLosses, theorem_terms
 from o2bjax.certificates._rounding import ROUNDINGS, Sizes
 from o2bjax.certificates._tangents import TangentSum
@@ -18,7 +18,6 @@ from o2bjax.conversions import Method, NonConvex
 from o2bjax.domains import Domain
 from o2bjax.weights import Suffix, Uniform
 
-_BLURS = 2  # A gap is a difference of two values of the loss, and each may be blurred.
 _CORRECTED_SIZE = 3  # A gradient under variance reduction is made of three, and may be this many times as long.
 _NORM_ROUNDING = 1e-5  # A gradient may exceed a true bound on its norm by this share, which the gap then pays for.
 
@@ -26,7 +25,7 @@ _NORM_ROUNDING = 1e-5  # A gradient may exceed a true bound on its norm by this 
 def _allowance(run: Snapshot, size: Array, findings: Findings) -> Array:
     """What rounding may have hidden in a gap whose terms have the given size."""
     rounding = ROUNDINGS * run.objective.resolution(run.origin) * size
-    return rounding if run.objective.regime == "iid" else rounding + _BLURS * findings.blur
+    return rounding if run.objective.regime == "iid" else rounding + BLURS * findings.blur
 
 
 def _concluded(run: Snapshot, excess: Array, allowance: Array, weight: Array, refuted: Array) -> Certificate:
@@ -63,7 +62,8 @@ def _refuse_epochs(monitor: Monitor, objective: Objective) -> None:
     if objective.regime == "epochs":
         raise ValueError(
             f"{type(monitor).__name__} needs independent samples: regret bounds nothing under shuffled or "
-            'sequential passes. Use sampling="iid", or LowerModel, which holds always for such passes.'
+            'sequential passes. Use sampling="iid", or LowerModel, which holds always for such passes. '
+            "HighProbability(..., fresh_rows=True) covers a first pass over rows that are independent draws."
         )
 
 
@@ -195,6 +195,23 @@ class LowerModel(Monitor):
         return _concluded(run, value + charged - floor, allowance, model.weight, refuted)
 
 
+class _Population(Settings):
+    """The objective of which the rows of a first pass are independent samples. It cannot be evaluated."""
+
+    rows: Any
+    regime, finite = "iid", False
+
+    @property
+    def penalty(self) -> Any:
+        return self.rows.penalty
+
+    def probe_losses(self, x: PyTree) -> Array:
+        return self.rows.probe_losses(x)
+
+    def resolution(self, x: PyTree) -> float:
+        return self.rows.resolution(x)
+
+
 class HighProbability(Monitor):
     """`FromRegret` plus a time-uniform empirical Bernstein bound on the sampling noise (Howard et al. 2021).
 
@@ -206,11 +223,15 @@ class HighProbability(Monitor):
             one seen so far will not do. The gap is infinite if the run meets a larger one.
         failure_probability: δ.
         horizon: The last step at which it will be read. Weights other than `Uniform` and `Suffix` need it.
+        fresh_rows: Your word that the rows of an array or a stream are independent draws from a population. On a first
+            shuffled or sequential pass, F is then that population's risk (Cesa-Bianchi, Conconi and Gentile 2004).
+            After that pass the gap is infinite.
     """
 
     gradient_bound: Scalar
     failure_probability: Scalar = 0.05
     horizon: Scalar | None = None
+    fresh_rows: bool = static(default=False)
     covers_penalty = True
 
     def __post_init__(self) -> None:
@@ -218,9 +239,23 @@ class HighProbability(Monitor):
         self._require("failure_probability", lambda delta: (delta > 0) & (delta < 1), "between 0 and 1")
         if self.horizon is not None:
             self._require_positive("horizon")
+        self._require_type("fresh_rows", bool, "True or False")
+
+    @property
+    def speaks_of_population(self) -> bool:
+        return self.fresh_rows
+
+    def _sampled(self, run: Snapshot) -> Snapshot:
+        return run._replace(objective=_Population(run.objective)) if self.fresh_rows else run  # type: ignore[arg-type]
 
     def check(self, method: Method, objective: Objective) -> None:
-        _refuse_epochs(self, objective)
+        if not self.fresh_rows:
+            _refuse_epochs(self, objective)
+        elif not objective.steps_in_first_pass:
+            raise ValueError(
+                'fresh_rows=True needs a pass that uses no row twice: sampling="shuffle" or "sequential", with at '
+                "least a batch of rows. A sampling function's examples are fresh without it."
+            )
         _refuse_unbounded(self, method.feasible_set, "Give the learner a domain.")
 
     def _largest_weight(self, method: Method) -> Scalar:
@@ -234,6 +269,9 @@ class HighProbability(Monitor):
         return jnp.maximum(weights(1), weights(self.horizon))
 
     def terms(self, run: Snapshot, round_: Round) -> PyTree:
+        if self.fresh_rows and round_.corrected is not None:
+            raise ValueError("variance_reduction reads every row before the first step, so none would be fresh")
+        run = self._sampled(run)
         x0, domain, sums = run.origin, run.method.feasible_set, FromRegret().terms(run, round_)
         # The penalty adds no noise, so it is left out of the variation.
         noisy = round_.grad if round_.corrected is None else nx.scale(1 / _CORRECTED_SIZE, round_.corrected)
@@ -248,6 +286,13 @@ class HighProbability(Monitor):
         return terms
 
     def report(self, run: Snapshot, totals: PyTree) -> Certificate:
+        certificate = self._certificate(self._sampled(run), totals)
+        if not self.fresh_rows:
+            return certificate
+        last_fresh_step = min(run.objective.steps_in_first_pass, jnp.iinfo(run.step.dtype).max)
+        return certificate.unless(run.step > last_fresh_step, Fault.ROWS_REUSED)
+
+    def _certificate(self, run: Snapshot, totals: PyTree) -> Certificate:
         certificate = FromRegret().report(run, totals["losses"], self.gradient_bound)
         if run.objective.regime == "exact":
             return certificate

@@ -26,8 +26,15 @@ class Objective(Protocol):
     def penalty(self) -> Penalty | None:
         """What the objective adds to the mean loss. Everything else here, and in a `Round`, is of the loss alone."""
 
+    @property
+    def steps_in_first_pass(self) -> int:
+        """How many steps can be made before a row comes up again, if the rows are visited in passes, and else 0."""
+
     def value(self, x: PyTree) -> Array:
         """The mean loss, by a full pass."""
+
+    def tangent(self, x: PyTree) -> tuple["Tangent", PyTree]:
+        """The mean loss and its gradient by a full pass, and the mean of the absolute values of the rows' gradients."""
 
     def probe_losses(self, x: PyTree) -> Array:
         """The losses of a few examples, which are the same throughout a run. It makes no full pass."""
@@ -117,6 +124,11 @@ class Monitor(Settings, abc.ABC):
 
     covers_penalty = False
     """Whether the report includes `Objective.penalty`. If not, a run with a penalty is refused."""
+
+    @property
+    def speaks_of_population(self) -> bool:
+        """Whether the report is about the population that the rows came from, so that the rows may change."""
+        return False
 
     def check(self, method: Method, objective: Objective) -> None:
         """Raises `ValueError` for a run that the theory behind this monitor does not cover."""

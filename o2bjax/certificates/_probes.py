@@ -4,7 +4,7 @@ A convex loss lies above every tangent. A point below one proves that the loss i
 is wrong. Finding none proves nothing, but a wrong gradient seldom hides from moves of every length.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,9 @@ from o2bjax.domains import Domain
 
 CLEAR_MARGIN = 8
 """Evidence refutes a premise only if it is this many times what rounding could explain."""
+
+BLURS = 2
+"""A gap is a difference of two values of the loss, and each may be blurred."""
 
 _RANDOM_DIRECTIONS = 3
 _LENGTHS = 0.125 ** np.arange(10)  # These are shares of the domain's diameter.
@@ -45,8 +48,12 @@ def probe(run: Snapshot, domain: Domain, strong_convexity: Scalar) -> Findings:
         nx.cast_like(run.method.query(run.state), run.origin),
         nx.cast_like(run.answer, run.origin),
     )
-    arguments = jax.lax.stop_gradient((run.origin, *points, domain, strong_convexity))
-    return jax.lax.stop_gradient(_probe(run.objective, *arguments))
+    return probe_points(run.objective, run.origin, *points, domain, strong_convexity)
+
+
+def probe_points(objective: Any, origin: PyTree, query: PyTree, answer: PyTree, domain: Domain, mu: Scalar) -> Findings:
+    """`probe` for anything that has an objective's `probe_losses` and `resolution`."""
+    return jax.lax.stop_gradient(_probe(objective, *jax.lax.stop_gradient((origin, query, answer, domain, mu))))
 
 
 def landmark(run: Snapshot) -> Array:

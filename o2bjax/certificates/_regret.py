@@ -111,6 +111,33 @@ class RegretTerms(NamedTuple):
         return regret._replace(bound=learner.regret_bound(state, self.bound, x0, comparator), bounded=bounded)
 
 
+class DynamicRegretTerms(NamedTuple):
+    """What the regret against a moving comparator is read from, beside the `RegretTerms` of the same rounds."""
+
+    regret: Array
+    path_length: Array
+    size: Array
+    rounds_outside: Array
+
+    @classmethod
+    def of_round(cls, domain: Domain, x: PyTree, grad: PyTree, u: PyTree, before: PyTree) -> "DynamicRegretTerms":
+        regret = nx.dot(grad, nx.subtract(nx.widen(x), u))
+        is_outside = (~domain.contains(u)).astype(regret.dtype)
+        return cls(regret, nx.norm(nx.subtract(u, before)), nx.dot(nx.absolute(grad), nx.absolute(u)), is_outside)
+
+    def read(
+        self, fixed: RegretTerms, learner: Learner, x0: PyTree, state: Any, first: PyTree, rounds: Array
+    ) -> Regret:
+        regret = Regret(self.regret, fixed.losses.weight, first, None, None)
+        if not learner.has_regret_bound:
+            return regret
+        if (bound := learner.dynamic_regret_bound(state, fixed.bound, x0, first, self.path_length)) is None:
+            return regret
+        paid = fixed.paid_for(regret._replace(bound=bound, bounded=self.regret), learner, x0, rounds)
+        rounding = ROUNDINGS * jnp.finfo(self.size.dtype).eps * self.size
+        return paid._replace(bound=jnp.where(self.rounds_outside > 0, jnp.inf, paid.bound + rounding))
+
+
 def _penalty_excess(run: Snapshot, round_: Round) -> Array:
     """How far the penalty at the iterate is above the plane that stood in for it. It is 0 without proximal steps."""
     assert run.objective.penalty is not None and round_.plane is not None
@@ -159,9 +186,13 @@ class RegretMonitor(Monitor):
         is_covered = method.theorem_weight(run.state) is not None
         # The keys are part of the checkpoint format.
         terms: dict[str, Any] = {"regret": theorem_terms(run, round_) if is_covered else learned.losses}
+        is_penalised = round_.plane is not None and method.charges_penalty_at_iterate(run.state)
+        if is_penalised and not is_covered:
+            suffered = learned.losses.suffered + fed.weight * _penalty_excess(run, round_)
+            terms["regret"] = learned.losses._replace(suffered=suffered)
         if method.learner.has_regret_bound and method.weights_reach_learner:
             terms |= {"learned": learned.losses, "bound": learned.bound}
-            if is_covered and round_.plane is not None:
+            if is_penalised:
                 terms["penalty"] = fed.weight * _penalty_excess(run, round_)
         return terms
 

@@ -9,7 +9,7 @@ from jax import Array
 from o2bjax import _tally
 from o2bjax._settings import PyTree
 from o2bjax.certificates._certificate import Certificate, Fault
-from o2bjax.certificates._monitor import Snapshot
+from o2bjax.certificates._monitor import Monitor, Snapshot
 from o2bjax.certificates._probes import landmark
 from o2bjax.conversions import Method
 
@@ -24,7 +24,7 @@ def refuse_hidden_penalty(method: Method) -> None:
         )
 
 
-def first_landmark(run: Snapshot) -> Array | None:
+def first_landmark(run: Snapshot, monitors: list[Monitor]) -> Array | None:
     """What `vetted` will compare with, after refusing a loss that is too coarse to certify."""
     if run.objective.resolution(run.method.query(run.state)) > jnp.finfo(jnp.float32).eps:
         raise ValueError(
@@ -32,7 +32,8 @@ def first_landmark(run: Snapshot) -> Array | None:
             "type or asks for products of less than the highest precision"
         )
     # Independent samples may come from fresh data after a resume.
-    return None if run.objective.regime == "iid" else landmark(run)
+    is_sampled = run.objective.regime == "iid" or all(monitor.speaks_of_population for monitor in monitors)
+    return None if is_sampled else landmark(run)
 
 
 def vetted(report: Any, run: Snapshot, tally: PyTree, ok: Array, earlier_landmark: Array | None) -> Any:

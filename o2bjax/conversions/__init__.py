@@ -6,9 +6,11 @@ from o2bjax.conversions._base import Conversion as Conversion
 from o2bjax.conversions._base import Feedback as Feedback
 from o2bjax.conversions._base import Method
 from o2bjax.conversions._interpolated import Interpolated as Interpolated
+from o2bjax.conversions._interpolated import WeightsLike as WeightsLike
 from o2bjax.conversions._interpolated import anytime, classic, schedule_free
+from o2bjax.conversions._last_iterate import last_iterate
 from o2bjax.conversions._linear_decay import linear_decay
 from o2bjax.conversions._non_convex import NonConvex as NonConvex
 from o2bjax.conversions._non_convex import non_convex
 
-__all__ = ["Method", "accelerated", "anytime", "classic", "linear_decay", "non_convex", "schedule_free"]
+__all__ = ["Method", "accelerated", "anytime", "classic", "last_iterate", "linear_decay", "non_convex", "schedule_free"]

@@ -81,6 +81,10 @@ class Method(Settings, abc.ABC):
         weight = self.theorem_weight(state)
         return None if weight is None else Feedback(state.learner, grad, weight)
 
+    def charges_penalty_at_iterate(self, state: Any) -> bool:
+        """Whether the learner plays points of the problem, so that it can take proximal steps on a penalty."""
+        return self.theorem_weight(state) is not None
+
     @property
     def weights_reach_learner(self) -> bool:
         """Whether the learner gets the theorem's weights, so that its bound speaks of the theorem's regret."""

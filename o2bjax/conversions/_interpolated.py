@@ -58,6 +58,10 @@ class Interpolated(Conversion):
         if self.interpolation is not None:
             self._require("interpolation", lambda beta: (beta >= 0) & (beta <= 1), "from 0 to 1")
 
+    @property
+    def _title(self) -> str:
+        return "classic" if self.interpolation is None else "schedule_free"
+
     def init(self, x0: PyTree) -> InterpolatedState:
         learner_state = self.learner.init(nx.widen(x0))
         average = Average.empty(self.learner.iterate(learner_state))

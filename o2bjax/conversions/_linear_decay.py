@@ -39,6 +39,10 @@ class LinearDecay(Interpolated):
         if not is_traced(self.steps):
             self._set("steps", require_count("linear_decay: steps", self.steps))
 
+    @property
+    def _title(self) -> str:
+        return "linear_decay"
+
     def init(self, x0: PyTree) -> Any:
         return LinearDecayState(*super().init(x0), self._final_weight(nx.wide_dtype(x0)))
 

@@ -54,6 +54,10 @@ class NonConvex(Conversion):
         if self.output not in get_args(Output):
             raise ValueError(f"non_convex: output must be one of {get_args(Output)}, got {self.output!r}")
 
+    @property
+    def _title(self) -> str:
+        return "non_convex"
+
     def init(self, x0: PyTree) -> NonConvexState:
         x, step, key_data = nx.widen(x0), nx.zero_count(), jnp.array(self.key_data)
         return NonConvexState(

@@ -134,7 +134,9 @@ def drive(
     )
     if is_iterator(data):
         _refuse_for_iterator(None if isinstance(loss, BatchLoss) else key, sampling, options)
-        sampling, reader = "sequential", IteratorReader(data, batch_size, to_the_end=steps is None)
+        repeats_rows = not jax.tree.leaves(certificate, is_monitor)
+        sampling = "sequential"
+        reader = IteratorReader(data, batch_size, to_the_end=steps is None, repeats_rows=repeats_rows)
     elif steps is None:
         raise ValueError("pass steps=; only an iterator has an end of its own")
     elif has_memmap(data):
@@ -165,10 +167,10 @@ def _refuse_for_iterator(key: Array | None, sampling: Sampling | None, options: 
         raise ValueError(f"sampling={sampling!r} needs arrays or an np.memmap; an iterator's rows are taken in order")
     if key is not None:
         raise ValueError("key= has no effect on an iterator, whose rows are taken in order; leave it out")
-    if jax.tree.leaves(options.certificate, is_monitor):
+    if not all(monitor.speaks_of_population for monitor in jax.tree.leaves(options.certificate, is_monitor)):
         raise ValueError(
             "certificate= needs rows that are sampled at random or can be read again, and an iterator's are neither. "
-            "regret= works on any stream."
+            "If they are independent draws, use HighProbability(..., fresh_rows=True). regret= works on any stream."
         )
     is_recorded = options.record is not None or options.record_at is not None
     if options.steps is UNTIL_THE_DATA_ENDS and is_recorded and np.asarray(options.record_at).ndim == 0:

@@ -4,10 +4,12 @@ import importlib
 from typing import Any
 
 from o2bjax.engine._batch_loss import BatchLoss, refresh_statistics
+from o2bjax.engine._grid import flatten_grid, varied_settings
+from o2bjax.engine._minimax import MinimaxResult, minimax
 from o2bjax.engine._minimize import minimize, plan_run
-from o2bjax.engine._objective import LossFunction, example_loss, require_loss
-from o2bjax.engine._options import UNTIL_THE_DATA_ENDS, Options, RecordAt
-from o2bjax.engine._plan import Plan
+from o2bjax.engine._objective import LossFunction, SampledObjective, example_loss, require_loss
+from o2bjax.engine._options import DEFAULT_RECORDS, UNTIL_THE_DATA_ENDS, Options, RecordAt
+from o2bjax.engine._plan import Plan, require_method
 from o2bjax.engine._play import PlayResult, play
 from o2bjax.engine._precision import resolution
 from o2bjax.engine._program import Program, Stops
@@ -16,11 +18,13 @@ from o2bjax.engine._sweep import Band, SweepResult, plan_sweep, seed_numbers, sw
 from o2bjax.engine.data import shard_rows
 
 __all__ = [
+    "DEFAULT_RECORDS",
     "UNTIL_THE_DATA_ENDS",
     "Band",
     "BatchLoss",
     "History",
     "LossFunction",
+    "MinimaxResult",
     "Options",
     "Plan",
     "PlayResult",
@@ -28,19 +32,24 @@ __all__ = [
     "Progress",
     "RecordAt",
     "Result",
+    "SampledObjective",
     "Stops",
     "SweepResult",
     "example_loss",
+    "flatten_grid",
+    "minimax",
     "minimize",
     "plan_run",
     "plan_sweep",
     "play",
     "refresh_statistics",
     "require_loss",
+    "require_method",
     "resolution",
     "seed_numbers",
     "shard_rows",
     "sweep",
+    "varied_settings",
 ]
 
 

@@ -45,7 +45,7 @@ class SampledObjective(Settings):
 
     loss: Any
     source: Source
-    key: Array
+    key: Any
     penalty: Penalty | None = None
 
     @property
@@ -55,6 +55,10 @@ class SampledObjective(Settings):
     @property
     def finite(self) -> bool:
         return isinstance(self.source, Rows | NoData)
+
+    @property
+    def steps_in_first_pass(self) -> int:
+        return self.source.steps_in_first_pass
 
     def example_loss(self, x: PyTree, example: PyTree) -> Array:
         return example_loss(self.loss, x, example)
@@ -114,6 +118,21 @@ class SampledObjective(Settings):
         assert isinstance(source, Rows)
         total = self._full_pass(lambda rows, real: self._tangent(x, source.take(rows), real.astype(nx.wide_dtype(x))))
         return nx.scale(1 / source.count, total.grad)
+
+    def tangent(self, x: PyTree) -> tuple[Tangent, PyTree]:
+        def of_example(x: PyTree, example: PyTree) -> tuple[Tangent, PyTree]:
+            value, grad = jax.value_and_grad(self.example_loss)(x, example)
+            return Tangent(jnp.ones_like(value), value, nx.widen(grad)), nx.absolute(grad)
+
+        source = self.source
+        if not isinstance(source, Rows):
+            return of_example(x, None)
+
+        def part(rows: Array, real: Array) -> PyTree:
+            each = jax.vmap(of_example, (None, 0))(x, source.as_arrays(source.take(rows)))
+            return jax.tree.map(lambda leaf: leaf.sum(0, where=jnp.expand_dims(real, range(1, leaf.ndim))), each)
+
+        return nx.scale(1 / source.count, self._full_pass(part))
 
     def rest_of_epoch(self, x: PyTree, step: Array) -> Tangent:
         source = self.source

@@ -19,7 +19,7 @@ RecordAt: TypeAlias = int | Sequence[int] | np.ndarray | None
 UNTIL_THE_DATA_ENDS = object()
 """Given as `steps`, it asks for as many steps as the counter can hold."""
 
-_DEFAULT_RECORDS = 16
+DEFAULT_RECORDS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Options:
     def record_offsets(self, steps: int) -> np.ndarray:
         """The steps to record at, counted from the start of a call that makes `steps` of them."""
         if self.record_at is None:
-            return _log_spaced(steps, 0 if self.record is None else _DEFAULT_RECORDS)
+            return _log_spaced(steps, 0 if self.record is None else DEFAULT_RECORDS)
         if np.ndim(self.record_at) == 0:
             return _log_spaced(steps, require_count("record_at", self.record_at))
         offsets = np.array([require_count("each of record_at", at, 0) for at in np.asarray(self.record_at)], np.int64)

@@ -61,8 +61,7 @@ def prepare(
         require_start(x0)
     monitors = options.monitors
     for method in methods:
-        if not isinstance(method, Method):
-            raise TypeError(f"method must be a learner inside a conversion, such as classic(learner); got {method!r}")
+        require_method(method)
         if options.resume is None:
             method.learner.check_start(x0)
         if jax.tree.leaves(options.certificate, is_monitor):
@@ -94,6 +93,11 @@ def prepare(
     if options.resume is not None:
         _require_resumable(options.resume, program)
     return program, start, offsets.astype(count_type)
+
+
+def require_method(method: Any) -> None:
+    if not isinstance(method, Method):
+        raise TypeError(f"method must be a learner inside a conversion, such as classic(learner); got {method!r}")
 
 
 def _premises(program: Program) -> Premises | None:

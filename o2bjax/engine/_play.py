@@ -15,7 +15,7 @@ from o2bjax import _tally
 from o2bjax._inputs import as_point, checked_arrays, require_shaped_like, require_start
 from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Settings, require_count, static
-from o2bjax.certificates import RegretTerms
+from o2bjax.certificates import DynamicRegretTerms, RegretTerms
 from o2bjax.engine._objective import LossFunction
 from o2bjax.engine.data import as_source
 from o2bjax.engine.loop import Loop, checked_loop, kept_if, scan
@@ -65,7 +65,7 @@ class _Game(Settings):
         terms = {
             "regret": RegretTerms.of_round(learner, x0, state, grad, 1.0),
             "true": None if u is None else value - self.loss(u, example),
-            "dynamic": nx.dot(grad, nx.subtract(nx.widen(x), u)) if self.is_dynamic else None,
+            "dynamic": self._moving_terms(x, grad, t) if self.is_dynamic else None,
         }
         state = learner.update(state, grad)
         if self.hint is not None:
@@ -73,13 +73,21 @@ class _Game(Settings):
             state = learner.hint(state, guess)
         return state, memory, terms, (value, None if self.record is None else self.record(x))
 
+    def _moving_terms(self, x: PyTree, grad: PyTree, t: Array) -> DynamicRegretTerms:
+        u, before = row_of(self.comparator, t), row_of(self.comparator, jnp.maximum(t - 1, 0))
+        return DynamicRegretTerms.of_round(self.learner.feasible_set, x, grad, u, before)
+
     def regrets(self, x0: PyTree, state: Any, totals: PyTree, rounds: Array) -> tuple[Array | None, ...]:
         learner, u = self.learner, self.comparator
-        if self.is_dynamic or (u is None and not learner.feasible_set.bounded):
-            return totals["true"], totals["dynamic"], None, None
+        if u is None and not learner.feasible_set.bounded:
+            return None, None, None, None
         u = totals["regret"].losses.best_point(learner.feasible_set) if u is None else u
         with nx.promoting():
-            regret = totals["regret"].read(learner, x0, state, u, rounds)
+            if self.is_dynamic:
+                first = jax.tree.map(lambda leaf: leaf[0], u)
+                regret = totals["dynamic"].read(totals["regret"], learner, x0, state, first, rounds)
+            else:
+                regret = totals["regret"].read(learner, x0, state, u, rounds)
         return totals["true"], regret.linearised, regret.bound, regret.bounded
 
 
@@ -138,7 +146,7 @@ def play(
         rounds: How many rounds to play. An adversary needs it; otherwise the default is every row.
         memory: The adversary's first memory, such as a random key or a counter.
         comparator: The point to measure regret against. With a leading axis as long as the sequence, it is one
-            point for each round, and the regrets are dynamic ones, for which no bound is given.
+            point for each round, and the regrets are dynamic ones, which `Ader` and `OGD` on a domain bound.
         record: A function of the iterate, whose value in every round goes to `values`.
         hint: For an optimistic learner, a function from the last gradient to a guess of the next.
 

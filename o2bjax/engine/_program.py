@@ -36,7 +36,7 @@ def _only_if(condition: Array, function: Callable[[Progress], PyTree], progress:
 
 def _penalty_plane(penalty: Penalty, method: Method, state: Any, round_: Round) -> Minorant:
     """The tangent of the penalty whose slope is added to this round's gradient."""
-    if method.theorem_weight(state) is None:
+    if not method.charges_penalty_at_iterate(state):
         return penalty.minorant(round_.query, round_.estimate)
     # The penalty at the average is at most its mean over the iterates, so it is charged there and not at the query.
     learner, fed = method.learner, method.feedback(state, round_.estimate)
@@ -191,7 +191,8 @@ class Program(Settings):
         objective, run = self.objective(progress.key_data), self._snapshot(method, progress)
         terms = jax.eval_shape(lambda: self._observe(method, objective, progress, self._first_ticket(progress))[1])
         blank = _tally.empty(terms)
-        return blank, first_landmark(run) if jax.tree.leaves(self.monitors[1], is_monitor) else None
+        certificates = jax.tree.leaves(self.monitors[1], is_monitor)
+        return blank, first_landmark(run, certificates) if certificates else None
 
     def _run(self, method: Method, progress: Progress, start: Array, stop: Array) -> Progress:
         key_data, objective = progress.key_data, self.objective(progress.key_data)

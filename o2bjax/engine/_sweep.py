@@ -12,9 +12,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from o2bjax._inputs import require_seed
+from o2bjax._numerics import mean_and_interval
 from o2bjax._settings import PyTree, is_traced, require_count
 from o2bjax.conversions import Method
 from o2bjax.engine._batch_loss import BatchLoss
+from o2bjax.engine._grid import flatten_grid
 from o2bjax.engine._objective import LossFunction
 from o2bjax.engine._options import Options, RecordAt
 from o2bjax.engine._plan import Plan, prepare
@@ -44,10 +46,6 @@ class SweepResult(Result):
             confidence: The interval's level.
             skip_failed: Leave out the runs that are not `ok`. Otherwise one such run makes its setting's band NaN.
         """
-        from scipy.special import stdtrit
-
-        if not 0 < confidence < 1:
-            raise ValueError(f"confidence must be between 0 and 1, got {confidence!r}")
         if values is None:
             if self.history is None or self.history.values is None:
                 raise ValueError("nothing was recorded: pass values to band, or record= to sweep")
@@ -59,13 +57,9 @@ class SweepResult(Result):
             if sample.shape[: ok.ndim] != ok.shape:
                 raise ValueError(f"values must have the sweep's leading axes {ok.shape}, got {sample.shape}")
             sound = ok.reshape(ok.shape + (1,) * (sample.ndim - ok.ndim))
-            sample, counted = np.where(sound, sample, np.nan), sound | (not skip_failed)
-            count = counted.sum(axis)
-            with np.errstate(invalid="ignore", divide="ignore"):
-                mean = sample.sum(axis, where=counted) / count
-                variance = ((sample - np.expand_dims(mean, axis)) ** 2).sum(axis, where=counted) / (count - 1)
-                half_width = stdtrit(count - 1, (1 + confidence) / 2) * np.sqrt(variance / count)
-            return Band(mean, mean - half_width, mean + half_width)
+            return Band(
+                *mean_and_interval(np.where(sound, sample, np.nan), confidence, axis, sound | (not skip_failed))
+            )
 
         return jax.tree.transpose(jax.tree.structure(values), None, jax.tree.map(summarise, values))
 
@@ -138,7 +132,7 @@ def plan_sweep(
 ) -> Plan:
     """The plan of the runs that `sweep` makes."""
     resume = options.resume
-    methods, grid_shape = _flatten_grid(grid)
+    methods, grid_shape = flatten_grid(grid)
     keys = _keys(seed_numbers(seeds))
     shape = (*grid_shape, len(keys))
     program, start, offsets = prepare(loss, x0, source, methods, jax.random.key_impl(keys), options)
@@ -198,19 +192,3 @@ def seed_numbers(seeds: int | Sequence[int]) -> np.ndarray:
         return np.arange(require_count("seeds", seeds))
     require_count("the number of seeds", np.size(seeds))
     return np.array([require_seed("each of seeds", seed) for seed in np.asarray(seeds)])
-
-
-def _flatten_grid(grid: Method | Sequence[Any]) -> tuple[list[Method], tuple[int, ...]]:
-    if not isinstance(grid, list | tuple):
-        return [grid], ()  # type: ignore[list-item]
-    parts = [_flatten_grid(part) for part in grid]
-    if len({shape for _, shape in parts}) != 1:
-        raise ValueError("a grid of methods must be a non-empty list, and nested lists must have equal lengths")
-    methods = [method for part, _ in parts for method in part]
-    for other in methods:
-        if jax.tree.structure(other) != jax.tree.structure(methods[0]):  # type: ignore[operator]
-            raise ValueError(
-                f"the methods of a grid may differ only in their numbers, but {methods[0]} and {other} differ in "
-                "kind or in a function. Sweep each of them on its own."
-            )
-    return methods, (len(parts), *parts[0][1])

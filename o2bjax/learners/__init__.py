@@ -9,11 +9,14 @@ from o2bjax.learners._base import step_size_at as step_size_at
 from o2bjax.learners._betting import COCOB, KT, FreeGrad, ONSBetting, ScInOL2
 from o2bjax.learners._combinators import Clipped, Constrained, MagnitudeDirection, Sum
 from o2bjax.learners._dog import DoG, DoWG
+from o2bjax.learners._ensembles import Ader, MetaGrad
 from o2bjax.learners._ftrl import FTRL, DiscountedFTRL, ScaleFreeFTRL
 from o2bjax.learners._full_matrix import FullMatrixAdaGrad
+from o2bjax.learners._mirror import MirrorDescent, MirrorMap, PNorm
 from o2bjax.learners._newton import OnlineNewtonStep
 from o2bjax.learners._ogd import OGD, StronglyConvexOGD
 from o2bjax.learners._optimistic import OptimisticFTRL, OptimisticOGD
+from o2bjax.learners._per_block import PerBlock
 from o2bjax.learners._prodigy import Prodigy
 from o2bjax.learners._prodigy import ProdigyState as ProdigyState
 from o2bjax.learners._proximal import FTRLProximal
@@ -27,6 +30,7 @@ __all__ = [
     "AdaGrad",
     "AdaGradNorm",
     "AdaHedge",
+    "Ader",
     "COCOBBackprop",
     "Clipped",
     "Constrained",
@@ -40,10 +44,15 @@ __all__ = [
     "Largest",
     "Learner",
     "MagnitudeDirection",
+    "MetaGrad",
+    "MirrorDescent",
+    "MirrorMap",
     "ONSBetting",
     "OnlineNewtonStep",
     "OptimisticFTRL",
     "OptimisticOGD",
+    "PNorm",
+    "PerBlock",
     "Prodigy",
     "ScInOL2",
     "ScaleFreeFTRL",

@@ -78,6 +78,7 @@ class Learner(Settings, abc.ABC):
 
     def check_start(self, x0: PyTree) -> None:
         """Raises `ValueError` if the settings make no sense for points shaped like `x0`, whose values may be traced."""
+        self.feasible_set.check_start(x0)
 
     def bound_terms(self, state: Any, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
         """This round's contribution to the sums that the bound needs and the state does not keep.
@@ -103,6 +104,20 @@ class Learner(Settings, abc.ABC):
             comparator: The point of the domain that the learner is compared with.
         """
         raise NotImplementedError(f"{self!r} has no known regret bound")
+
+    def dynamic_regret_bound(
+        self, state: Any, totals: PyTree, x0: PyTree, first: PyTree, path_length: Array
+    ) -> Array | None:
+        """A bound on the linearised regret against moving points of the domain, or None if none is known.
+
+        Args:
+            state: As in `regret_bound`, like `totals` and `x0`.
+            totals: The totals of `bound_terms`.
+            x0: The first iterate.
+            first: The comparator of the first round.
+            path_length: The sum of the distances from each comparator to the next.
+        """
+        return None
 
     def bounded_regret(self, regret: Array, state: Any, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array:
         """What the bound controls: by default `regret` itself, `Σ weight × ⟨grad, iterate − comparator⟩`."""

@@ -146,9 +146,9 @@ class MagnitudeDirection(_Combinator):
         super().__post_init__()
         self._require_unconstrained("magnitude")
         ball = self.direction.feasible_set
-        if not isinstance(ball, Ball) or ball.center is not None:
+        if not isinstance(ball, Ball) or ball.center is not None or ball.axis is not None:
             raise ValueError(
-                f"MagnitudeDirection: direction must stay in a Ball with no center, not in {ball}. "
+                f"MagnitudeDirection: direction must stay in a Ball with no center or axis, not in {ball}. "
                 "Give it domain=Ball(), or use Constrained(direction, Ball())."
             )
 
@@ -238,6 +238,7 @@ class Constrained(_Combinator):
 
     def check_start(self, x0: PyTree) -> None:
         super().check_start(x0)
+        self.domain.check_start(x0)
         inner = self.learner.feasible_set
         if (
             not isinstance(inner, Unconstrained)

@@ -21,6 +21,7 @@ class OGD(Learner):
 
     With a constant η the regret against u is at most `|u − x0|²/(2η) + (η/2) Σ|g|²`. A schedule that never
     rises has the bound `D²/(2η_T) + ½ Σ η_t |g_t|²` on a domain of diameter D, and none without a domain.
+    On such a domain, a constant η pays `D P/η` more against a comparator that moves along a path of length P.
 
     Attributes:
         step_size: η, or an Optax-style schedule, whose first call gets 0.
@@ -77,6 +78,14 @@ class OGD(Learner):
             diameter = self.feasible_set.diameter(x0)
             return diameter**2 * totals["stiffening"] / 2 + diameter * totals["idle"] + totals["stability"]
         return nx.norm(nx.subtract(comparator, x0)) ** 2 / (2 * self.step_size) + totals["stability"]
+
+    def dynamic_regret_bound(
+        self, state: OGDState, totals: PyTree, x0: PyTree, first: PyTree, path_length: Array
+    ) -> Array | None:
+        if type(self) is not OGD or callable(self.step_size) or not self.feasible_set.bounded:
+            return None
+        moving = self.feasible_set.diameter(x0) * path_length / self.step_size
+        return self.regret_bound(state, totals, x0, first) + moving
 
 
 class StronglyConvexOGDState(NamedTuple):

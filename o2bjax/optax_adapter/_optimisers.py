@@ -27,6 +27,10 @@ class OptimiserSettings(Settings):
     warmup_steps: Scalar = 0
     momentum: Scalar = 0
 
+    @property
+    def _title(self) -> str:
+        return "the optimiser"
+
     def __post_init__(self) -> None:
         self._require("b1", lambda b1: (b1 >= 0) & (b1 <= 1), "from 0 to 1")
         self._require("b2", lambda b2: (b2 >= 0) & (b2 < 1), "at least 0 and below 1 (bfloat16 rounds 0.999 to 1)")

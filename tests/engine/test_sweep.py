@@ -1,6 +1,7 @@
 import chex
 import jax
 import numpy as np
+import optax
 import pytest
 import scipy.stats
 
@@ -60,3 +61,25 @@ def test_resuming_and_other_numbers(compilations):
 def test_a_grid_of_different_kinds_is_refused():
     with pytest.raises(ValueError, match="only in their numbers"):
         o2b.sweep(*PROBLEM, [method(0.1), o2b.classic(o2b.learners.AdaGrad())], steps=1, seeds=1)
+
+
+def descent(*settings, conversion=o2b.classic, **options):
+    return conversion(o2b.learners.OGD(*settings), **options)
+
+
+@pytest.mark.parametrize(
+    ("grid", "named"),
+    [
+        ([descent(0.1), o2b.classic(o2b.learners.KT())], "learner is OGD in one and KT in another"),
+        ([descent(0.1), descent(0.2, o2b.domains.Ball())], "learner.domain is None in one and Ball in another"),
+        ([descent(0.1), descent(0.2, average_only=True)], "average_only is False in one and True in another"),
+        ([descent(lambda t: 0.1), descent(lambda t: 0.2)], "another learner.step_size .the function"),
+        ([descent(0.1), descent(0.1, conversion=o2b.last_iterate)], "conversion is classic in one and last_iterate"),
+        ([o2b.classic(o2b.from_optax(optax.sgd(rate))) for rate in (1, 2)], "from_optax.optax.adam, learning_rate="),
+        ([o2b.classic(o2b.from_optax(each, learning_rate=1)) for each in (optax.sgd, optax.adam)], "sgd in one"),
+    ],
+)
+def test_a_grid_error_names_the_setting_that_differs(grid, named):
+    with pytest.raises(ValueError, match=named) as raised:
+        o2b.sweep(lambda x, _: x, 0.0, None, grid, steps=1, seeds=1)
+    assert "Interpolated" not in str(raised.value)

@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,3 +38,33 @@ def test_optimiser_runs_in_float32():
 def test_refuses_what_is_no_optimiser(tx):
     with pytest.raises(TypeError, match="needs an Optax optimiser"):
         o2b.from_optax(tx)
+
+
+def test_a_factorys_numbers_sweep_in_one_compilation_and_pickle(compilations):
+    def runs(rates):
+        grid = [o2b.classic(o2b.from_optax(optax.adam, learning_rate=rate, b1=0, nesterov=True)) for rate in rates]
+        return o2b.sweep(
+            loss, START, ROWS, pickle.loads(pickle.dumps(grid)), steps=12, seeds=1, sampling="sequential"
+        ).x
+
+    runs([0.5, 0.2])
+    compilations.clear()
+    swept = runs([1, 0.03])
+    assert not compilations
+    built = o2b.classic(o2b.from_optax(optax.adam(0.03, b1=0, nesterov=True)))
+    alone = o2b.minimize(loss, START, ROWS, built, steps=12, sampling="sequential").x
+    np.testing.assert_allclose(swept["w"][1, 0], alone["w"], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: o2b.from_optax(optax.adam), "learning_rate"),
+        (lambda: o2b.from_optax(optax.adam, learning_rate=0.1, beta=0.9), "beta.*b1"),
+        (lambda: o2b.from_optax(optax.adam, learning_rate=-0.1), "negative"),
+        (lambda: o2b.from_optax(optax.adam(0.1), b1=0.9), "already built"),
+    ],
+)
+def test_a_factory_with_wrong_arguments_is_refused(build, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        build()

@@ -23,7 +23,12 @@ def only(*names):
 
 
 def test_the_catalogue_has_every_learner():
-    assert {type(learner).__name__ for learner in CATALOGUE.values()} == set(L.__all__) - {"Learner", "Largest"}
+    assert {type(learner).__name__ for learner in CATALOGUE.values()} == set(L.__all__) - {
+        "Learner",
+        "Largest",
+        "MirrorMap",
+        "PNorm",
+    }
 
 
 @pytest.mark.parametrize("name", slow_unless_quick(CATALOGUE))

@@ -15,7 +15,7 @@ from o2bjax._numerics import promoting
 from o2bjax._settings import PyTree
 from o2bjax.driver._fingerprint import digest
 from o2bjax.driver.readers._window import Columns, WindowReader
-from o2bjax.engine.data import Rows, count_rows
+from o2bjax.engine.data import PROBE_EXAMPLES, Rows, count_rows
 
 
 def is_iterator(data: Any) -> bool:
@@ -29,17 +29,20 @@ class IteratorReader(WindowReader):
 
     Attributes:
         head: The first step's batch.
+        repeats_rows: Whether the first rows complete a short last batch, as in a sequential pass over arrays.
         taken: How many rows have left the iterator.
     """
 
-    def __init__(self, data: Iterable[PyTree], batch_size: int, *, to_the_end: bool) -> None:
+    def __init__(self, data: Iterable[PyTree], batch_size: int, *, to_the_end: bool, repeats_rows: bool) -> None:
+        self.repeats_rows = repeats_rows
         self.to_the_end, self.taken, self.has_ended = to_the_end, 0, False
         numbered = ((number, _arrays(number, batch)) for number, batch in enumerate(data, 1))
         filled = ((number, batch) for number, batch in numbered if batch is not None)
         first = next(filled, None)
         if first is None:
             raise ValueError("data has no rows: the iterator is empty, or has been used up already")
-        super().__init__(first[1], Rows(batch_size, None, sys.maxsize, "sequential"))
+        probes = None if repeats_rows else jax.tree.map(lambda leaf: leaf[:PROBE_EXAMPLES].copy(), first[1])
+        super().__init__(first[1], Rows(batch_size, None, sys.maxsize, "sequential"), probes)
         self._rest = itertools.starmap(self._checked, itertools.chain([first], filled))
         self._peeked: list[Columns] = []
         while self.taken < batch_size and (batch := next(self._rest, None)) is not None:
@@ -68,8 +71,8 @@ class IteratorReader(WindowReader):
                 yield self._peeked.pop(0)
             yield from self._rest
             self.has_ended = True
-            # As in a sequential pass over arrays, the first rows complete a short last batch.
-            yield [column[: -self.taken % self.batch_size] for column in self.head]
+            if self.repeats_rows:
+                yield [column[: -self.taken % self.batch_size] for column in self.head]
 
         return self.start, batches()
 

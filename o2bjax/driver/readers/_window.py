@@ -32,7 +32,7 @@ class Window(Source):
     Attributes:
         rows: The rows in memory, which are taken in order.
         order: How many rows the user's data has and how they are sampled. It holds no arrays.
-        probes: The rows on which a certificate tests the loss, if the data can be read again.
+        probes: The rows on which a certificate tests the loss, which for an iterator are its first.
     """
 
     rows: Rows
@@ -50,6 +50,10 @@ class Window(Source):
     @property
     def regime(self) -> Regime:
         return self.order.regime
+
+    @property
+    def steps_in_first_pass(self) -> int:
+        return self.order.steps_in_first_pass
 
     def draw(self, key: Array, steps: Array) -> Array:
         return self.rows.draw(key, steps)

@@ -3,6 +3,7 @@
 from o2bjax.engine.data._indices import first_position, positions
 from o2bjax.engine.data._shards import ShardedData, as_sharded, local_rows
 from o2bjax.engine.data._sources import (
+    PROBE_EXAMPLES,
     NoData,
     Regime,
     Rows,
@@ -16,6 +17,7 @@ from o2bjax.engine.data._sources import (
 )
 
 __all__ = [
+    "PROBE_EXAMPLES",
     "NoData",
     "Regime",
     "Rows",

@@ -20,7 +20,7 @@ from o2bjax.engine.data._shards import Layout, ShardedBatch, ShardedData, as_sha
 Sampling: TypeAlias = Literal["iid", "shuffle", "sequential"]
 Regime: TypeAlias = Literal["exact", "iid", "epochs"]
 
-_PROBE_EXAMPLES = 128  # A certificate evaluates these a few hundred times, which must stay cheap.
+PROBE_EXAMPLES = 128  # A certificate evaluates these a few hundred times, which must stay cheap.
 
 
 class Source(Settings, abc.ABC):
@@ -36,6 +36,11 @@ class Source(Settings, abc.ABC):
     @abc.abstractmethod
     def regime(self) -> Regime:
         """What certificates may assume about the gradients."""
+
+    @property
+    def steps_in_first_pass(self) -> int:
+        """How many steps can be made before a row comes up again, if the rows are visited in passes, and else 0."""
+        return 0
 
     @abc.abstractmethod
     def draw(self, key: Array, steps: Array) -> PyTree:
@@ -59,7 +64,15 @@ class Source(Settings, abc.ABC):
 
     def whole(self, batch: PyTree) -> PyTree:
         """What `fetch` returned, as plain arrays with a leading axis of `batch_size`."""
-        return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), batch) if self.batch_size == 1 else batch
+        return (
+            jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), batch)
+            if self.batch_size == 1
+            else self.as_arrays(batch)
+        )
+
+    def as_arrays(self, stack: PyTree) -> PyTree:
+        """A stack of examples as plain arrays."""
+        return stack
 
     def beside(self, progress: PyTree) -> PyTree:
         """Moves `progress` to the devices that hold the examples."""
@@ -100,7 +113,7 @@ class Sampler(Source):
         return jax.vmap(batch)(steps)
 
     def probe_batch(self) -> PyTree:
-        return jax.vmap(self.sample)(jax.random.split(jax.random.key(0), _PROBE_EXAMPLES))
+        return jax.vmap(self.sample)(jax.random.split(jax.random.key(0), PROBE_EXAMPLES))
 
 
 class Rows(Source):
@@ -119,6 +132,10 @@ class Rows(Source):
         if self.count == 1 or (self.sampling != "iid" and self.batch_size % self.count == 0):
             return "exact"
         return "iid" if self.sampling == "iid" else "epochs"
+
+    @property
+    def steps_in_first_pass(self) -> int:
+        return 0 if self.sampling == "iid" else self.count // self.batch_size
 
     def row_at(self, key: Array, epoch: Array, place: Array) -> Array:
         """The row that a pass visits at `place`."""
@@ -150,7 +167,7 @@ class Rows(Source):
 
     def probe_rows(self) -> np.ndarray:
         """Evenly spaced row numbers."""
-        return np.linspace(0, self.count - 1, min(self.count, _PROBE_EXAMPLES)).astype(np.int64)
+        return np.linspace(0, self.count - 1, min(self.count, PROBE_EXAMPLES)).astype(np.int64)
 
     def probe_batch(self) -> PyTree:
         return self.take(jnp.asarray(self.probe_rows(), jnp.int32))
@@ -177,8 +194,8 @@ class ShardedRows(Rows):
     def each(self, function: Callable[[PyTree, PyTree], Array], x: PyTree, batch: ShardedBatch) -> Array:
         return self.layout.map(function, x, batch)
 
-    def whole(self, batch: PyTree) -> PyTree:
-        return super().whole(batch) if self.batch_size == 1 else self.layout.without_padding(batch)
+    def as_arrays(self, stack: ShardedBatch) -> PyTree:
+        return self.layout.without_padding(stack)
 
     def beside(self, progress: PyTree) -> PyTree:
         return self.layout.replicate(progress)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from o2bjax import _numerics as nx
-from o2bjax.domains import Ball, L1Ball, Simplex
+from o2bjax.domains import Ball, CappedSimplex, L1Ball, Simplex
 from o2bjax.solver.inner._cones import Cones
 from o2bjax.solver.inner._maxima import Maxima
 from o2bjax.solver.problem import Space, Vector
@@ -55,8 +55,8 @@ class Structure:
         self.is_held, self._sums = self._lower == self._upper, []
         for domain, where in space.coupled:
             places = space.flatten(where).astype(int)
-            if type(domain) is Simplex:
-                self._lower[places] = 0
+            if type(domain) in (Simplex, CappedSimplex):
+                self._lower[places], self._upper[places] = 0, getattr(domain, "cap", np.inf)
                 self._sums.append(np.isin(np.arange(space.size), places))
             elif type(domain) is Ball:
                 middle = nx.broadcast_like(

@@ -12,7 +12,7 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings, static
-from o2bjax.domains import Domain, Product, Unconstrained
+from o2bjax.domains import Ball, CappedSimplex, Domain, L1Ball, Product, Simplex, Unconstrained
 from o2bjax.engine import LossFunction, example_loss
 from o2bjax.penalties import Penalty
 
@@ -72,6 +72,7 @@ class Space:
         self.size = sum(np.size(leaf) for leaf in leaves)
         if not self.size:
             raise ValueError("x0 has no entries")
+        domain.check_start(x0)
         self.domain, self.penalty = domain, penalty
         self._is_narrow = self.flatten([np.full(np.shape(leaf), _is_narrow(leaf)) for leaf in leaves]) > 0
         places = self.shapes.unflatten(np.arange(self.size))
@@ -169,11 +170,26 @@ def _is_narrow(leaf: Any) -> bool:
 
 def _parts(domain: Domain, places: PyTree) -> Iterator[tuple[Domain, PyTree]]:
     """The factors of a product of domains, each with its part of `places`."""
-    if not isinstance(domain, Product):
+    if isinstance(domain, Product):
+        for factor, subtree in nx.paired(domain.domains, places, lambda node: isinstance(node, Domain)):
+            yield from _parts(factor, subtree)
+    elif isinstance(domain, Ball | CappedSimplex | L1Ball | Simplex) and domain.axis is not None:
+        yield from _slices(domain, domain.axis, places)
+    else:
         yield domain, places
-        return
-    for factor, subtree in nx.paired(domain.domains, places, lambda node: isinstance(node, Domain)):
-        yield from _parts(factor, subtree)
+
+
+def _slices(domain: Domain, axis: int | tuple[int, ...], places: PyTree) -> Iterator[tuple[Domain, PyTree]]:
+    axes = np.atleast_1d(axis).tolist()
+
+    def rows(leaf: Any) -> np.ndarray:
+        return np.moveaxis(leaf, axes, range(-len(axes), 0)).reshape(-1, np.take(leaf.shape, axes).prod())
+
+    whole, center = domain.replace(axis=None), getattr(domain, "center", None)
+    centers = nx.broadcast_like(0.0 if center is None else center, jax.tree.map(np.float64, places))
+    for leaf, middles in zip(jax.tree.leaves(places), jax.tree.leaves(centers), strict=True):
+        for row, middle in zip(rows(leaf), rows(np.asarray(middles)), strict=True):
+            yield whole if center is None else whole.replace(center=middle), row
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,0 +1,140 @@
+"""`compare`: one sweep for each method, on the same seeds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from o2bjax._settings import PyTree, Settings
+from o2bjax.certificates import is_certificate
+from o2bjax.comparison._table import Comparison, Run, runs_of
+from o2bjax.engine import (
+    DEFAULT_RECORDS,
+    BatchLoss,
+    LossFunction,
+    SampledObjective,
+    SweepResult,
+    flatten_grid,
+    require_method,
+    seed_numbers,
+    sweep,
+    varied_settings,
+)
+from o2bjax.engine.data import as_source
+from o2bjax.optax_adapter import MethodLike, as_method
+from o2bjax.penalties import as_penalty
+
+_MOST_ENTRIES = 256  # A record with more numbers than this is a point and not a metric, and would flood the table.
+
+
+class _ObjectiveRecord(Settings):
+    objective: SampledObjective
+
+    def __call__(self, x: PyTree) -> dict[str, Array]:
+        penalty = self.objective.penalty
+        return {"objective": self.objective.value(x) + (0 if penalty is None else penalty.value(x))}
+
+
+def compare(
+    loss: LossFunction | BatchLoss,
+    x0: PyTree,
+    data: PyTree | Callable[[Array], PyTree],
+    methods: Mapping[str, MethodLike | Sequence[Any]],
+    *,
+    steps: int,
+    seeds: int | Sequence[int],
+    record: Callable[..., PyTree] | None = None,
+    **options: Any,
+) -> Comparison:
+    """Runs different methods and grids on the same seeds, so that they see the same rows and can be paired.
+
+    Args:
+        loss: As in `sweep`, like `x0`, `data`, `steps` and `seeds`.
+        x0: The start of every run.
+        data: The examples.
+        methods: For each name, one method or a grid of methods that differ only in their numbers.
+        steps: Steps in each run.
+        seeds: How many seeds, or the seeds themselves.
+        record: A function of the answer that returns a number, or a dict of numbers. By default it is the objective,
+            if that can be evaluated. The metrics of a `BatchLoss`, regrets and certificates get columns too.
+        **options: The other options of `sweep`, such as `batch_size`, `penalty` or `record_at`.
+
+    Examples:
+        >>> import jax.numpy as jnp, o2bjax as o2b
+        >>> loss, rows = lambda x, row: (x - row) ** 2, jnp.array([1.0, 2.0, 3.0])
+        >>> grid = [o2b.classic(o2b.learners.OGD(step_size)) for step_size in (0.0001, 0.1)]
+        >>> methods = {"OGD": grid, "Last iterate": o2b.last_iterate(o2b.learners.OGD(0.4))}
+        >>> table = o2b.compare(loss, 0.0, rows, methods, steps=1000, seeds=5)
+        >>> table.best()["setting"].to_dict()
+        {'OGD': 'step_size=0.1', 'Last iterate': ''}
+    """
+    if not isinstance(methods, Mapping) or not methods or not all(isinstance(name, str) for name in methods):
+        raise TypeError('methods must be a dict from names to methods or grids, such as {"OGD": [first, second]}')
+    if "resume" in options:
+        raise TypeError("compare cannot resume. Each of its results can, in sweep.")
+    if record is None and not isinstance(loss, BatchLoss):
+        record = _objective_record(loss, data, options.get("penalty"))
+    if record is None:
+        options.setdefault("record_at", DEFAULT_RECORDS)
+    grids = {name: _checked_grid(name, grid) for name, grid in methods.items()}
+    results = {
+        name: sweep(loss, x0, data, grid, steps=steps, seeds=seeds, record=record, **options)
+        for name, grid in grids.items()
+    }
+    numbers = seed_numbers(seeds).tolist()
+    runs = [run for name, grid in grids.items() for run in _runs(name, varied_settings(grid), numbers, results[name])]
+    return Comparison(runs, results)
+
+
+def _objective_record(loss: LossFunction, data: PyTree, penalty: PyTree) -> _ObjectiveRecord:
+    if callable(data):
+        raise ValueError("the objective of a sampling function cannot be evaluated: pass record=, a function of x")
+    return _ObjectiveRecord(SampledObjective(loss, as_source(data, 1, "sequential"), None, as_penalty(penalty)))
+
+
+def _checked_grid(name: str, grid: Any) -> list[Any]:
+    """The grid as a flat list. Every grid is checked before the first one runs."""
+    try:
+        flat = flatten_grid(as_method(grid))[0]
+        for method in flat:
+            require_method(method)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+    return flat
+
+
+def _runs(name: str, settings: list[dict[str, Any]], seeds: list[int], result: SweepResult) -> list[Run]:
+    history: Any = jax.device_get(result.history)
+    gaps = jax.tree.map(lambda certificate: certificate.gap, history.certificate, is_leaf=is_certificate)
+    metrics = _columns(history.values, "value", "")
+    for column, values in _columns(getattr(history, "metrics", None), "metric", "").items():
+        metrics[f"training {column}" if column in metrics else column] = values
+    metrics |= _columns(gaps, "certificate", "certificate ")
+    if history.regret is not None:
+        metrics["regret"] = history.regret.linearised
+    if not metrics:
+        raise ValueError("there is nothing to compare: pass record=, or let the BatchLoss return metrics")
+    ok = np.asarray(result.ok)
+    return [
+        run
+        for place, setting in enumerate(settings)
+        for run in runs_of(
+            name, setting, seeds, history.steps[0, 0], ok[place], {k: v[place] for k, v in metrics.items()}
+        )
+    ]
+
+
+def _columns(tree: PyTree, unnamed: str, prefix: str) -> dict[str, np.ndarray]:
+    """One array for each number in a record, by name. Its axes are the settings, the seeds and the records."""
+    columns = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        name = unnamed if not name else f"{unnamed} {name}" if name[0].isdigit() else prefix + name
+        if leaf[0, 0, 0].size > _MOST_ENTRIES:
+            raise ValueError(f"{name} has {leaf[0, 0, 0].size:,} entries, and a table takes up to {_MOST_ENTRIES}")
+        columns |= {
+            name + (str(list(index)) if index else ""): leaf[:, :, :, *index] for index in np.ndindex(leaf.shape[3:])
+        }
+    return columns

@@ -1,0 +1,193 @@
+"""The runs of a comparison as a tidy table, and each method's best setting."""
+
+import io
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from o2bjax._csv import csv_bytes
+from o2bjax._files import write_atomically
+from o2bjax._numerics import mean_and_interval
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+FIGURE_FORMATS = "png", "pdf", "svg"
+_KEYS = "method", "setting", "seed", "step", "ok"
+
+
+class Run(NamedTuple):
+    """What one seed of one setting of a method had reached at one step."""
+
+    method: str
+    setting: dict[str, Any]
+    seed: int
+    step: int
+    ok: bool
+    metrics: dict[str, float]
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{name}={_spelled(value)}" for name, value in self.setting.items())
+
+
+def _spelled(value: Any) -> str:
+    return f"{value:.8g}" if isinstance(value, float) else str(value)
+
+
+def runs_of(
+    method: str, setting: dict[str, Any], seeds: Sequence[int], steps: Any, ok: Any, metrics: dict[str, Any]
+) -> Iterator[Run]:
+    """The rows for one setting. Each metric has the axes (seeds, steps). A run that failed has NaN throughout."""
+    values = {
+        name: np.where(np.asarray(ok)[:, None], np.asarray(each, float), np.nan) for name, each in metrics.items()
+    }
+    for place, record in np.ndindex(len(seeds), len(steps)):
+        measured = {name: float(each[place, record]) for name, each in values.items()}
+        yield Run(method, setting, seeds[place], int(steps[record]), bool(ok[place]), measured)
+
+
+class Comparison:
+    """What `compare` returns.
+
+    Attributes:
+        metrics: The names of the measured columns. The first is the default for `best` and `plot`.
+        results: Each method's `SweepResult`, whose axes are its settings in order and the seeds.
+    """
+
+    def __init__(self, runs: Sequence[Run], results: dict[str, Any] | None = None) -> None:
+        self._runs, self.results = list(runs), results or {}
+        self.metrics = list({name: None for run in runs for name in run.metrics})
+        if clashes := set(self.metrics) & set(_KEYS):
+            raise ValueError(f"a record cannot be called {clashes.pop()!r}, since the table has such a column already")
+
+    def __repr__(self) -> str:
+        return f"The best setting of each method, by {self.metrics[0]} at the last record:\n{self.best().to_string()}"
+
+    def _column_of(self, setting: str) -> str:
+        return f"setting {setting}" if setting in (*_KEYS, *self.metrics) else setting
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each method, setting, seed and record.
+
+        The columns are `method`, `setting` as text, each varied number, `seed`, `step`, `ok`, and the metrics.
+        """
+        import pandas as pd
+
+        varied = {name: self._column_of(name) for run in self._runs for name in run.setting}
+        columns = ["method", "setting", *varied.values(), "seed", "step", "ok", *self.metrics]
+        rows = [
+            [run.method, run.label, *(run.setting.get(name, np.nan) for name in varied), run.seed, run.step, run.ok]
+            + [run.metrics.get(name, np.nan) for name in self.metrics]
+            for run in self._runs
+        ]
+        return pd.DataFrame(rows, columns=columns)
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Writes `to_frame()` to a file in which no name can pass for a spreadsheet's formula."""
+        write_atomically(path, frame_bytes(self.to_frame()))
+
+    def _metric(self, metric: str | None) -> str:
+        if metric not in (None, *self.metrics):
+            raise ValueError(f"there is no metric {metric!r}; the table has {', '.join(map(repr, self.metrics))}")
+        return metric or self.metrics[0]
+
+    def best(self, metric: str | None = None, *, maximize: bool = False, confidence: float = 0.95) -> "pd.DataFrame":
+        """Each method's best setting by the mean at its last record, in a row under its name, the best method first.
+
+        A setting on which any seed failed is chosen only if all are such. Choosing on the seeds that are then
+        reported flatters a large grid a little, so confirm a close result on new seeds.
+
+        Args:
+            metric: The column to judge by.
+            maximize: Whether more is better, as for an accuracy.
+            confidence: The level of the intervals, which are Student's.
+
+        Returns:
+            `mean`, `low` and `high` are over the seeds. `difference`, `difference_low` and `difference_high` are of
+            each seed's value less that of the best method on the same seed. `on_edge` says that a chosen number is
+            the least or the greatest of its grid, which should then be widened.
+        """
+        import pandas as pd
+
+        metric, sign = self._metric(metric), -1 if maximize else 1
+
+        def rank(values: pd.Series) -> float:
+            return np.nan_to_num(sign * values.mean(skipna=False), nan=np.inf, posinf=np.inf)
+
+        chosen = {}
+        for method, by_setting in self._final_values(metric).items():
+            chosen[method] = min(by_setting.items(), key=lambda pair: rank(pair[1]))
+        order = sorted(chosen, key=lambda method: rank(chosen[method][1]))
+        leader, rows = chosen[order[0]][1], []
+        for method in order:
+            label, values = chosen[method]
+            # A method that draws nothing at random has one run, which stands for every seed.
+            own, other = (each if len(each) > 1 else each.iloc[0] for each in (values, leader))
+            bands = (mean_and_interval(np.atleast_1d(each), confidence) for each in (values, own - other))
+            rows.append([label, *(float(number) for band in bands for number in band), self._is_on_edge(method, label)])
+        columns = ["setting", "mean", "low", "high", "difference", "difference_low", "difference_high", "on_edge"]
+        return pd.DataFrame(rows, pd.Index(order, name="method"), columns)
+
+    def _final_values(self, metric: str) -> "dict[str, dict[str, pd.Series]]":
+        """For each method and setting, the metric at the last record by seed."""
+        frame, found = self.to_frame().drop_duplicates(["method", "setting", "seed", "step"]), {}
+        for method, rows in frame.groupby("method", sort=False):
+            last = rows[rows["step"] == rows["step"].max()].set_index("seed")
+            found[method] = {label: each[metric] for label, each in last.groupby("setting", sort=False)}
+        return found
+
+    def _settings(self, method: str) -> dict[str, dict[str, Any]]:
+        return {run.label: run.setting for run in self._runs if run.method == method}
+
+    def _is_on_edge(self, method: str, label: str) -> bool:
+        settings = self._settings(method)
+        grids = {name: [each[name] for each in settings.values()] for name in settings[label]}
+        ends = {name: (min(grid), max(grid)) for name, grid in grids.items() if min(grid) != max(grid)}
+        return any(settings[label][name] in pair for name, pair in ends.items())
+
+    def plot(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        metric: str | None = None,
+        *,
+        maximize: bool = False,
+        title: str = "",
+    ) -> "Figure":
+        """Draws each method's best setting against the steps, and the last record against each varied number.
+
+        Args:
+            path: A file to write, which ends in .png, .pdf or .svg.
+            metric: The column to draw and to judge by.
+            maximize: Whether more is better.
+            title: A line above the figure.
+        """
+        from o2bjax.comparison._figure import draw
+
+        suffix = None if path is None else Path(path).suffix[1:].lower()
+        if suffix is not None and suffix not in FIGURE_FORMATS:
+            raise ValueError(f"a figure's file must end in .png, .pdf or .svg, and {path} does not")
+        metric = self._metric(metric)
+        labels = self.best(metric, maximize=maximize)["setting"]
+        best = {
+            run.method: self._settings(run.method)[labels[run.method]]
+            for run in {r.method: r for r in self._runs}.values()
+        }
+        figure = draw(self._runs, best, metric, title)
+        if path is not None and suffix is not None:
+            write_atomically(path, figure_bytes(figure, suffix))
+        return figure
+
+
+def frame_bytes(frame: "pd.DataFrame") -> bytes:
+    return csv_bytes([frame.columns, *frame.astype(object).where(frame.notna(), None).itertuples(index=False)])
+
+
+def figure_bytes(figure: "Figure", suffix: str) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format=suffix, dpi=300)
+    return file.getvalue()

@@ -1,0 +1,142 @@
+"""Products of intervals, and products of any domains."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from o2bjax import _numerics as nx
+from o2bjax._settings import PyTree, is_traced
+from o2bjax.domains._base import Domain
+
+
+class Box(Domain):
+    """The box `lower ≤ x ≤ upper`.
+
+    Attributes:
+        lower: A number, or a pytree of numbers or arrays that matches the points. It may be `-inf`.
+        upper: Likewise. It may be `inf`.
+    """
+
+    lower: PyTree = -1.0
+    upper: PyTree = 1.0
+    # Noted while the ends are still numbers, because under `jit` they cannot be inspected.
+    _finite: bool = dataclasses.field(default=True, init=False, repr=False, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        self._require("lower", lambda value: value < np.inf, "a number below infinity")
+        self._require("upper", lambda value: value > -np.inf, "a number above minus infinity")
+        self._set("_finite", all(is_traced(end) or np.isfinite(end).all() for end in jax.tree.leaves(self)))
+        if not is_traced(self):
+            finer = max(self.lower, self.upper, key=_count_nodes)
+            lower, upper = (jax.tree.leaves(nx.match_prefix(end, finer)) for end in (self.lower, self.upper))
+            if any(np.any(np.asarray(a) > np.asarray(b)) for a, b in zip(lower, upper, strict=True)):
+                raise ValueError(f"Box is empty: lower ({self.lower}) exceeds upper ({self.upper})")
+
+    @property
+    def bounded(self) -> bool:
+        return self._finite
+
+    @property
+    def separable(self) -> bool:
+        return True
+
+    def _map(self, function: Callable[[Array, Array, Array], Array], x: PyTree) -> PyTree:
+        x = nx.widen(x)
+        return jax.tree.map(function, x, nx.broadcast_like(self.lower, x), nx.broadcast_like(self.upper, x))
+
+    def project(self, x: PyTree) -> PyTree:
+        return self._map(jnp.clip, x)
+
+    def sides(self, like: PyTree) -> PyTree:
+        return self._map(lambda _, lower, upper: upper - lower, like)
+
+    def diameter(self, like: PyTree) -> Array:
+        return nx.norm(self.sides(like))
+
+    def extreme_point(self, direction: PyTree) -> PyTree:
+        def end(sign: Array, lower: Array, upper: Array) -> Array:
+            return jnp.where(sign > 0, upper, jnp.where(sign < 0, lower, jnp.clip(0, lower, upper)))
+
+        return self._map(end, direction)
+
+
+class Unconstrained(Domain):
+    """All of space: the domain of a learner that is given none."""
+
+    @property
+    def bounded(self) -> bool:
+        return False
+
+    @property
+    def separable(self) -> bool:
+        return True
+
+    def project(self, x: PyTree) -> PyTree:
+        return x
+
+    def sides(self, like: PyTree) -> PyTree:
+        return Box(-np.inf, np.inf).sides(like)
+
+    def diameter(self, like: PyTree) -> Array:
+        return jnp.asarray(jnp.inf)
+
+    def extreme_point(self, direction: PyTree) -> PyTree:
+        return Box(-np.inf, np.inf).extreme_point(direction)
+
+
+class Product(Domain):
+    """One domain for each part of a point, as in `Product({"weights": Ball(2.0), "bias": None})`.
+
+    Attributes:
+        domains: A pytree of domains, each standing for a leaf or a subtree. `None` leaves that part free.
+    """
+
+    domains: PyTree
+
+    def __post_init__(self) -> None:
+        def checked(part: Any) -> Domain:
+            if part is not None and not _is_domain(part):
+                raise TypeError(f"Product: domains must hold a domain or None for each part, got {part!r}")
+            return part or Unconstrained()
+
+        self._set("domains", jax.tree.map(checked, self.domains, is_leaf=lambda p: p is None or _is_domain(p)))
+
+    @property
+    def bounded(self) -> bool:
+        return all(part.bounded for part in jax.tree.leaves(self.domains, _is_domain))
+
+    @property
+    def separable(self) -> bool:
+        return all(part.separable for part in jax.tree.leaves(self.domains, _is_domain))
+
+    def _each(self, method: str, x: PyTree) -> PyTree:
+        return jax.tree.map(lambda part, sub: getattr(part, method)(sub), self.domains, x, is_leaf=_is_domain)
+
+    def project(self, x: PyTree) -> PyTree:
+        return self._each("project", x)
+
+    def check_start(self, x0: PyTree) -> None:
+        self._each("check_start", x0)
+
+    def sides(self, like: PyTree) -> PyTree:
+        return self._each("sides", like)
+
+    def diameter(self, like: PyTree) -> Array:
+        return nx.norm(self._each("diameter", like))
+
+    def extreme_point(self, direction: PyTree) -> PyTree:
+        return self._each("extreme_point", direction)
+
+
+def _is_domain(node: Any) -> bool:
+    return isinstance(node, Domain)
+
+
+def _count_nodes(tree: PyTree) -> int:
+    structure: Any = jax.tree.structure(tree)
+    return structure.num_nodes

@@ -1,0 +1,94 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from driver.problem import assert_same_bits
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import optimize
+
+import o2bjax as o2b
+from o2bjax import learners as L
+from o2bjax.domains import Ball, Box, Simplex
+
+OPTIMISTIC, KEY = L.OptimisticOGD(domain=Simplex()), jax.random.key(0)
+
+
+def bilinear(x, y, payoff):
+    return x @ payoff @ y
+
+
+def pair(x, y):
+    return x, y
+
+
+def true_gap(payoff, x, y):
+    return np.max(np.float64(x) @ payoff, axis=-1) - np.min(np.float64(y) @ payoff.T, axis=-1)
+
+
+def play(payoffs, learner=OPTIMISTIC, **options):
+    return o2b.minimax(bilinear, np.zeros(4), np.zeros(5), payoffs, learner, learner, key=KEY, **options)
+
+
+def test_optimists_close_a_matrix_game_as_one_over_t():
+    payoff = np.float32(np.random.default_rng(0).normal(size=(4, 5)))
+    game = play(payoff[None], steps=10_000, record=pair, record_at=[100, 10_000])
+    gaps = true_gap(payoff, *game.history.values)
+    assert gaps[1] < gaps[0] / 50 and np.all(gaps <= game.history.certificate.gap)
+    assert game.certificate.holds == "always" and game.certificate.gap < 1.2 * gaps[1] + 3e-5
+    value = optimize.linprog(
+        np.r_[np.zeros(4), 1],
+        np.c_[payoff.T, -np.ones(5)],
+        np.zeros(5),
+        [[1, 1, 1, 1, 0]],
+        [1],
+        [(0, 1)] * 4 + [(None, None)],
+    ).fun
+    assert abs(bilinear(game.x, game.y, payoff) - value) <= game.certificate.gap
+    assert play(payoff[None], L.AdaGradNorm(domain=Simplex()), steps=10_000).certificate.gap > 5 * game.certificate.gap
+
+
+@given(seed=st.integers(0, 1000), steps=st.integers(1, 300), scale=st.sampled_from([1e-6, 1, 1e6]))
+def test_the_gap_on_sampled_rows_holds_always(seed, steps, scale):
+    payoffs = np.float32(scale * np.random.default_rng(seed).normal(size=(7, 4, 5)))
+    game = play(payoffs, steps=steps)
+    truth = true_gap(payoffs.mean(axis=0, dtype=float), game.x, game.y)
+    assert game.certificate.holds == "always" and truth <= game.certificate.gap <= truth + 1e-3 * scale
+
+
+def test_under_a_sampler_the_gap_holds_in_expectation():
+    # The learners barely move, so that the best responses, and not the regrets, carry the noise.
+    payoff, learner = np.float32(np.random.default_rng(0).normal(size=(4, 5))), L.OGD(0.01, Simplex())
+    sampler = lambda key: payoff + 3 * jax.random.normal(key, (4, 5))
+    run = lambda key: o2b.minimax(bilinear, np.zeros(4), np.zeros(5), sampler, learner, learner, steps=2000, key=key)
+    games = jax.vmap(run)(jax.random.split(KEY, 30))
+    assert games.certificate.holds == "in expectation"
+    assert true_gap(payoff, games.x, games.y).mean() <= games.certificate.gap.mean() < 1.5
+
+
+def test_regret_certifies_a_game_with_kinks():
+    loss, learner = (lambda x, y, _: jnp.abs(x - 0.3) - jnp.abs(y + 0.2)), L.AdaGradNorm(domain=Box())
+    game = o2b.minimax(loss, 0.0, 0.0, None, learner, learner, steps=5000)
+    assert abs(game.x - 0.3) + abs(game.y + 0.2) <= game.certificate.gap < 0.1
+
+
+@pytest.mark.parametrize("loss", [lambda x, y, _: x**2 + y**2, lambda x, y, _: -(x**2) - y**2], ids=["y", "x"])
+def test_a_side_that_bends_the_wrong_way_gets_no_bound(loss):
+    certificate = o2b.minimax(loss, 0.0, 0.0, None, *[L.OGD(0.1, Ball())] * 2, steps=50).certificate
+    assert certificate.gap == np.inf and "concave in y" in certificate.reason
+
+
+def test_free_players_find_the_saddle_but_get_no_bound():
+    loss = lambda x, y, _: (x - 1) ** 2 + x * y - y**2
+    game = o2b.minimax(loss, 0.0, 0.0, None, L.OGD(0.1), L.OGD(0.1), steps=3000)
+    assert np.allclose([game.x, game.y], [0.8, 0.4], atol=0.01) and "bounded domain" in game.certificate.reason
+
+
+def test_resuming_is_exact():
+    payoffs = np.float32(np.random.default_rng(0).normal(size=(7, 4, 5)))
+    assert_same_bits(play(payoffs, steps=30, resume=play(payoffs, steps=20)), play(payoffs, steps=50))
+
+
+def test_a_method_is_no_learner():
+    with pytest.raises(TypeError, match="max_learner"):
+        o2b.minimax(bilinear, 0.0, 0.0, None, OPTIMISTIC, o2b.classic(OPTIMISTIC), steps=1)
