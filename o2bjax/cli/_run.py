@@ -7,26 +7,38 @@ import tyro
 
 from o2bjax.cli._reading import INFERRED, ReadingFlags
 
+_Files = Annotated[tyro.conf.UseAppendAction[tuple[Path, ...]], tyro.conf.arg(metavar="FILE")]
+
 
 def run(
     config: Annotated[Path | None, tyro.conf.arg(metavar="CONFIG")] = None,
     /,
-    data: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None,
+    data: _Files = (),
+    test: _Files = (),
     steps: Annotated[int | None, tyro.conf.arg(metavar="N")] = None,
+    epochs: Annotated[float | None, tyro.conf.arg(metavar="N")] = None,
     seeds: Annotated[int | None, tyro.conf.arg(metavar="N")] = None,
     out: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None,
+    figure: Annotated[str | None, tyro.conf.arg(metavar="FORMAT")] = None,
+    allow_imports: tyro.conf.FlagCreatePairsOff[bool] = False,
     reading: ReadingFlags = INFERRED,
 ) -> None:
     """Run an experiment, and measure each method's gap beside its guarantee.
 
     Args:
         config: A TOML file. By default, online gradient descent on the hinge loss.
-        data: A LIBSVM file or a table, in place of the config's data.
+        data: A LIBSVM file or a table, in place of the config's data. Repeat it for several data sets.
+        test: A file on which to score the answers, one for each data file.
         steps: The longest horizon, in place of the config's.
+        epochs: The same, in passes over the data.
         seeds: The number of runs at each horizon, in place of the config's.
         out: The folder for results; by default a new one under results/. An unfinished run there carries on.
+        figure: png, pdf or svg.
+        allow_imports: Let the config import a learner or a loss as module:name, which runs that module's code.
     """
     from o2bjax.experiments import load_config, run_experiment
 
-    settings = load_config(config, steps=steps, seeds=seeds, data=data, reading=reading.options())
+    files = {key: list(map(str, paths)) for key, paths in (("data", data), ("test", test)) if paths}
+    options = {"steps": steps, "epochs": epochs, "seeds": seeds, "figure": figure}
+    settings = load_config(config, problem=files | reading.options(), allow_imports=allow_imports, **options)
     run_experiment(settings, "hinge" if config is None else config.stem, out)

@@ -2,51 +2,73 @@
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from o2bjax._numerics import mean_and_interval
-from o2bjax.comparison._table import Run
-from o2bjax.comparison.style import Legend, add_legend, draw_level, line_styles, tidy
+from o2bjax.comparison._table import Run, setting_label
+from o2bjax.comparison.style import PANEL_HEIGHT, Legend, add_legend, draw_level, line_styles, tidy
 
-_MOST_PANELS = 4  # More would not fit a page's width.
+_MOST_COLUMNS = 3  # More would not fit a page's width.
 _LOG_SPAN = 8  # Numbers that span a smaller ratio are easier to read on a linear axis.
 
 
-def draw(runs: Sequence[Run], best: dict[str, dict[str, Any]], metric: str, title: str) -> Figure:
-    """One panel for the steps, and one for each varied number with the others at their `best` values."""
+class Panel(NamedTuple):
+    """What one pair of axes shows: the runs against a varied number, or against the steps if it is None."""
+
+    runs: Sequence[Run]
+    best: dict[str, dict[str, Any]]
+    against: str | None
+    title: str = ""
+
+
+def panels_of(runs: Sequence[Run], best: dict[str, dict[str, Any]]) -> list[Panel]:
+    """One for the steps, and one for each varied number with the others at their `best` values."""
     names = list({name: None for setting in best.values() for name, value in setting.items() if np.isscalar(value)})
     has_curves = len({(run.method, run.step) for run in runs}) > len(best)
-    panels = ([None] * (has_curves or not names) + names)[:_MOST_PANELS]
-    figure = Figure(figsize=(max(4.2 * len(panels), 5.5), 4.0), layout="constrained")
-    legend: Legend = {}
-    for axes, name in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-        places, means = [], []
-        for (method, setting), style in zip(best.items(), line_styles(), strict=False):
-            own = [run for run in runs if run.method == method]
-            if name is None:
-                x, band = _bands([run for run in own if run.setting == setting], metric, lambda run: run.step)
-            else:
-                x, band = _against_setting(own, setting, name, metric)
-            if name is None or name in setting:
-                line = axes.plot(x, band[0], **style)[0]
-                axes.fill_between(x, *band[1:], color=style["color"], alpha=0.2, lw=0)
-                places += x
-            else:
-                line = draw_level(axes, band[0][0], style)
-            means += band[0].tolist()
-            if name == panels[0]:
-                label = next(run.label for run in own if run.setting == setting)
-                legend[line] = method + (f" ({label})" if label else "")
-        _set_scales(axes, places, means)
-        axes.set_xlabel("step" if name is None else name, parse_math=False)
-        axes.set_ylabel(metric + ("" if name is None else " at the last step"), parse_math=False)
-        tidy(axes)
+    return [Panel(runs, best, against) for against in [None] * (has_curves or not names) + names]
+
+
+def draw(panels: list[Panel], metric: str, title: str) -> Figure:
+    columns = len(panels) if len(panels) <= _MOST_COLUMNS else 2 if len(panels) == 4 else _MOST_COLUMNS
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(max(4.2 * columns, 5.5), PANEL_HEIGHT + 2.8 * (rows - 1)), layout="constrained")
+    lines = [_draw_panel(figure.add_subplot(rows, columns, n), panel, metric) for n, panel in enumerate(panels, 1)]
     figure.suptitle(title, fontsize=10, parse_math=False)
-    add_legend(figure, legend)
-    return figure
+    legend: Legend = {}
+    for method, line in lines[0].items():
+        labels = {setting_label(panel.best[method]) for panel in panels}
+        remarks = list(filter(None, labels)) if len(labels) == 1 else []
+        if any(not run.ok for panel in panels for run in panel.runs if run.method == method):
+            remarks.append("diverged where not shown")
+        legend[line] = method + (f" ({'; '.join(remarks)})" if remarks else "")
+    return add_legend(figure, legend)
+
+
+def _draw_panel(axes: Any, panel: Panel, metric: str) -> dict[str, Any]:
+    """Returns each method's line."""
+    places, means, lines, name = [], [], {}, panel.against
+    for (method, setting), style in zip(panel.best.items(), line_styles(), strict=False):
+        own = [run for run in panel.runs if run.method == method]
+        if name is None:
+            x, band = _bands([run for run in own if run.setting == setting], metric, lambda run: run.step)
+        else:
+            x, band = _against_setting(own, setting, name, metric)
+        if name is None or name in setting:
+            lines[method] = axes.plot(x, band[0], **style)[0]
+            axes.fill_between(x, *band[1:], color=style["color"], alpha=0.2, lw=0)
+            places += x
+        else:
+            lines[method] = draw_level(axes, band[0][0], style)
+        means += band[0].tolist()
+    _set_scales(axes, places, means)
+    axes.set_title(panel.title, fontsize=10, parse_math=False)
+    axes.set_xlabel("step" if name is None else name, parse_math=False)
+    axes.set_ylabel(metric + ("" if name is None else " at the last step"), parse_math=False)
+    tidy(axes)
+    return lines
 
 
 def _against_setting(runs: list[Run], best: dict[str, Any], name: str, metric: str) -> tuple[list[float], np.ndarray]:

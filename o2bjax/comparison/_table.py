@@ -32,11 +32,11 @@ class Run(NamedTuple):
 
     @property
     def label(self) -> str:
-        return ", ".join(f"{name}={_spelled(value)}" for name, value in self.setting.items())
+        return setting_label(self.setting)
 
 
-def _spelled(value: Any) -> str:
-    return f"{value:.8g}" if isinstance(value, float) else str(value)
+def setting_label(setting: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value:{'.8g' * isinstance(value, float)}}" for name, value in setting.items())
 
 
 def runs_of(
@@ -166,21 +166,32 @@ class Comparison:
             maximize: Whether more is better.
             title: A line above the figure.
         """
-        from o2bjax.comparison._figure import draw
+        from o2bjax.comparison._figure import draw, panels_of
 
         suffix = None if path is None else Path(path).suffix[1:].lower()
         if suffix is not None and suffix not in FIGURE_FORMATS:
             raise ValueError(f"a figure's file must end in .png, .pdf or .svg, and {path} does not")
         metric = self._metric(metric)
-        labels = self.best(metric, maximize=maximize)["setting"]
-        best = {
-            run.method: self._settings(run.method)[labels[run.method]]
-            for run in {r.method: r for r in self._runs}.values()
-        }
-        figure = draw(self._runs, best, metric, title)
+        figure = draw(panels_of(*self._runs_and_best(metric, maximize)), metric, title)
         if path is not None and suffix is not None:
             write_atomically(path, figure_bytes(figure, suffix))
         return figure
+
+    def _runs_and_best(self, metric: str, maximize: bool) -> tuple[list[Run], dict[str, dict[str, Any]]]:
+        labels = self.best(metric, maximize=maximize)["setting"]
+        methods = dict.fromkeys(run.method for run in self._runs)
+        return self._runs, {method: self._settings(method)[labels[method]] for method in methods}
+
+
+def side_by_side(comparisons: dict[str, Comparison], metric: str, maximize: bool, title: str) -> "Figure":
+    """A panel for each comparison of the same methods, against the first varied number or else the steps."""
+    from o2bjax.comparison._figure import draw, panels_of
+
+    panels = []
+    for name, comparison in comparisons.items():
+        own = panels_of(*comparison._runs_and_best(metric, maximize))
+        panels.append(next((panel for panel in own if panel.against), own[0])._replace(title=name))
+    return draw(panels, metric, title)
 
 
 def frame_bytes(frame: "pd.DataFrame") -> bytes:

@@ -10,6 +10,8 @@ import numpy as np
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
 """Okabe and Ito's colours."""
 
+PANEL_HEIGHT = 3.7
+
 _MARKERS = "os^Dv<>P"  # These keep the lines apart in print.
 _CHARACTERS_AN_INCH = 15
 
@@ -35,13 +37,14 @@ def draw_level(axes: Any, level: float, style: dict[str, Any]) -> Any:
     return axes.plot(across, np.full_like(across, level), "--", **flat)[0]
 
 
-def add_legend(figure: Any, legend: Legend) -> None:
+def add_legend(figure: Any, legend: Legend) -> Any:
     """Puts the legend below the axes, and makes the figure as much taller."""
     labels = [textwrap.fill(label, 80) for label in legend.values()]
     columns = int(np.clip(_CHARACTERS_AN_INCH * figure.get_figwidth() // (max(map(len, labels)) + 7), 1, 3))
-    figure.set_figheight(3.7 + 0.19 * -(-len(labels) // columns))
+    figure.set_figheight(figure.get_figheight() + 0.19 * -(-len(labels) // columns))
     box = figure.legend(
         legend, ["-"] * len(labels), loc="outside lower center", ncols=columns, frameon=False, fontsize=8.5
     )
     for text, label in zip(box.get_texts(), labels, strict=True):
         text.set(text=label, parse_math=False)  # It is set here, because a legend drops labels that start with _.
+    return figure

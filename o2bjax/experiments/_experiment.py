@@ -1,26 +1,43 @@
 """An experiment from its config to its files."""
 
+import contextlib
+import hashlib
 import importlib
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
 
 from tqdm import tqdm
 
+from o2bjax._files import write_atomically
+from o2bjax.comparison import figure_bytes, frame_bytes
 from o2bjax.driver import digest
+from o2bjax.experiments import output
 from o2bjax.experiments._trials import Trial, plan_trials, run_trial
 from o2bjax.experiments._wealth import log_wealth
-from o2bjax.experiments.config import Config
-from o2bjax.experiments.output import Curve, Folder, Report, claimed, default_path, identity_of, json_bytes
+from o2bjax.experiments.config import Config, imported_sources
+from o2bjax.experiments.output import Curve, Folder, Report
 from o2bjax.experiments.problems import ExperimentProblem, PortfolioProblem, load_problem
 
 _UPGRADED = (
     "was begun with other library versions or on another device, so the last digits may differ from a fresh run's"
 )
+_REMEDY = "Try a smaller step size, a domain, or standardize = true."
+_NO_SEEDS = "was begun by a release that kept only means. For seeds.csv and best.csv, choose another --out."
+
+
+class _Part(NamedTuple):
+    """The experiment on one data set."""
+
+    config: Config
+    problem: ExperimentProblem
+    identity: dict[str, str]
 
 
 def run_experiment(config: Config, name: str, out: Path | None) -> None:
-    """Runs what is left of the experiment, prints its table and writes its files.
+    """Runs what is left of the experiment, prints its tables and writes its files.
 
     Args:
         config: The experiment.
@@ -28,50 +45,95 @@ def run_experiment(config: Config, name: str, out: Path | None) -> None:
         out: The folder, or None for one under `results` that is named after the config and the data.
 
     Raises:
-        FloatingPointError: No method reached the last horizon without diverging. The files are still written.
+        FloatingPointError: On some data set, every method diverged at its last horizon. The files are still written.
     """
+    parts = [_load(each) for each in config.for_each_data_set()]
+    if len(parts) == 1:
+        path = out or output.default_path(name, parts[0].identity)
+        paths = [path]
+    else:
+        path = out or output.default_path(name, output.joint_identity([part.identity for part in parts]))
+        paths = [path / each for each in _distinct([part.problem.table.name for part in parts])]
+        output.require_own_overview(path, paths)
+    with contextlib.ExitStack() as stack:
+        for each in dict.fromkeys([path, *paths]):
+            stack.enter_context(output.claimed(each))
+        # Every folder is opened and every method built first, so that a mistake shows before anything runs.
+        folders = [_open(each, part) for each, part in zip(paths, parts, strict=True)]
+        plans = [plan_trials(part.config, part.problem) for part in parts]
+        reports = {
+            folder.path.name: _fill(folder, part, plan)
+            for folder, part, plan in zip(folders, parts, plans, strict=True)
+        }
+        if len(parts) > 1:
+            files = {
+                "best.csv": frame_bytes(output.overview(reports).reset_index()),
+                f"convergence.{config.figure}": figure_bytes(_plots().overview(reports), config.figure),
+            }
+            _publish(output.overview_text(reports), files, path)
+    _report_divergence(reports)
+
+
+def _load(config: Config) -> _Part:
     problem = load_problem(config.problem)
     print(f"{problem.description}: {problem.rows:,} rows, {problem.width:,} features", flush=True)
-    for note in problem.table.notes:
+    for note in problem.notes:
         print(f"note: {note}", file=sys.stderr)
-    identity = _identity(config, problem)
-    path = out or default_path(name, identity)
-    with claimed(path):
-        _fill(Folder(path, identity), config, problem)
+    # The data counts by its contents, so its file may move.
+    settings = config.deciding_settings() | {"data": digest(problem.data)}
+    if problem.test_data is not None:
+        settings["test data"] = digest(problem.test_data)
+    if sources := imported_sources([vars(part) for part in (config.problem, *config.methods, *config.players)]):
+        settings["imported code"] = hashlib.sha256(b"".join(sources)).hexdigest()
+    return _Part(config, problem, output.identity_of(settings))
 
 
-def _fill(folder: Folder, config: Config, problem: ExperimentProblem) -> None:
+def _distinct(names: list[str]) -> list[str]:
+    """The names as those of folders, numbered if two could be taken for one."""
+    stems = [name.partition(".")[0] or "data" for name in names]
+    is_clear = len({stem.casefold() for stem in stems}) == len(stems)
+    return stems if is_clear else [f"{number}-{stem}" for number, stem in enumerate(stems, 1)]
+
+
+def _open(path: Path, part: _Part) -> Folder:
+    folder = Folder(path, part.identity)
     if folder.was_upgraded:
-        print(f"note: {folder.path} {_UPGRADED}", file=sys.stderr)
-    problem.references = folder.references  # A resumed run must measure against the same bits.
-    trials = plan_trials(config, problem)
+        print(f"note: {path} {_UPGRADED}", file=sys.stderr)
+    if not all(folder.by_seed):
+        print(f"note: {path} {_NO_SEEDS}", file=sys.stderr)
+    part.problem.references = folder.references  # A resumed run must measure against the same bits.
+    return folder
+
+
+def _plots() -> ModuleType:
+    return importlib.import_module("o2bjax.experiments.output.plots")
+
+
+def _fill(folder: Folder, part: _Part, trials: list[Trial]) -> Report:
+    config, problem, _ = part
     wealth = log_wealth(config, problem) if isinstance(problem, PortfolioProblem) else {}
     with ThreadPoolExecutor(1) as pool:
         # Matplotlib takes a second to load, which can be spent while XLA compiles.
-        loading = pool.submit(importlib.import_module, "o2bjax.experiments.output.plots")
+        loading = pool.submit(_plots)
         _finish_trials(trials, problem, folder)
-    plots = loading.result()
-
-    domains = {trial.config.name: problem.reference(trial.domain).domain for trial in trials}
-    curves = [
-        Curve(method, domain, [point for point in folder.points if point.method == method], folder.answers[method])
-        for method, domain in domains.items()
-    ]
+    plots, curves = loading.result(), []
+    for method in config.methods:
+        own = [row for row in zip(trials, folder.points, folder.by_seed, strict=True) if row[0].config is method]
+        own_trials, points, by_seed = map(list, zip(*own, strict=True))
+        domain, settings = problem.reference(own_trials[-1].domain).domain, [trial.setting for trial in own_trials]
+        curves.append(Curve(method.name, domain, points, folder.answers[method.name], settings, by_seed))
     report = Report(config, problem, curves, wealth)
-    files = {"curve.csv": report.curve_csv(), "convergence.png": plots.convergence_png(report)}
-    if wealth:
-        files |= {"wealth.csv": report.wealth_csv(), "wealth.png": plots.wealth_png(report)}
-    files["summary.json"] = json_bytes(report.summary())
-    for file, content in files.items():
-        folder.write(file, content)
-    print(f"{report.text()}\n\nWrote {', '.join(files)} to {folder.path}")
-    _report_divergence(report)
+    figures = {"convergence": plots.convergence(report)} | ({"wealth": plots.wealth(report)} if wealth else {})
+    files = report.tables() | {"summary.json": output.json_bytes(report.summary())}
+    files |= {f"{name}.{config.figure}": figure_bytes(figure, config.figure) for name, figure in figures.items()}
+    _publish(output.report_text(report), files, folder.path)
+    return report
 
 
-def _identity(config: Config, problem: ExperimentProblem) -> dict[str, str]:
-    """What decides the numbers. The data counts by its contents, so its file may move."""
-    settings = config.model_dump(exclude={"title": True, "slopes": True, "problem": {"data", *config.problem.reading}})
-    return identity_of(settings | {"data": digest(problem.data)})
+def _publish(text: str, files: dict[str, bytes], path: Path) -> None:
+    for name, content in files.items():
+        write_atomically(path / name, content)
+    print(f"\n{text}\n\nWrote {', '.join(files)} to {path}", flush=True)
 
 
 def _finish_trials(trials: list[Trial], problem: ExperimentProblem, folder: Folder) -> None:
@@ -87,13 +149,18 @@ def _finish_trials(trials: list[Trial], problem: ExperimentProblem, folder: Fold
                 problem.reference(trial.domain)
                 folder.save()
             bar.set_description(f"{trial.config.name}, T = {trial.horizon:,}", refresh=False)
-            folder.add(*run_trial(trial, problem, folder.checkpoint, bar))
+            folder.add(run_trial(trial, problem, folder.checkpoint, bar))
 
 
-def _report_divergence(report: Report) -> None:
-    names = ", ".join(curve.name for curve in report.curves if any(point.diverged for point in curve.points))
-    message = f"runs of {names} diverged to NaN or infinity. Try a smaller step size, a domain, or standardize = true."
-    if all(point.diverged for point in report.points if point.horizon == report.config.steps):
-        raise FloatingPointError(message)
-    if names:
-        print(f"warning: {message}", file=sys.stderr)
+def _report_divergence(reports: dict[str, Report]) -> None:
+    hopeless = []
+    for data, report in reports.items():
+        names = ", ".join(curve.name for curve in report.curves if any(point.diverged for point in curve.points))
+        message = f"runs of {names}{f' on {data}' * (len(reports) > 1)} diverged to NaN or infinity."
+        last = [point for curve in report.curves for point in curve.points if point.horizon == curve.points[-1].horizon]
+        if all(point.diverged for point in last):
+            hopeless.append(message)
+        elif names:
+            print(f"warning: {message} {_REMEDY}", file=sys.stderr)
+    if hopeless:
+        raise FloatingPointError(" ".join([*hopeless, _REMEDY]))

@@ -1,6 +1,8 @@
 """One method at one horizon: built from the config, run for every seed, and measured."""
 
 import dataclasses
+import functools
+import itertools
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,6 +40,19 @@ class Point(NamedTuple):
     certificate_holds: str | None = None
 
 
+class Outcome(NamedTuple):
+    """What a trial found.
+
+    Attributes:
+        answer: That of the first seed, unless a seed diverged.
+        by_seed: Each metric for each seed, and None where that seed diverged.
+    """
+
+    point: Point
+    answer: list[Any] | None
+    by_seed: dict[str, list[float | None]]
+
+
 class _MeanLoss(Settings):
     """The objective itself, for exact gradients."""
 
@@ -53,11 +68,11 @@ class Trial:
     """What one row of the curve is measured on.
 
     Attributes:
-        varied: The value of the config's varied number, if this method mentions it.
+        setting: The values of those varied names that this method mentions.
     """
 
     config: MethodConfig
-    varied: float | None
+    setting: dict[str, float]
     horizon: int
     seeds: int
     method: Method
@@ -78,6 +93,7 @@ class Trial:
             "x0": problem.x0,
             "method": self.method,
             "batch_size": self.config.batch_size,
+            "penalty": problem.penalty,
             "regret": None if isinstance(self.method, NonConvex) else comparator,
             "certificate": self.certificate,
         }
@@ -97,30 +113,35 @@ def plan_trials(config: Config, problem: ExperimentProblem) -> list[Trial]:
             _rehearse(trials[-1], problem)
         except (OverflowError, TypeError, ValueError) as error:
             raise ConfigError(f"{place}: {error}") from None
-    if config.vary and all(trial.varied is None for trial in trials):
-        raise ConfigError(f"vary: no method's formula mentions {next(iter(config.vary))!r}")
+    for name in config.vary.keys() - {name for trial in trials for name in trial.setting}:
+        raise ConfigError(f"vary: no method's formula mentions {name!r}")
+    metrics = ["gap", "objective", *problem.scores(problem.x0)]
+    if config.metric not in metrics:
+        raise ConfigError(f"metric: this problem has no {config.metric!r}. Choose from {', '.join(metrics)}.")
     return trials
 
 
 def _trials_of(method: MethodConfig, place: str, config: Config, problem: ExperimentProblem) -> Iterator[Trial]:
-    name, values = next(iter(config.vary.items()), (None, [1.0]))
-    if name in (ROUND, *formula_variables(problem, 1)):
+    for name in config.vary.keys() & {ROUND, *formula_variables(problem, 1)}:
         raise ConfigError(f"vary: formulas already have a variable {name!r}; choose another name")
     seeds = config.seeds if method.sampling in ("iid", "shuffle") else 1
-    for value in sorted(set(values)):
-        unread = [value]
+    horizons, grids = config.horizons_of(method, problem.rows), {k: sorted(set(v)) for k, v in config.vary.items()}
+    mentioned = set()
 
-        def read(value: float = value, unread: list[float] = unread) -> float:
-            unread.clear()
-            return value
+    def trial(setting: dict[str, float], horizon: int) -> Trial:
+        def read(name: str) -> float:
+            mentioned.add(name)
+            return setting[name]
 
-        for horizon in config.horizon_list():
-            variables = {**formula_variables(problem, horizon), **({name: read} if name else {})}
-            built = build_method(method, variables, place)
-            certificate = method.certificate and build(Monitor, method.certificate, variables, f"{place}.certificate")
-            yield Trial(method, None if unread else value, horizon, seeds, built, certificate or None)
-        if unread:
-            return
+        variables = {**formula_variables(problem, horizon), **{name: functools.partial(read, name) for name in setting}}
+        built = build_method(method, variables, place)
+        certificate = method.certificate and build(Monitor, method.certificate, variables, f"{place}.certificate")
+        return Trial(method, setting, horizon, seeds, built, certificate or None)
+
+    trial({name: values[0] for name, values in grids.items()}, horizons[0])
+    names = [name for name in grids if name in mentioned]
+    for *values, horizon in itertools.product(*(grids[name] for name in names), horizons):
+        yield trial(dict(zip(names, values, strict=True)), horizon)
 
 
 def _rehearse(trial: Trial, problem: ExperimentProblem) -> None:
@@ -130,41 +151,52 @@ def _rehearse(trial: Trial, problem: ExperimentProblem) -> None:
     jax.eval_shape(lambda: minimize(**trial.arguments(problem, problem.x0), steps=0, key=jax.random.key(0)))
 
 
-def run_trial(trial: Trial, problem: ExperimentProblem, checkpoint: Path, bar: Any) -> tuple[Point, list[float] | None]:
-    """The trial's measures, and its first seed's answer unless a seed diverged."""
-    arguments = trial.arguments(problem, np.array(problem.reference(trial.domain).x, np.float32))
+def run_trial(trial: Trial, problem: ExperimentProblem, checkpoint: Path, bar: Any) -> Outcome:
+    reference = problem.reference(trial.domain)
+    arguments = trial.arguments(problem, np.array(reference.x, np.float32))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # Divergence goes in the report.
         warnings.simplefilter("ignore", UpgradeWarning)  # The folder has had a note of its own.
         runs = drive(**arguments, steps=trial.horizon, seeds=trial.seeds, checkpoint=checkpoint, progress=bar)
-    point = Point(trial.config.name, trial.varied, trial.horizon, trial.seeds, int(np.sum(~np.asarray(runs.ok))))
+    ok, answers = np.asarray(runs.ok), np.asarray(runs.x, np.float64)
+    with np.errstate(all="ignore"):
+        scores = [{"objective": problem.objective(x)} | problem.scores(x) for x in answers]
+        metrics = {name: np.array([each[name] for each in scores]) for name in scores[0]}
+        metrics = {"gap": metrics["objective"] - reference.optimum} | metrics | _guarantees(runs, trial, problem)
+    by_seed = {name: finite_or_none(np.where(ok, values, np.nan)) for name, values in metrics.items()}
+
+    point = Point(
+        trial.config.name, next(iter(trial.setting.values()), None), trial.horizon, trial.seeds, int(sum(~ok))
+    )
     if point.diverged:
-        return point, None
-    return _measured(point, runs, trial, problem), np.asarray(runs.x)[0].tolist()
+        return Outcome(point, None, by_seed)
+    means: dict[str, Any] = dict(zip(("gap", "gap_low", "gap_high"), runs.band(metrics["gap"]), strict=True))
+    means |= {name: metrics[name].mean() for name in metrics.keys() & {"regret", "bound", "certificate"}}
+    point = point._replace(**{name: finite_or_none(mean) for name, mean in means.items()})
+    if runs.certificate is not None:
+        confidence = runs.certificate.confidence
+        level = "" if confidence is None else f" {np.mean(np.asarray(confidence)):g}"
+        point = point._replace(certificate_holds=runs.certificate.holds + level)
+    return Outcome(point, np.asarray(runs.x)[0].tolist(), by_seed)
 
 
-def _measured(point: Point, runs: SweepResult, trial: Trial, problem: ExperimentProblem) -> Point:
-    reference = problem.reference(trial.domain)
+def finite_or_none(values: Any) -> Any:
+    """Plain numbers as strict JSON and CSV hold them."""
+    return np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]
 
-    def mean(values: Any) -> float:
-        return problem.scale * np.mean(np.asarray(values, np.float64))
 
-    gaps = np.array([problem.objective(x) for x in np.asarray(runs.x, np.float64)]) - reference.optimum
-    measures: dict[str, Any] = dict(zip(("gap", "gap_low", "gap_high"), runs.band(gaps), strict=True))
+def _guarantees(runs: SweepResult, trial: Trial, problem: ExperimentProblem) -> dict[str, np.ndarray]:
+    """Each seed's regret, bound and certificate, where it has them, in the units of the gap."""
+    found = {}
     if runs.regret is not None:
         regret = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), runs.regret)
         if _uses_curvature(trial.method, problem) and regret.bounded is not None:
             regret = regret._replace(linearised=regret.bounded)
-        with np.errstate(all="ignore"):
-            measures["regret"] = mean(regret.linearised / regret.total_weight)
-            measures["bound"] = mean(_regret_bound(trial, problem, regret, reference.norm) / regret.total_weight)
+        bound = _regret_bound(trial, problem, regret, problem.reference(trial.domain).norm)
+        found = {"regret": regret.linearised / regret.total_weight, "bound": bound / regret.total_weight}
     if runs.certificate is not None:
-        measures["certificate"] = mean(runs.certificate.gap)
-        confidence = runs.certificate.confidence
-        level = "" if confidence is None else f" {np.mean(np.asarray(confidence)):g}"
-        point = point._replace(certificate_holds=runs.certificate.holds + level)
-    measures = {key: float(value) for key, value in measures.items() if np.isfinite(value)}
-    return point._replace(**measures)
+        found["certificate"] = np.asarray(runs.certificate.gap, np.float64)
+    return {name: problem.scale * values for name, values in found.items() if np.isfinite(values).any()}
 
 
 def _uses_curvature(method: Method, problem: ExperimentProblem) -> bool:
@@ -179,7 +211,7 @@ def _regret_bound(trial: Trial, problem: ExperimentProblem, regret: Regret, dist
     if regret.bound is None or regret.bounded is None or trial.config.sampling not in ("iid", "exact"):
         return np.nan
     if not np.allclose(regret.bounded, regret.linearised, rtol=1e-4, atol=0):
-        return np.nan  # the learner bounds something other than the theorem's regret
+        return np.nan  # The learner bounds something other than the theorem's regret.
     is_textbook = type(learner) is OGD and learner.domain is None and isinstance(vars(method)["weights"], Uniform)
     if is_textbook and np.isfinite(problem.gradient_bound):
         # The worst case is known before the run. For the hinge loss and η = 1/(D√T) it is D(|x*|² + 1)√T/2.

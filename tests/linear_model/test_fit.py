@@ -27,9 +27,9 @@ from sklearn.preprocessing import scale
 from sklearn.svm import SVC, SVR, LinearSVC
 
 import o2bjax as o2b
+from o2bjax._multinomial import Multinomial
 from o2bjax.linear_model import O2BClassifier, O2BRegressor
 from o2bjax.linear_model.certificate._duality import dual_value
-from o2bjax.linear_model.prepare._multinomial import Multinomial
 from o2bjax.linear_model.prepare._problem import Problem
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")

@@ -1,8 +1,11 @@
 """Reads a config, and builds the library's objects from it."""
 
 from o2bjax.experiments.config._catalogue import build, build_method
-from o2bjax.experiments.config._file import Config, ConfigError, MethodConfig, ProblemConfig, load_config
+from o2bjax.experiments.config._file import load_config
 from o2bjax.experiments.config._formula import ROUND, Variables
+from o2bjax.experiments.config._imports import imported_sources
+from o2bjax.experiments.config._sections import Config, ConfigError, MethodConfig, ProblemConfig
+from o2bjax.experiments.config._spelling import suggestion
 
 __all__ = [
     "ROUND",
@@ -13,5 +16,7 @@ __all__ = [
     "Variables",
     "build",
     "build_method",
+    "imported_sources",
     "load_config",
+    "suggestion",
 ]

@@ -1,42 +1,82 @@
 """Builds the library's objects from a config's tables, by reading the library's own exports and signatures."""
 
+import functools
 import inspect
 import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import optax
 
-from o2bjax import certificates, conversions, domains, learners, losses, weights
+from o2bjax import certificates, conversions, domains, learners, losses, penalties, weights
+from o2bjax._multinomial import Multinomial
 from o2bjax.certificates import Monitor
-from o2bjax.experiments.config._file import ConfigError, MethodConfig
 from o2bjax.experiments.config._formula import Schedule, Variables, evaluate
+from o2bjax.experiments.config._imports import Imported
+from o2bjax.experiments.config._sections import ConfigError, MethodConfig
 from o2bjax.experiments.config._spelling import folded, suggestion
+from o2bjax.optax_adapter import from_optax
 
 _FAMILIES: dict[type, tuple[str, Any]] = {
     learners.Learner: ("learner", learners),
+    learners.MirrorMap: ("mirror map", learners),
     domains.Domain: ("domain", domains),
     weights.Weights: ("weights", weights),
     losses.Loss: ("loss", losses),
+    penalties.Penalty: ("penalty", penalties),
     Monitor: ("certificate", certificates),
     conversions.Method: ("conversion", conversions),
 }
+_OF_PARTS = domains.Product, learners.PerBlock  # A config's point is one array, so it has no parts for these.
+_PARTS_BY_KEY = {"learner": learners.Learner, "domain": domains.Domain, "weights": weights.Weights}
 _CAPS = ".max_wealth", ".max_distance"  # For these, a number too large for float32 simply means no cap.
 
 
+@functools.cache
 def catalogue(family: type) -> dict[str, Callable[..., Any]]:
     """The public classes and functions that make a `family`, by name."""
-
-    def makes_one(maker: Any) -> bool:
-        if inspect.isfunction(maker):
-            made = typing.get_type_hints(maker).get("return")
-            return isinstance(made, type) and issubclass(made, family)
-        # A config's point is one vector, so it has no parts for a product.
-        concrete = isinstance(maker, type) and not inspect.isabstract(maker) and maker is not domains.Product
-        return concrete and issubclass(maker, family)
-
     module = _FAMILIES[family][1]
-    return {name: getattr(module, name) for name in module.__all__ if makes_one(getattr(module, name))}
+    offered = {name: getattr(module, name) for name in module.__all__} | {"Multinomial": Multinomial}
+    return {name: maker for name, maker in offered.items() if maker not in _OF_PARTS and _makes(family, maker)}
+
+
+@functools.cache
+def _optax_optimisers() -> dict[str, Callable[..., Any]]:
+    return {
+        f"{module.__name__}.{name}": maker
+        for module in (optax, optax.contrib)
+        for name, maker in vars(module).items()
+        if inspect.isfunction(maker) and "learning_rate" in inspect.signature(maker).parameters
+    }
+
+
+@functools.cache
+def _hints(maker: Any) -> dict[str, Any]:
+    """The annotations of `maker`, or none if they name what its module imports only for a type checker."""
+    try:
+        return typing.get_type_hints(maker)
+    except (NameError, TypeError):
+        return {}
+
+
+def _makes(family: type, maker: Any) -> bool:
+    made = _hints(maker).get("return") if inspect.isfunction(maker) else maker
+    return isinstance(made, type) and issubclass(made, family) and not inspect.isabstract(maker)
+
+
+def _find(family: type, name: str, place: str) -> tuple[str, Any]:
+    """What `name` is properly called, and what it stands for."""
+    if isinstance(name, Imported):
+        return name, name.target
+    is_optax = family is learners.Learner and folded(name).startswith("optax")
+    makers = _optax_optimisers() if is_optax else catalogue(family)
+    for title, maker in makers.items():
+        if folded(title) == folded(name):
+            return title, maker
+    if family is learners.Learner and f"optax.{name.lower()}" in _optax_optimisers():
+        raise ConfigError(f"{place}: unknown learner {name!r}. Did you mean 'optax.{name.lower()}'?")
+    raise ConfigError(f"{place}: unknown {_FAMILIES[family][0]} {name!r}. {suggestion(name, makers)}")
 
 
 def build(family: type, part: Any, variables: Variables, place: str, **built: Any) -> Any:
@@ -50,14 +90,49 @@ def build(family: type, part: Any, variables: Variables, place: str, **built: An
         **built: Further settings, which are objects already.
     """
     settings = dict(part) if isinstance(part, dict) else {"name": part}
-    name, noun, makers = settings.pop("name", None), _FAMILIES[family][0], catalogue(family)
+    name, noun = settings.pop("name", None), _FAMILIES[family][0]
     if not isinstance(name, str):
         raise ConfigError(f"{place}: a {noun} is a name, or a table with a name and settings; got {part!r}")
-    title = next((title for title in makers if folded(title) == folded(name)), None)
-    if title is None:
-        raise ConfigError(f"{place}: unknown {noun} {name!r}. {suggestion(name, makers)}")
-    maker = makers[title]
-    parameters, hints = inspect.signature(maker).parameters, typing.get_type_hints(maker)
+    title, maker = _find(family, name, place)
+    is_loss_function = family is losses.Loss and callable(maker) and not isinstance(maker, type)
+    if is_loss_function or isinstance(maker, family):
+        if settings or built:
+            raise ConfigError(f"{place}: {title} is ready as it is, and takes no {' or '.join([*settings, *built])}")
+        return maker
+    if not callable(maker):
+        raise ConfigError(f"{place}: {title} is neither a {noun} nor a class or function that makes one")
+    make = maker
+    if title in _optax_optimisers():
+        domain = (
+            build(domains.Domain, settings.pop("domain"), variables, f"{place}.domain")
+            if "domain" in settings
+            else None
+        )
+        make = functools.partial(from_optax, maker, domain)
+    arguments = _arguments(maker, title, settings, built, variables, place, 0 if family is weights.Weights else 1)
+    try:
+        made = make(**arguments)
+        if family is learners.Learner and isinstance(made, optax.GradientTransformation):
+            made = from_optax(made)
+    except (OverflowError, TypeError, ValueError) as error:
+        raise ConfigError(f"{place}: {error}") from None
+    if not isinstance(made, family):
+        raise ConfigError(f"{place}: {title} must make a {noun}, but it made a {type(made).__name__}")
+    return made
+
+
+def _arguments(
+    maker: Any,
+    title: str,
+    settings: dict[str, Any],
+    built: dict[str, Any],
+    variables: Variables,
+    place: str,
+    shift: int,
+) -> dict[str, Any]:
+    """The config's `settings` as arguments of `maker`, with the `built` ones."""
+    declared = inspect.signature(maker).parameters.values()
+    parameters = {p.name: p for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     for key in [*settings, *built]:
         if key not in parameters:
             raise ConfigError(f"{place}: {title} has no setting {key!r}. {suggestion(key, parameters)}")
@@ -65,19 +140,27 @@ def build(family: type, part: Any, variables: Variables, place: str, **built: An
             raise ConfigError(f"{place}: {key} is given twice")
     if "steps" in parameters:
         settings.setdefault("steps", "T")
-    shift = 0 if family is weights.Weights else 1
-    arguments = {
-        key: _setting(value, hints[key], variables, f"{place}.{key}", shift) for key, value in settings.items()
-    }
-    for key, value in arguments.items():
-        _require_float32(value, f"{place}.{key}")
-    arguments |= built
+    arguments = dict(built)
+    for key, value in settings.items():
+        is_ours = maker.__module__.startswith("o2bjax.")
+        hint = _hints(maker)[key] if is_ours else _guessed_hint(maker, parameters[key], value)
+        arguments[key] = _setting(value, hint, variables, f"{place}.{key}", shift)
+        _require_float32(arguments[key], f"{place}.{key}")
     if missing := [key for key, p in parameters.items() if p.default is p.empty and key not in arguments]:
         raise ConfigError(f"{place}: {title} needs {' and '.join(missing)}")
-    try:
-        return maker(**arguments)
-    except (OverflowError, TypeError, ValueError) as error:
-        raise ConfigError(f"{place}: {error}") from None
+    return arguments
+
+
+def _guessed_hint(maker: Any, parameter: inspect.Parameter, value: Any) -> Any:
+    """What other people's code takes. Its annotations may be missing, or may speak of arrays of every kind."""
+    for kind in (*_mentioned(_hints(maker).get(parameter.name)), _PARTS_BY_KEY.get(parameter.name)):
+        if kind in _FAMILIES:
+            return kind
+    if isinstance(parameter.default, bool | str):
+        return type(parameter.default)
+    if isinstance(value, bool) and not isinstance(parameter.default, int | float) and parameter.name != "learning_rate":
+        return bool
+    return Any | Callable if parameter.name in ("learning_rate", "step_size") else Any
 
 
 def build_method(config: MethodConfig, variables: Variables, place: str) -> conversions.Method:
@@ -113,6 +196,8 @@ def _setting(value: Any, hint: Any, variables: Variables, place: str, shift: int
     for family in _FAMILIES:
         if any(isinstance(kind, type) and issubclass(kind, family) for kind in kinds):
             return build(family, value, variables, place)
+    if isinstance(value, Imported):
+        return value.target
     if isinstance(value, bool) != (bool in kinds):
         raise ConfigError(f"{place}: must be {'true or false' if bool in kinds else 'a number'}, got {value!r}")
     if isinstance(value, int | float) or str in kinds or typing.Literal in kinds:

@@ -1,158 +1,88 @@
-"""The config file. Its defaults are the hinge-loss example."""
+"""Reads a config file, and lays the command line's options over it."""
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Any
 
-import numpy as np
 import pydantic
-from pydantic import BaseModel, Field
 
+from o2bjax.experiments.config._imports import with_imports
+from o2bjax.experiments.config._sections import Config, ConfigError, MethodConfig
 from o2bjax.experiments.config._spelling import suggestion
 
-VERSION = 1
-MAX_STEPS = 2**31 - 1
-MAX_SEEDS = 100_000
+VERSION = 2
 MAX_BYTES = 1 << 20  # A longer file is data that was passed as a config by mistake.
 MAX_DEPTH = 20  # Building parts that are nested more deeply could exhaust Python's stack.
 
-
-class ConfigError(ValueError):
-    """A config cannot be run. The message names the place and the cause."""
-
-
-def _as_table(part: Any) -> Any:
-    table = {"name": part} if isinstance(part, str) else part
-    if not isinstance(table, dict) or not isinstance(table.get("name"), str):
-        raise ValueError('must be a name, or a table with a name and settings, such as { name = "Ball", radius = 2 }')
-    return table
-
-
-def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value  # TOML reads 1e6 as a float
-
-
-Part: TypeAlias = Annotated[dict[str, Any], pydantic.BeforeValidator(_as_table)]
-"""A learner, domain, conversion, weights, loss or certificate: its name and its settings."""
-Count: TypeAlias = Annotated[int, Field(ge=1, le=MAX_STEPS), pydantic.BeforeValidator(_whole)]
-Positive: TypeAlias = Annotated[float, Field(gt=0)]
-_ANY_CASE = pydantic.BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-
-
-class _Section(BaseModel, strict=True, allow_inf_nan=False):
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, table: Any) -> Any:
-        if isinstance(table, dict) and (unknown := [key for key in table if key not in cls.model_fields]):
-            raise ValueError(" ".join(f"unknown key {key!r}. {suggestion(key, cls.model_fields)}" for key in unknown))
-        return table
-
-
-class ProblemConfig(_Section):
-    kind: Annotated[Literal["linear", "portfolio"], _ANY_CASE] = "linear"
-    data: str | None = None
-    dataset: Annotated[Literal["diabetes", "spectrum"], _ANY_CASE] = "diabetes"
-    loss: Part = {"name": "Hinge"}
-    l2: Annotated[float, Field(ge=0, le=1e38)] = 0.0
-    standardize: bool = False
-    label: str | int | None = None
-    header: bool | None = None
-    decimal: str | None = None
-    separator: str | None = None
-    categorical: list[str | int] = []
-
-    @pydantic.model_validator(mode="after")
-    def _refuse_idle_keys(self) -> Self:
-        changed = self.model_dump(exclude_defaults=True).keys()
-        if self.kind == "portfolio" and (idle := changed - {"kind", "data", "header", "decimal", "separator"}):
-            raise ValueError(f"a portfolio takes no {' or '.join(sorted(idle))}")
-        if self.data is None and (idle := changed & self.reading.keys()):
-            raise ValueError(f"{' and '.join(sorted(idle))} can only describe a file; name one with --data")
-        return self
-
-    @property
-    def reading(self) -> dict[str, Any]:
-        """The options for `o2bjax.datasets.read`."""
-        return self.model_dump(include={"label", "header", "decimal", "separator", "categorical"})
-
-
-class PlayerConfig(_Section):
-    name: str = ""
-    learner: Part
-
-    @pydantic.model_validator(mode="after")
-    def _name_after_learner(self) -> Self:
-        self.name = " ".join(self.name.split()) or self.learner["name"]
-        return self
-
-
-class MethodConfig(PlayerConfig):
-    conversion: Part = {"name": "classic"}
-    weights: Part | None = None
-    certificate: Part | None = None
-    sampling: Annotated[Literal["iid", "shuffle", "sequential", "exact"], _ANY_CASE] = "iid"
-    batch_size: Count = 1
-
-    @pydantic.model_validator(mode="after")
-    def _refuse_idle_batch_size(self) -> Self:
-        if self.sampling == "exact" and self.batch_size != 1:
-            raise ValueError('sampling = "exact" uses every row in each step, so it takes no batch_size')
-        return self
-
-
-class Config(_Section):
-    version: int = VERSION
-    title: str = ""
-    steps: Count = 100_000
-    seeds: Annotated[Count, Field(le=MAX_SEEDS)] = 100
-    horizons: Annotated[Count, Field(le=1000)] = 7
-    first_horizon: Count = 100
-    slopes: bool = False
-    vary: Annotated[dict[str, Annotated[list[Positive], Field(min_length=1)]], Field(max_length=1)] = {}
-    problem: ProblemConfig = ProblemConfig()
-    methods: Annotated[list[MethodConfig], Field(min_length=1)] = [
-        MethodConfig(learner={"name": "OGD", "step_size": "1 / (D * sqrt(T))"})
-    ]
-    players: list[PlayerConfig] = []
-
-    @pydantic.model_validator(mode="after")
-    def _check(self) -> Self:
-        for key, entries in ("methods", self.methods), ("players", self.players):
-            names = [entry.name for entry in entries]
-            if repeated := [name for name in names if names.count(name) > 1]:
-                raise ValueError(f"two {key} are called {repeated[0]!r}; give each its own name")
-        if self.players and self.problem.kind != "portfolio":
-            raise ValueError('players need kind = "portfolio" under [problem]')
-        return self
-
-    def horizon_list(self) -> list[int]:
-        """Log-spaced horizons that end at `steps`. A short run starts earlier, so that it still makes a curve."""
-        first = self.first_horizon if self.first_horizon < self.steps else 1
-        return sorted({round(horizon) for horizon in np.geomspace(self.steps, first, self.horizons).tolist()})
+_RULES = {
+    "missing": "is missing",
+    "too_short": "must not be empty",
+    "greater_than": "must be above {gt:,.10g}",
+    "greater_than_equal": "must be at least {ge:,.10g}",
+    "less_than_equal": "must be at most {le:,.10g}",
+    "int_type": "must be a whole number",
+    "float_type": "must be a number",
+    "finite_number": "must be finite",
+    "bool_type": "must be true or false",
+    "string_type": "must be text in quotes",
+    "list_type": "must be a list in square brackets",
+    "dict_type": "must be a table",
+    "model_type": "must be a table",
+    "literal_error": "must be {expected}",
+}
+_LONGEST_QUOTE = 80  # A whole table that was put in the wrong place would bury the message.
 
 
 def load_config(
-    path: Path | None,
-    *,
-    steps: int | None = None,
-    seeds: int | None = None,
-    data: Path | None = None,
-    reading: dict[str, Any] | None = None,
+    path: Path | None, *, problem: dict[str, Any] | None = None, allow_imports: bool = False, **options: Any
 ) -> Config:
-    """Reads a config, or takes the default, and lays the command line's options over it."""
+    """Reads a config, or takes the default.
+
+    Args:
+        path: The TOML file.
+        problem: Keys that replace those under `[problem]`.
+        allow_imports: Whether a name of the form `module:name` may be imported.
+        **options: Keys that replace those at the top, unless they are None.
+    """
     table = {} if path is None else _read(path)
-    table |= {key: value for key, value in {"steps": steps, "seeds": seeds}.items() if value is not None}
-    if isinstance(problem := table.setdefault("problem", {}), dict):
-        problem |= {key: list(value) if isinstance(value, tuple) else value for key, value in (reading or {}).items()}
-        if data is not None:
-            problem["data"] = str(data)
-        elif path is not None and isinstance(problem.get("data"), str):
-            problem["data"] = str(path.parent / Path(problem["data"]).expanduser())
+    given = {key: value for key, value in options.items() if value is not None}
+    if given.keys() & {"steps", "epochs"}:
+        table = {key: value for key, value in table.items() if key not in ("steps", "epochs")}
+    table |= given
     try:
+        if path is not None:
+            table = with_imports(_with_defaults(table), path.parent, allow_imports)
+        if isinstance(section := table.setdefault("problem", {}), dict):
+            _locate_files(section, path, problem or {})
         return Config.model_validate(table)
     except pydantic.ValidationError as error:
         complaints = "\n  ".join(map(_complaint, error.errors()))
-        raise ConfigError(complaints if path is None else f"{path}: {complaints}") from None
+    except ConfigError as error:
+        complaints = str(error)
+    raise ConfigError(complaints if path is None else f"{path}: {complaints}")
+
+
+def _with_defaults(table: dict[str, Any]) -> dict[str, Any]:
+    """`table`, with the keys of `[defaults]` copied into each method that lacks them."""
+    defaults, methods = table.pop("defaults", {}), table.get("methods", [{}])
+    if not isinstance(defaults, dict):
+        raise ConfigError("defaults: must be one table, which starts with [defaults]")
+    for key in defaults.keys() - MethodConfig.model_fields.keys():
+        raise ConfigError(f"defaults: unknown key {key!r}. {suggestion(key, MethodConfig.model_fields)}")
+    if defaults and isinstance(methods, list):
+        table["methods"] = [defaults | method if isinstance(method, dict) else method for method in methods]
+    return table
+
+
+def _locate_files(section: dict[str, Any], path: Path | None, given: dict[str, Any]) -> None:
+    """The config's files lie beside it. Other data from the command line leaves its test files without a partner."""
+    for key in section.keys() & {"data", "test"}:
+        names = [section[key]] if isinstance(section[key], str) else section[key]
+        if path is not None and isinstance(names, list) and all(isinstance(name, str) for name in names):
+            section[key] = [str(path.parent / Path(name).expanduser()) for name in names]
+    if "data" in given:
+        section.pop("test", None)
+    section |= {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -172,8 +102,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise too_deep
     if not table:
         raise ConfigError(f"{path} holds no settings")
-    if isinstance(version := table.get("version"), int) and version != VERSION:
-        raise ConfigError(f"{path} has version {version}, and this o2bjax reads version {VERSION}")
+    if isinstance(version := table.get("version"), int) and not 1 <= version <= VERSION:
+        raise ConfigError(f"{path} has version {version}, and this o2bjax reads up to {VERSION}")
     return table
 
 
@@ -186,12 +116,11 @@ def _complaint(error: Any) -> str:
     place = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
     if error["type"] == "value_error":
         message = str(error["ctx"]["error"])
-    elif error["type"] == "missing":
-        message = "is missing"
-    elif error["type"] == "model_type":
-        message = f"should be a table, got {error['input']!r}"
     elif error["type"] == "list_type" and place in ("methods", "players"):
         message = f"start each with [[{place}]], in double brackets"
     else:
-        message = f"{error['msg'].removeprefix('Input ')}, got {error['input']!r}"
+        message = _RULES.get(error["type"], "cannot have this value").format(**error.get("ctx", {}))
+        if error["type"] not in ("missing", "too_short"):
+            given = error["input"]
+            message += f", got {str(given).lower() if isinstance(given, bool) else repr(given)[:_LONGEST_QUOTE]}"
     return f"{place}: {message}" if place else message

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,17 @@ import filelock
 import jax
 
 from o2bjax._files import write_atomically
-from o2bjax.experiments._trials import Point
+from o2bjax.comparison import FIGURE_FORMATS
+from o2bjax.experiments._trials import Outcome, Point
 from o2bjax.experiments.output._report import versions
 from o2bjax.experiments.problems import Reference
 
-VERSION = 1
-OUTPUTS = "summary.json", "curve.csv", "convergence.png", "wealth.csv", "wealth.png"
+VERSION = 2
+_OUTPUTS = ["summary.json", "curve.csv", "seeds.csv", "best.csv", "wealth.csv"]
+_OUTPUTS += [f"{name}.{suffix}" for name in ("convergence", "wealth") for suffix in FIGURE_FORMATS]
 
 _SOFTWARE = "library versions or device"  # This part of an identity may change while a run goes on.
+_PRIVATE_FIELD = re.compile(r", _finite=\w+")  # Version 1 had this in the name of a box.
 _LOCK = ".o2bjax.lock"
 _ELSEWHERE = "Nothing there was changed. Choose another --out, or delete the folder to start over."
 
@@ -38,8 +42,13 @@ def identity_of(settings: dict[str, Any]) -> dict[str, str]:
     return {key: checksum(value) for key, value in (settings | {_SOFTWARE: software}).items()}
 
 
+def joint_identity(identities: list[dict[str, str]]) -> dict[str, str]:
+    return {"data sets": checksum([identity | {_SOFTWARE: ""} for identity in identities])}
+
+
 def _differences(identity: dict[str, str], stored: dict[str, str]) -> list[str]:
-    return [key for key, digest in identity.items() if key != _SOFTWARE and stored.get(key) != digest]
+    keys = [key for key in identity | stored if key not in (_SOFTWARE, "version")]
+    return [key for key in keys if stored.get(key) != identity.get(key)]
 
 
 def default_path(name: str, identity: dict[str, str]) -> Path:
@@ -73,6 +82,13 @@ def claimed(path: Path) -> Iterator[None]:
                     folder.rmdir()
 
 
+def require_own_overview(path: Path, parts: list[Path]) -> None:
+    """Refuses to put the overview of several data sets where it would replace another run's files."""
+    found = [name for name in ("progress.json", *_OUTPUTS) if (path / name).exists()]
+    if found and ("progress.json" in found or not any((part / "progress.json").exists() for part in parts)):
+        raise ValueError(f"{path} holds {found[0]}, which may be another run's. {_ELSEWHERE}")
+
+
 class Folder:
     """Keeps the finished trials in `progress.json`. The driver keeps the unfinished one in a checkpoint beside it.
 
@@ -80,18 +96,20 @@ class Folder:
         identity: Digests of what decides the results, by the name that a message gives it.
         was_upgraded: Whether the folder was begun with other releases of the libraries, or on another device.
         answers: The answer of each method's latest trial.
+        by_seed: For each point, its metrics for every seed. Version 1 kept none.
     """
 
     def __init__(self, path: Path, identity: dict[str, str]) -> None:
         self.path, self.identity = path, identity
         self.was_upgraded = False
         self.points: list[Point] = []
-        self.answers: dict[str, list[float] | None] = {}
+        self.answers: dict[str, list[Any] | None] = {}
+        self.by_seed: list[dict[str, list[float | None]]] = []
         self.references: dict[str, Reference] = {}
         self._ledger = path / "progress.json"
         if self._ledger.exists():
             self._load()
-        elif found := [name for name in OUTPUTS if (path / name).exists()]:
+        elif found := [name for name in _OUTPUTS if (path / name).exists()]:
             raise ValueError(f"{path} holds {found[0]} but no progress.json, so it may be another run's. {_ELSEWHERE}")
 
     def _load(self) -> None:
@@ -100,8 +118,10 @@ class Folder:
             version, stored = ledger["version"], ledger.pop("checksum", None)
         except (ValueError, TypeError, KeyError):
             raise ValueError(f"{self._ledger} is truncated or damaged. {_ELSEWHERE}") from None
-        if version != VERSION:
-            raise ValueError(f"{self._ledger} has version {version!r}, and this o2bjax reads {VERSION}. {_ELSEWHERE}")
+        if version not in range(1, VERSION + 1):
+            raise ValueError(
+                f"{self._ledger} has version {version!r}, and this o2bjax reads up to {VERSION}. {_ELSEWHERE}"
+            )
         if stored != checksum(ledger):
             raise ValueError(f"{self._ledger} is damaged: it does not match its checksum. {_ELSEWHERE}")
         if differing := _differences(self.identity, ledger["identity"]):
@@ -109,16 +129,20 @@ class Folder:
             raise ValueError(f"{self.path} holds the results of another config or data (other {causes}). {_ELSEWHERE}")
         self.was_upgraded = ledger["identity"].get(_SOFTWARE) != self.identity[_SOFTWARE]
         self.points, self.answers = [Point(**point) for point in ledger["points"]], ledger["answers"]
-        self.references = {stored["domain"]: Reference(**stored) for stored in ledger["references"]}
+        self.by_seed = ledger["by_seed"] if version > 1 else [{} for _ in self.points]
+        for reference in ledger["references"]:
+            name = _PRIVATE_FIELD.sub("", reference["domain"])
+            self.references[name] = Reference(**reference | {"domain": name})
 
     @property
     def checkpoint(self) -> Path:
         """Where the next trial's unfinished runs are kept."""
         return self.path / f"checkpoint-{len(self.points) + 1}.safetensors"
 
-    def add(self, point: Point, answer: list[float] | None) -> None:
-        self.points.append(point)
-        self.answers[point.method] = answer
+    def add(self, outcome: Outcome) -> None:
+        self.points.append(outcome.point)
+        self.by_seed.append(outcome.by_seed)
+        self.answers[outcome.point.method] = outcome.answer
         self.save()
 
     def save(self) -> None:
@@ -127,10 +151,8 @@ class Folder:
             "identity": self.identity,
             "points": [point._asdict() for point in self.points],
             "answers": self.answers,
+            "by_seed": self.by_seed,
             "references": [reference._asdict() for reference in self.references.values()],
         }
-        self.write(self._ledger.name, json_bytes(ledger | {"checksum": checksum(ledger)}))
+        write_atomically(self._ledger, json_bytes(ledger | {"checksum": checksum(ledger)}))
         (self.path / f"checkpoint-{len(self.points)}.safetensors").unlink(missing_ok=True)
-
-    def write(self, name: str, content: bytes) -> None:
-        write_atomically(self.path / name, content)

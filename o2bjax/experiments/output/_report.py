@@ -1,17 +1,22 @@
-"""An experiment's results as a printed table, a CSV file and a summary."""
+"""An experiment's results, and its CSV files and summary."""
 
 import dataclasses
+import functools
 import platform
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from o2bjax import __version__
 from o2bjax._csv import csv_bytes
-from o2bjax.experiments._trials import Point
+from o2bjax.comparison import Comparison, Run, frame_bytes, runs_of, setting_label
+from o2bjax.experiments._trials import Point, finite_or_none
 from o2bjax.experiments.config import Config
-from o2bjax.experiments.problems import ExperimentProblem, Reference
+from o2bjax.experiments.problems import ExperimentProblem
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 VERSION = 1
 
@@ -22,18 +27,47 @@ def versions() -> dict[str, str]:
 
 
 class Curve(NamedTuple):
-    """One method's points, with the last one's answer and the domain over which its x* was found."""
+    """One method's points, with the last one's answer and the domain over which its x* was found.
+
+    Attributes:
+        settings: For each point, the varied numbers.
+        by_seed: For each point, the metrics of every seed, if they were kept.
+    """
 
     name: str
     domain: str
     points: list[Point]
-    answer: list[float] | None
+    answer: list[Any] | None
+    settings: list[dict[str, float]]
+    by_seed: list[dict[str, list[float | None]]]
+
+    def runs(self) -> list[Run]:
+        """The rows of the tidy table. Where no seed's values were kept, their mean stands in as one."""
+        runs: list[Run] = []
+        for point, setting, by_seed in zip(self.points, self.settings, self.by_seed, strict=True):
+            metrics = {
+                name: np.array(values, float)[:, None] for name, values in (by_seed or {"gap": [point.gap]}).items()
+            }
+            ok = np.isfinite(metrics["gap"][:, 0])
+            runs += runs_of(self.name, setting, range(len(ok)), [point.horizon], ok, metrics)
+        return runs
+
+    def scores(self) -> list[dict[str, float | None]]:
+        """For each point, the means of the metrics that `Point` has no field for."""
+        return [
+            {
+                name: finite_or_none(np.array(values, float).mean())
+                for name, values in each.items()
+                if name not in Point._fields
+            }
+            for each in self.by_seed
+        ]
 
     @property
     def slope(self) -> float | None:
         """The least-squares slope of log gap against log horizon, over the later half of the horizons."""
         later = [(point.horizon, point.gap or 0.0) for point in self.points[(len(self.points) - 1) // 2 :]]
-        if len(later) < 2 or min(gap for _, gap in later) <= 0 or len({point.varied for point in self.points}) > 1:
+        if len(later) < 2 or min(gap for _, gap in later) <= 0 or self.settings[0] != self.settings[-1]:
             return None
         log_horizons, log_gaps = np.log(later).T
         return float(np.polyfit(log_horizons, log_gaps, 1)[0])
@@ -57,15 +91,41 @@ class Report:
         return [point for curve in self.curves for point in curve.points]
 
     @property
-    def varied(self) -> str:
-        return next(iter(self.config.vary), "")
+    def has_seeds(self) -> bool:
+        """Whether every seed's values are known, which they are not in a folder that 0.1.0 began."""
+        return all(all(curve.by_seed) for curve in self.curves)
 
-    def curve_csv(self) -> bytes:
-        return csv_bytes([Point._fields, *self.points])
+    @property
+    def metric(self) -> str:
+        return self.config.metric if self.has_seeds else "gap"
 
-    def wealth_csv(self) -> bytes:
-        periods = range(1, self.problem.rows + 1)
-        return csv_bytes([["period", *self.wealth], *zip(periods, *map(_finite, self.wealth.values()), strict=True)])
+    @property
+    def maximize(self) -> bool:
+        return self.metric.endswith("accuracy")
+
+    @functools.cached_property
+    def comparison(self) -> Comparison:
+        return Comparison([run for curve in self.curves for run in curve.runs()])
+
+    def best(self) -> "pd.DataFrame":
+        return self.comparison.best(self.metric, maximize=self.maximize)
+
+    def tables(self) -> dict[str, bytes]:
+        """The CSV files, by name."""
+        names = ["objective", *self.problem.scores(self.problem.x0)]
+        rows = [
+            [*point, setting_label(setting), *map(scores.get, names)]
+            for curve in self.curves
+            for point, setting, scores in zip(curve.points, curve.settings, curve.scores(), strict=True)
+        ]
+        files = {"curve.csv": csv_bytes([[*Point._fields, "setting", *names], *rows])}
+        if self.has_seeds:
+            files["seeds.csv"] = frame_bytes(self.comparison.to_frame().rename(columns={"step": "horizon"}))
+            files["best.csv"] = frame_bytes(self.best().reset_index())
+        if self.wealth:
+            columns = range(1, self.problem.rows + 1), *map(finite_or_none, self.wealth.values())
+            files["wealth.csv"] = csv_bytes([["period", *self.wealth], *zip(*columns, strict=True)])
+        return files
 
     def summary(self) -> dict[str, Any]:
         problem = self.problem
@@ -78,7 +138,7 @@ class Report:
                 "rows": problem.rows,
                 "features": problem.width,
                 "D": float(problem.variables()["D"]()),
-                "notes": list(problem.table.notes),
+                "notes": problem.notes,
             },
             "references": [reference._asdict() for reference in problem.references.values()],
             "methods": [
@@ -87,72 +147,22 @@ class Report:
                     "domain": curve.domain,
                     "slope": curve.slope,
                     "x": curve.answer,
-                    "curve": [{k: v for k, v in point._asdict().items() if k != "method"} for point in curve.points],
+                    "curve": [
+                        {k: v for k, v in point._asdict().items() if k != "method"} | {"setting": setting} | scores
+                        for point, setting, scores in zip(curve.points, curve.settings, curve.scores(), strict=True)
+                    ],
                 }
                 for curve in self.curves
             ],
-            "log_wealth": {name: _finite(values)[-1] for name, values in self.wealth.items()},
+            "log_wealth": {name: finite_or_none(values[-1]) for name, values in self.wealth.items()},
         }
 
-    def text(self) -> str:
-        sections = ["\n".join(map(_describe, self.problem.references.values())), *map(self._table, self.curves)]
-        if self.wealth:
-            rows = [[name, f"{values[-1]:.4f}", f"{np.exp(values[-1]):.4g}"] for name, values in self.wealth.items()]
-            sections += [*map(self._holdings, self.curves), _aligned([["", "log-wealth", "wealth"], *rows])]
-        return "\n\n".join(filter(None, sections))
 
-    def _holdings(self, curve: Curve) -> str:
-        if curve.answer is None:
-            return ""
-        held = sorted(zip(curve.answer, self.problem.table.columns, strict=True), reverse=True)
-        shares = ", ".join(f"{name} {share:.1%}" for share, name in held[:10] if share >= 0.001)
-        return f"{curve.name} found the log-wealth {-self.problem.objective(np.array(curve.answer)):.6f}: {shares}"
+def overview(reports: dict[str, Report]) -> "pd.DataFrame":
+    """Each method's best setting on each data set."""
+    import pandas as pd
 
-    def _table(self, curve: Curve) -> str:
-        last = curve.points[-1]
-        remarks = [f"{last.seeds:,} seed{'s' * (last.seeds > 1)}"]
-        if len(self.problem.references) > 1:
-            remarks.append(f"x* on {curve.domain}")
-        if self.config.slopes and curve.slope is not None:
-            remarks.append(f"slope {curve.slope:.2f}")
-        if holds := next(filter(None, (point.certificate_holds for point in curve.points)), None):
-            remarks.append(f"the certificate holds {holds}")
-        rows = [[self.varied, "horizon", "mean gap", "95% interval", "regret/Σα", "bound", "certificate"]]
-        for point in curve.points:
-            interval = "" if point.gap_low is None else f"{_number(point.gap_low)} to {_number(point.gap_high)}"
-            outcome = (
-                ["diverged", f"{point.diverged} of {point.seeds}"] if point.diverged else [_number(point.gap), interval]
-            )
-            varied = "" if point.varied is None else f"{point.varied:g}"
-            rows.append(
-                [varied, f"{point.horizon:,}", *outcome, *map(_number, (point.regret, point.bound, point.certificate))]
-            )
-        columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-        return f"{curve.name} ({'; '.join(remarks)})\n" + _aligned(list(zip(*columns, strict=True)))
-
-
-def _describe(reference: Reference) -> str:
-    where = "" if reference.domain == "Unconstrained" else f" on {reference.domain}"
-    if not reference.attained:
-        return (
-            f"The classes are separable, so F has no minimiser. Gaps are measured from its infimum, 0, and regret "
-            f"against a point with F = {reference.accuracy:.1e} and norm {reference.norm:.4g} ({reference.solver})."
-        )
-    accuracy = "" if reference.accuracy is None else f", duality gap {reference.accuracy:.0e}"
-    return f"F(x*) = {reference.optimum:.7g} and |x*| = {reference.norm:.4g}{where} ({reference.solver}{accuracy})"
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.2e}"
-
-
-def _aligned(rows: list[Any]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("".join(cell.rjust(width + 2) for cell, width in zip(row, widths, strict=True)) for row in rows)
-
-
-def _finite(values: np.ndarray) -> list[float | None]:
-    return np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]
+    return pd.concat({name: report.best() for name, report in reports.items()}, names=["data"])
 
 
 def _spell_infinities(value: Any) -> Any:

@@ -10,11 +10,13 @@ from threadpoolctl import threadpool_limits
 
 from o2bjax import losses
 from o2bjax.domains import Domain, Unconstrained
+from o2bjax.penalties import Penalty
 
 _PIECEWISE_LINEAR = (losses.Hinge, losses.EpsilonInsensitive, losses.Quantile)
-_WIDEST_WHITENED = 2000
-_FAR = 1e4
+_WIDEST_WHITENED = 2000  # For more features, the eigenvectors would cost more than they save.
+_FAR = 1e4  # A minimiser whose scores are this many times the labels would make every bound useless.
 _FAINT_PENALTY = 1e-6
+_STALL = 0.01  # With no duality gap to go by, a round must change F by less than this share of the tolerance.
 
 
 class Minimiser(NamedTuple):
@@ -30,20 +32,30 @@ class Minimiser(NamedTuple):
 
 
 class Risk(NamedTuple):
-    """`F(x) = mean loss(⟨row, x⟩, label) + (l2/2) |x|²` in float64."""
+    """`F(x) = mean loss(⟨row, x⟩, label) + Σ l2 x²/2 + penalty(x)` in float64.
+
+    Attributes:
+        labels: One for each row, or a row of them for a point that has as many columns.
+        l2: A number, or an array shaped like the point.
+    """
 
     features: Any
     labels: np.ndarray
     loss: losses.Loss
-    l2: float
+    l2: Any
+    penalty: Penalty | None = None
 
     def __call__(self, x: np.ndarray) -> float:
-        return float(self.loss.value(self.features @ x, self.labels).mean() + self.l2 * (x @ x) / 2)
+        return float(self.loss.value(self.features @ x, self.labels).mean()) + self.penalties(x)
+
+    def penalties(self, x: np.ndarray) -> float:
+        with jax.enable_x64(True):
+            return float(np.vdot(self.l2 * x, x)) / 2 + (0.0 if self.penalty is None else float(self.penalty.value(x)))
 
 
 def minimise_risk(risk: Risk, domain: Domain) -> Minimiser:
     """Where minimisers differ by a direction that no row sees, and there is no domain, it takes the shortest."""
-    is_free = isinstance(domain, Unconstrained) and risk.l2 == 0
+    is_free = isinstance(domain, Unconstrained) and not np.any(risk.l2) and risk.penalty is None
     basis, unseen = _whitening(risk, is_free)
     # Thousands of small products run many times slower on threads that share their cores with anything else.
     with jax.enable_x64(True), threadpool_limits(1, "blas"):
@@ -58,11 +70,12 @@ def _whitening(risk: Risk, is_free: bool) -> tuple[Any, np.ndarray]:
     """A basis in which the risk is well conditioned, and an orthonormal one of the directions that it ignores."""
     features, (count, width) = risk.features, risk.features.shape
     squares = features.multiply(features) if sparse.issparse(features) else features**2
-    scales = np.sqrt(np.asarray(squares.mean(axis=0)).ravel() + risk.l2)
+    l2 = np.reshape(risk.l2, (width, -1))[:, 0] if np.ndim(risk.l2) else np.full(width, risk.l2)
+    scales = np.sqrt(np.asarray(squares.mean(axis=0)).ravel() + l2)
     scales[scales == 0] = 1
     if width > _WIDEST_WHITENED:
         return sparse.diags(1 / scales), np.zeros((width, 0))
-    gram = sparse.csr_matrix(features.T @ features).toarray() / count + risk.l2 * np.eye(width)
+    gram = sparse.csr_matrix(features.T @ features).toarray() / count + np.diag(l2)
     values, vectors = np.linalg.eigh(gram / np.outer(scales, scales))
     seen, vectors = values > 1e-13 * width, vectors / scales[:, None]
     if is_free:
@@ -95,52 +108,64 @@ def _shortened(solution: Minimiser, risk: Risk) -> Minimiser:
 
 
 def _method_of_multipliers(risk: Risk, domain: Domain, basis: Any, tolerance: float = 1e-9) -> Minimiser:
-    """Rockafellar (1976): L-BFGS on a smooth problem, in which multipliers stand for the kinks and the domain."""
-    features, labels, loss, l2 = risk
-    count, width = features.shape
-    is_kinked, is_bound = type(loss) in _PIECEWISE_LINEAR, not isinstance(domain, Unconstrained)
-    project = _on_host(domain.project) if is_bound else np.asarray
-    x, slopes, push = np.zeros(width), np.zeros(count), np.zeros(width)
-    w, damping, stiffness = np.zeros(basis.shape[1]), 1.0, 0.1
+    """Rockafellar (1976): L-BFGS on a smooth problem, in which multipliers stand for kinks, penalty and domain."""
+    features, labels, loss, l2, penalty = risk
+    is_kinked, maps = type(loss) in _PIECEWISE_LINEAR, _proximal_maps(penalty, domain)
+    shape = basis.shape[1], *labels.shape[1:]
+    w, slopes, damping, stiffness = np.zeros(shape).ravel(), np.zeros(labels.shape), 1.0, 0.1
+    pushes, reached = [0.0] * len(maps), np.inf
 
-    def smoothed(w: np.ndarray) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
+    def smoothed(w: np.ndarray) -> tuple[float, np.ndarray, np.ndarray, list[Any]]:
         """The value and the gradient, and the next multipliers."""
-        x = basis @ w
+        x = basis @ w.reshape(shape)
         scores = features @ x
         if is_kinked:
             q = loss.damped_derivative(scores, labels, slopes, damping)
             values = q * scores - loss.conjugate(q, labels) - damping * (q - slopes) ** 2 / 2
         else:
             q, values = loss.derivative(scores, labels), loss.value(scores, labels)
-        shifted = x + push / stiffness
-        outward = stiffness * (shifted - project(shifted))
-        value = values.mean() + l2 * (x @ x) / 2 + outward @ outward / (2 * stiffness)
-        return value, basis.T @ (features.T @ q / count + l2 * x + outward), q, outward
+        value, outward = values.mean() + np.vdot(l2 * x, x) / 2, []
+        for proximal, push in zip(maps, pushes, strict=True):
+            nearest, cost = proximal(shifted := x + push / stiffness, stiffness)
+            outward.append(stiffness * (shifted - nearest))
+            value += cost + np.vdot(outward[-1], outward[-1]) / (2 * stiffness)
+        return value, (basis.T @ (features.T @ q / len(q) + l2 * x + sum(outward))).ravel(), q, outward
 
     options = {"maxiter": 2000, "maxcor": 20, "ftol": 0, "gtol": tolerance / 10}
-    for _ in range(40 if is_kinked or is_bound else 1):
+    for _ in range(40 if is_kinked or maps else 1):
         if w.size:
             w = optimize.minimize(lambda w: smoothed(w)[:2], w, jac=True, method="L-BFGS-B", options=options).x
-        _, _, slopes, push = smoothed(w)
-        x = project(basis @ w)
-        accuracy = _duality_gap(risk, domain, x, slopes)
-        if accuracy is not None and accuracy < tolerance * max(risk(x), 1):
+        _, _, slopes, pushes = smoothed(w)
+        x = basis @ w.reshape(shape)
+        x = x if isinstance(domain, Unconstrained) else maps[-1](x, stiffness)[0]
+        accuracy, before, reached = _duality_gap(risk, domain, x, slopes), reached, risk(x)
+        if (abs(before - reached) / _STALL if accuracy is None else accuracy) < tolerance * max(reached, 1):
             break
         damping, stiffness = max(damping / 2, 1e-3), stiffness * 1.5
     return Minimiser(x, "L-BFGS-B", accuracy)
 
 
-def _on_host(function: Callable[[Any], Any]) -> Callable[[np.ndarray], np.ndarray]:
+def _proximal_maps(penalty: Penalty | None, domain: Domain) -> list[Callable[[np.ndarray, float], Any]]:
+    """For the penalty and then the domain: from a point and a stiffness to the nearest point and its cost."""
+    maps: list[Callable[..., Any]] = []
+    if penalty is not None:
+        maps.append(lambda x, stiffness: (nearest := penalty.prox(x, 1 / stiffness), penalty.value(nearest)))
+    if not isinstance(domain, Unconstrained):
+        maps.append(lambda x, _: (domain.project(x), 0.0))
+    return [_on_host(function) for function in maps]
+
+
+def _on_host(function: Callable[..., Any]) -> Callable[..., Any]:
     compiled = jax.jit(function)
-    return lambda x: np.asarray(compiled(x))
+    return lambda *arguments: [np.asarray(part) for part in compiled(*arguments)]
 
 
 def _duality_gap(risk: Risk, domain: Domain, x: np.ndarray, slopes: np.ndarray) -> float | None:
-    if risk.l2 == 0 and not domain.bounded:
+    if risk.penalty is not None or np.ndim(risk.l2) or (risk.l2 == 0 and not domain.bounded):
         return None
     pull = -risk.features.T @ slopes / len(slopes)
     u = np.asarray(domain.project(pull / risk.l2) if risk.l2 else domain.extreme_point(pull))
-    lower_bound = risk.l2 * (u @ u) / 2 - pull @ u - risk.loss.conjugate(slopes, risk.labels).mean()
+    lower_bound = risk.l2 * np.vdot(u, u) / 2 - np.vdot(pull, u) - risk.loss.conjugate(slopes, risk.labels).mean()
     return max(risk(x) - float(lower_bound), 0.0)
 
 

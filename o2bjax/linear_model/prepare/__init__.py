@@ -1,8 +1,8 @@
 """States a linear model's objective, and puts its rows and columns into a form that suits the fit."""
 
+from o2bjax._multinomial import Multinomial
 from o2bjax.linear_model.prepare._arrange import as_csr, dense_if_cheap, renumbered
 from o2bjax.linear_model.prepare._arrays import cpu, on_cpu, padded, put_row, round_up
-from o2bjax.linear_model.prepare._multinomial import Multinomial
 from o2bjax.linear_model.prepare._own_loss import OwnLoss
 from o2bjax.linear_model.prepare._preconditioning import MAX_WHITENED_COLUMNS, Preconditioner
 from o2bjax.linear_model.prepare._problem import Problem

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from o2bjax.linear_model.prepare._multinomial import Multinomial
+from o2bjax._multinomial import Multinomial
 from o2bjax.linear_model.prepare._rows import Matrix, Products, by_chunks
 from o2bjax.losses import EpsilonInsensitive, Huber, Loss, Quantile, Squared, Tweedie
 

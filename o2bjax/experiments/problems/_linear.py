@@ -1,0 +1,176 @@
+"""A linear model as an experiment."""
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy import sparse
+
+from o2bjax import _numerics as nx
+from o2bjax import losses
+from o2bjax._multinomial import Multinomial
+from o2bjax._settings import PyTree, Settings
+from o2bjax.domains import Domain, Unconstrained
+from o2bjax.experiments.config import ConfigError, ProblemConfig, Variables, build
+from o2bjax.experiments.problems._base import ExperimentProblem, Reference
+from o2bjax.experiments.problems._data import ProblemData, Task, dense, labelled_rows, row_norms
+from o2bjax.experiments.problems._solvers import Risk, minimise_risk
+from o2bjax.penalties import GroupL1, Penalty
+from o2bjax.solver import solve
+
+_REFERENCE_TOLERANCE = 1e-7  # A float32 run gets no nearer to the minimum than this.
+
+
+class _Penalised(Settings):
+    loss: Any
+    l2: PyTree
+
+    def __call__(self, x: Array, example: PyTree) -> Array:
+        squares = self.l2 * nx.dot(x, x) if np.ndim(self.l2) == 0 else nx.dot(self.l2 * x, x)
+        return self.loss(x, example) + squares / 2
+
+
+def _cross_entropy(x: Array, example: tuple[Array, Array]) -> Array:
+    return Multinomial().value(example[0] @ x, example[1])[0]
+
+
+def _task_of(loss: Any) -> Task:
+    if isinstance(loss, Multinomial):
+        return "classes"
+    return "two classes" if isinstance(loss, losses.Hinge | losses.Logistic) else "numbers"
+
+
+def _margins(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """How far each row's own class is ahead of every other."""
+    if labels.ndim == 1:
+        return labels * scores
+    return (labels * scores).sum(axis=1) - np.where(labels, -np.inf, scores).max(axis=1)
+
+
+class LinearProblem(ExperimentProblem):
+    """The mean loss of a linear model, plus penalties that spare the intercept.
+
+    The point has a row for each feature, the intercept last, and under the multinomial loss a column for each class.
+    """
+
+    def __init__(self, config: ProblemConfig) -> None:
+        self._bare_loss = loss = build(losses.Loss, config.loss, {}, "problem.loss")
+        self._task, self._l2 = _task_of(loss), config.l2
+        table, self._test = labelled_rows(config, self._task)
+        super().__init__(table)
+        if self._test is not None:
+            self.notes += [f"{self._test.name}: {note}" for note in self._test.notes if note not in table.notes]
+        features, labels = table[:2]
+        self.x0 = np.zeros((self.width, *labels.shape[1:]), np.float32)
+        self.data = jnp.asarray(dense(features, np.float32)), jnp.asarray(labels.astype(np.float32))
+        self.test_data = self._test and (dense(self._test.features), self._test.labels)
+
+        is_penalised = np.ones(self.x0.shape)
+        is_penalised[-1] = not config.intercept
+        l2 = config.l2 * is_penalised if config.intercept and config.l2 else config.l2
+        self.penalty = self._built_penalty(config, is_penalised)
+        self.risk = Risk(features, labels, loss, l2, self.penalty)
+        self.loss = _cross_entropy if self._task == "classes" else loss
+        self._require_usable_loss(config.loss["name"])
+        self.loss, self.strong_convexity = _Penalised(self.loss, l2) if config.l2 else self.loss, np.min(l2)
+
+        parts = [f"{type(loss).__name__} loss" if isinstance(loss, losses.Loss) else config.loss["name"]]
+        parts += [f"L2 {config.l2:g}"] * bool(config.l2)
+        parts += [f"{type(self.penalty).__name__} penalty"] * bool(self.penalty)
+        self.description = f"{', '.join(parts)}{',' * (len(parts) > 1)} on {table.name}"
+        self.row_norm = float(row_norms(features).max())
+        if len(parts) == 1 and isinstance(loss, losses.Loss):
+            steepest = 2**0.5 if self._task == "classes" else max(np.abs(end).max() for end in loss.slope_range(labels))
+            self.gradient_bound = self.row_norm * float(steepest)
+
+    def _built_penalty(self, config: ProblemConfig, is_penalised: np.ndarray) -> Penalty | None:
+        if config.penalty is None:
+            return None
+        variables = {"N": lambda: self.rows, "d": lambda: self.width}
+        penalty = build(Penalty, config.penalty, variables, "problem.penalty")
+        try:
+            penalty.value(self.x0)
+        except ValueError as error:
+            raise ConfigError(f"problem.penalty: {error}") from None
+        if not config.intercept:
+            return penalty
+        if isinstance(penalty, GroupL1):
+            if self.x0.ndim != 2 or penalty.axis not in (1, -1):
+                raise ConfigError("problem.penalty: to spare the intercept, GroupL1 needs classes and axis = 1")
+            is_penalised = is_penalised[:, 0]
+        return jax.tree.map(lambda strength: strength * is_penalised, penalty)
+
+    def _require_usable_loss(self, name: str) -> None:
+        try:
+            shape = jax.eval_shape(self.loss, self.x0, (self.data[0][0], self.data[1][0])).shape
+        except (AttributeError, TypeError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise ConfigError(f"problem.loss: {name} must work as loss(x, (features, label)), but: {cause}") from None
+        if shape:
+            raise ConfigError(f"problem.loss: {name} must return one number for a row, but its shape is {shape}")
+
+    def _mean_loss(self, x: np.ndarray, table: ProblemData) -> float:
+        if isinstance(self._bare_loss, losses.Loss):
+            return float(self._bare_loss.value(table.features @ x, table.labels).mean())
+        with jax.enable_x64(True):
+            return float(jax.vmap(self._bare_loss, (None, 0))(x, (dense(table.features), table.labels)).mean())
+
+    def objective(self, x: np.ndarray) -> float:
+        return self._mean_loss(x, self.table) + self.risk.penalties(x)
+
+    def scores(self, x: np.ndarray) -> dict[str, float]:
+        scores = self._fit_to(self.table, x)
+        if self._test is not None:
+            tested = {"loss": self._mean_loss(x, self._test)} | self._fit_to(self._test, x)
+            scores |= {f"test_{name}": value for name, value in tested.items()}
+        return scores
+
+    def _fit_to(self, table: ProblemData, x: np.ndarray) -> dict[str, float]:
+        if not isinstance(self._bare_loss, losses.Loss):
+            return {}  # Nothing says how a user's own function predicts.
+        scores = table.features @ x
+        if self._task != "numbers":
+            return {"accuracy": float(np.mean(_margins(scores, table.labels) > 0))}
+        predictions = np.exp(scores) if isinstance(self._bare_loss, losses.Tweedie) else scores
+        return {"rmse": float(np.sqrt(np.mean((predictions - table.labels) ** 2)))}
+
+    def _solve(self, domain: Domain) -> Reference:
+        if not type(self._bare_loss).__module__.startswith("o2bjax."):
+            return self._solve_own_loss(domain)
+        reference = self._reference(domain, *minimise_risk(self.risk, domain))
+        is_free = isinstance(domain, Unconstrained) and not self._l2 and self.penalty is None
+        can_vanish = is_free and isinstance(self._bare_loss, losses.Logistic | Multinomial)
+        if can_vanish and np.all(_margins(self.table.features @ np.array(reference.x), self.table.labels) > 0):
+            return reference._replace(optimum=0.0, accuracy=reference.optimum, attained=False)
+        return reference
+
+    def _solve_own_loss(self, domain: Domain) -> Reference:
+        rows, tolerance = (dense(self.table.features), self.table.labels), _REFERENCE_TOLERANCE
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # The report shows the gap that was reached.
+            solution = solve(self.loss, self.x0.astype(float), rows, domain, self.penalty, tolerance, tolerance**2)
+        gap = solution.gap if np.isfinite(solution.gap) else None
+        return self._reference(domain, solution.x, "solve" + ", with no proof" * (gap is None), gap)
+
+    def check_domain(self, domain: Domain) -> None:
+        """Any domain will do."""
+
+    @functools.cached_property
+    def _curvature(self) -> float:
+        """The largest eigenvalue of the rows' second moment."""
+        features = self.table.features
+        if min(features.shape) < 3:
+            return np.linalg.norm(dense(features), 2) ** 2 / self.rows
+        return sparse.linalg.svds(features, k=1, return_singular_vectors=False, rng=0)[0] ** 2 / self.rows
+
+    def variables(self) -> Variables:
+        return {
+            "D": lambda: self.row_norm,
+            "L": lambda: self._curvature,
+            "R": lambda: self.reference(Unconstrained()).norm,
+            "l2": lambda: self._l2,
+        }
