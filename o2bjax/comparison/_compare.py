@@ -128,7 +128,7 @@ def _runs(name: str, settings: list[dict[str, Any]], seeds: list[int], result: S
 
 def _columns(tree: PyTree, unnamed: str, prefix: str) -> dict[str, np.ndarray]:
     """One array for each number in a record, by name. Its axes are the settings, the seeds and the records."""
-    columns = {}
+    columns: dict[str, np.ndarray] = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         name = unnamed if not name else f"{unnamed} {name}" if name[0].isdigit() else prefix + name

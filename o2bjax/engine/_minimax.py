@@ -119,7 +119,7 @@ def minimax(
     learner = PerBlock((min_learner, max_learner))
     method = DescentAscent(learner, weights, hint=learner.takes_hints)  # type: ignore[arg-type]
     monitor = DualityGap() if learner.feasible_set.bounded else None
-    recorded, earlier = (None if record is None else _OfPair(record)), resume and resume.run
+    recorded, earlier = (None if record is None else _OfPair(record)), (None if resume is None else resume.run)
     options = Options(steps, recorded, record_at, certificate=monitor, resume=earlier, loop=loop)
     run = plan_run(_OfPair(loss), (x0, y0), as_source(data, batch_size, sampling), method, key, options).finish()
     certificate = run.certificate or Certificate(jnp.asarray(jnp.inf), "always").unless(True, Fault.UNBOUNDED)

@@ -20,7 +20,7 @@ from o2bjax.engine._objective import LossFunction, SampledObjective
 from o2bjax.engine._result import History, HistoryWithMetrics, Progress, Result
 from o2bjax.engine._variance_reduction import Anchor
 from o2bjax.engine.data import Source
-from o2bjax.engine.loop import Loop, scan
+from o2bjax.engine.loop import Loop, gains_from_lanes, scan
 from o2bjax.learners import OGD
 from o2bjax.penalties import Minorant, Penalty, ZeroEvidence
 
@@ -70,6 +70,7 @@ class Program(Settings):
         anchor_every: The steps between the anchors of variance reduction, or None if there is none.
         loop: The hardware for which the loop is shaped.
         side_by_side: How many runs one device makes at once.
+        in_lanes: Whether a CPU makes them in the lanes of its vector registers.
     """
 
     loss: LossFunction | BatchLoss
@@ -83,6 +84,7 @@ class Program(Settings):
     anchor_every: int | None = static(default=None)
     loop: Loop = static(default="cpu")
     side_by_side: int = static(default=1)
+    in_lanes: bool = static(default=False)
 
     @property
     def finds_zeros(self) -> bool:
@@ -194,24 +196,35 @@ class Program(Settings):
         certificates = jax.tree.leaves(self.monitors[1], is_monitor)
         return blank, first_landmark(run, certificates) if certificates else None
 
+    def _step(self, method: Method, objective: SampledObjective, progress: Progress, ticket: PyTree) -> Progress:
+        round_, terms, carried = self._observe(method, objective, progress, ticket)
+        if progress.zeros is not None and round_.plane is not None:
+            zeros = progress.zeros.add(progress.step, round_.query, round_.estimate, round_.plane)
+            progress = progress._replace(zeros=zeros)
+        return progress._replace(
+            state=method.advance(progress.state, round_.fed),
+            ok=progress.ok & jnp.isfinite(round_.value),
+            tallies=_tally.add(progress.tallies, terms),
+            steps_made=None if progress.steps_made is None else progress.steps_made + 1,
+            carried=carried,
+        )
+
+    def suits_lanes(self, method: Method, progress: Progress) -> bool:
+        """Whether a CPU makes such runs faster in teams. Only the shapes of the arguments matter."""
+        return Program._something_if_it_suits_lanes.eval_shape(self, method, progress) is not None
+
+    @jax.jit
+    def _something_if_it_suits_lanes(self, method: Method, progress: Progress) -> bool | None:
+        # The verdict is in the structure of the result, so that it is cached with the trace.
+        progress, objective = self._with_monitors(method, progress), self.objective(progress.key_data)
+        step = jax.make_jaxpr(functools.partial(self._step, method, objective))(progress, self._first_ticket(progress))
+        record = jax.make_jaxpr(self.recorded)(method.average(progress.state), progress.loss_state)
+        return gains_from_lanes(step.jaxpr, record.jaxpr) or None
+
     def _run(self, method: Method, progress: Progress, start: Array, stop: Array) -> Progress:
         key_data, objective = progress.key_data, self.objective(progress.key_data)
-
-        def step(progress: Progress, ticket: PyTree) -> Progress:
-            round_, terms, carried = self._observe(method, objective, progress, ticket)
-            if progress.zeros is not None and round_.plane is not None:
-                zeros = progress.zeros.add(progress.step, round_.query, round_.estimate, round_.plane)
-                progress = progress._replace(zeros=zeros)
-            return progress._replace(
-                state=method.advance(progress.state, round_.fed),
-                ok=progress.ok & jnp.isfinite(round_.value),
-                tallies=_tally.add(progress.tallies, terms),
-                steps_made=None if progress.steps_made is None else progress.steps_made + 1,
-                carried=carried,
-            )
-
         progress = scan(
-            step,
+            functools.partial(self._step, method, objective),
             progress,
             start,
             stop,
@@ -223,6 +236,7 @@ class Program(Settings):
             refresh=lambda progress: progress._replace(anchor=Anchor.at(method.query(progress.state), objective)),
             loop=self.loop,
             side_by_side=self.side_by_side,
+            in_lanes=self.in_lanes,
         )
         return progress._replace(ok=progress.ok & nx.all_finite((progress.state, progress.loss_state)))
 
@@ -255,11 +269,11 @@ class Program(Settings):
         def leg(progress: Progress, plan: tuple[Array, ...]) -> tuple[Progress, Any]:
             first, end, is_read, is_record = plan
             progress = self._run(method, progress, first, end)
-            entry = progress.step, *_only_if(is_read, read, progress)
+            entry: tuple[Any, ...] = progress.step, *_only_if(is_read, read, progress)
             if (carried := progress.carried) is None:
                 return progress, History(*entry)
             progress = progress._replace(carried=carried.restarted_if(is_record))
-            return progress, HistoryWithMetrics(*entry, carried.mean_metrics())
+            return progress, HistoryWithMetrics._make((*entry, carried.mean_metrics()))
 
         plans = jnp.append(start, ends[:-1]), ends, stops.is_read, stops.is_record
         progress, legs = jax.lax.scan(leg, progress, plans)

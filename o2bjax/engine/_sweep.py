@@ -23,7 +23,17 @@ from o2bjax.engine._plan import Plan, prepare
 from o2bjax.engine._program import Program
 from o2bjax.engine._result import Progress, Result
 from o2bjax.engine.data import Sampling, Source, as_source
-from o2bjax.engine.loop import MEMORY_BUDGET, Loop, runs_side_by_side, spread, unwrap_keys, wrap_keys
+from o2bjax.engine.loop import (
+    MEMORY_BUDGET,
+    Loop,
+    Teams,
+    cpu_workers,
+    form_teams,
+    runs_side_by_side,
+    spread,
+    unwrap_keys,
+    wrap_keys,
+)
 from o2bjax.optax_adapter import MethodLike, as_method
 
 
@@ -150,12 +160,27 @@ def plan_sweep(
     else:
         progress = resume.progress
 
+    teams = _teams(program, methods[0], progress, shape)
+
     def advance(program: Program, progress: Progress, *span: PyTree) -> SweepResult:
-        each = setting_of_run, unwrap_keys(source.beside(progress))
-        runs = spread(_advance, (program, settings, span), each, shape, options.loop, options.memory_budget)
+        each, how = (setting_of_run, unwrap_keys(source.beside(progress))), (options.loop, options.memory_budget)
+        if teams is None:
+            runs = spread(_advance, (program, settings, span), each, shape, *how)
+        else:
+            task = _advance_team_with_one_seed if teams.share_a_seed else _advance_team
+            shared = program.replace(side_by_side=teams.members.shape[1], in_lanes=True), settings, span
+            runs = teams.collect(spread(task, shared, teams.deal(each, shape), teams.members.shape[:1], *how), shape)
         return SweepResult(**vars(wrap_keys(runs)))
 
     return Plan(advance, program, progress, start, offsets)
+
+
+def _teams(program: Program, method: Method, progress: Progress, shape: tuple[int, ...]) -> Teams | None:
+    workers = cpu_workers(program, program.loop)
+    if not workers or (teams := form_teams(math.prod(shape[:-1]), shape[-1], workers)) is None:
+        return None
+    one_run = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[len(shape) :], leaf.dtype), progress)
+    return teams if program.suits_lanes(method, one_run) else None
 
 
 @jax.jit
@@ -185,6 +210,15 @@ def _advance(shared: PyTree, run: PyTree) -> Result:
     # With one count for all the runs of a batch, whatever depends on it alone is computed once.
     progress = progress.at_step(start)
     return unwrap_keys(program.advance(_pick(settings, index), progress, start, *rest))
+
+
+def _advance_team(shared: PyTree, team: PyTree) -> Result:
+    return jax.vmap(_advance, (None, 0))(shared, team)
+
+
+def _advance_team_with_one_seed(shared: PyTree, team: PyTree) -> Result:
+    key_data = team[1].key_data[0]
+    return jax.vmap(lambda index, progress: _advance(shared, (index, progress._replace(key_data=key_data))))(*team)
 
 
 def seed_numbers(seeds: int | Sequence[int]) -> np.ndarray:

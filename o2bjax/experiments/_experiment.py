@@ -28,7 +28,7 @@ _REMEDY = "Try a smaller step size, a domain, or standardize = true."
 _NO_SEEDS = "was begun by a release that kept only means. For seeds.csv and best.csv, choose another --out."
 
 
-class _Part(NamedTuple):
+class _OnOneDataSet(NamedTuple):
     """The experiment on one data set."""
 
     config: Config
@@ -74,7 +74,7 @@ def run_experiment(config: Config, name: str, out: Path | None) -> None:
     _report_divergence(reports)
 
 
-def _load(config: Config) -> _Part:
+def _load(config: Config) -> _OnOneDataSet:
     problem = load_problem(config.problem)
     print(f"{problem.description}: {problem.rows:,} rows, {problem.width:,} features", flush=True)
     for note in problem.notes:
@@ -85,7 +85,7 @@ def _load(config: Config) -> _Part:
         settings["test data"] = digest(problem.test_data)
     if sources := imported_sources([vars(part) for part in (config.problem, *config.methods, *config.players)]):
         settings["imported code"] = hashlib.sha256(b"".join(sources)).hexdigest()
-    return _Part(config, problem, output.identity_of(settings))
+    return _OnOneDataSet(config, problem, output.identity_of(settings))
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -95,7 +95,7 @@ def _distinct(names: list[str]) -> list[str]:
     return stems if is_clear else [f"{number}-{stem}" for number, stem in enumerate(stems, 1)]
 
 
-def _open(path: Path, part: _Part) -> Folder:
+def _open(path: Path, part: _OnOneDataSet) -> Folder:
     folder = Folder(path, part.identity)
     if folder.was_upgraded:
         print(f"note: {path} {_UPGRADED}", file=sys.stderr)
@@ -109,7 +109,7 @@ def _plots() -> ModuleType:
     return importlib.import_module("o2bjax.experiments.output.plots")
 
 
-def _fill(folder: Folder, part: _Part, trials: list[Trial]) -> Report:
+def _fill(folder: Folder, part: _OnOneDataSet, trials: list[Trial]) -> Report:
     config, problem, _ = part
     wealth = log_wealth(config, problem) if isinstance(problem, PortfolioProblem) else {}
     with ThreadPoolExecutor(1) as pool:

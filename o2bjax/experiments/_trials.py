@@ -40,7 +40,7 @@ class Point(NamedTuple):
     certificate_holds: str | None = None
 
 
-class Outcome(NamedTuple):
+class Measurements(NamedTuple):
     """What a trial found.
 
     Attributes:
@@ -151,7 +151,7 @@ def _rehearse(trial: Trial, problem: ExperimentProblem) -> None:
     jax.eval_shape(lambda: minimize(**trial.arguments(problem, problem.x0), steps=0, key=jax.random.key(0)))
 
 
-def run_trial(trial: Trial, problem: ExperimentProblem, checkpoint: Path, bar: Any) -> Outcome:
+def run_trial(trial: Trial, problem: ExperimentProblem, checkpoint: Path, bar: Any) -> Measurements:
     reference = problem.reference(trial.domain)
     arguments = trial.arguments(problem, np.array(reference.x, np.float32))
     with warnings.catch_warnings():
@@ -169,7 +169,7 @@ def run_trial(trial: Trial, problem: ExperimentProblem, checkpoint: Path, bar: A
         trial.config.name, next(iter(trial.setting.values()), None), trial.horizon, trial.seeds, int(sum(~ok))
     )
     if point.diverged:
-        return Outcome(point, None, by_seed)
+        return Measurements(point, None, by_seed)
     means: dict[str, Any] = dict(zip(("gap", "gap_low", "gap_high"), runs.band(metrics["gap"]), strict=True))
     means |= {name: metrics[name].mean() for name in metrics.keys() & {"regret", "bound", "certificate"}}
     point = point._replace(**{name: finite_or_none(mean) for name, mean in means.items()})
@@ -177,7 +177,7 @@ def run_trial(trial: Trial, problem: ExperimentProblem, checkpoint: Path, bar: A
         confidence = runs.certificate.confidence
         level = "" if confidence is None else f" {np.mean(np.asarray(confidence)):g}"
         point = point._replace(certificate_holds=runs.certificate.holds + level)
-    return Outcome(point, np.asarray(runs.x)[0].tolist(), by_seed)
+    return Measurements(point, np.asarray(runs.x)[0].tolist(), by_seed)
 
 
 def finite_or_none(values: Any) -> Any:

@@ -89,7 +89,10 @@ def _from_factory(factory: Callable[..., Any], domain: Domain | None, arguments:
     try:
         signature.bind(**arguments)
     except TypeError as error:
-        raise TypeError(f"from_optax: {title} {error}. It takes {', '.join(signature.parameters)}.") from None
+        raise TypeError(
+            f"from_optax needs an Optax optimiser, or its function and arguments. For {title}: {error}. "
+            f"It takes {', '.join(signature.parameters)}."
+        ) from None
     numbers, fixed = {}, {}
     for name, value in arguments.items():
         declared = signature.parameters.get(name)

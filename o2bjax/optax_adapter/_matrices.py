@@ -76,7 +76,7 @@ def _axes(parameter: _Parameter) -> MuonDimensionNumbers:
         spatial = getattr(parameter.containers[-1], "num_spatial_dims", 2 if is_convolution else 0)
         stacked = max(rank - 2 - spatial, 0)
         return MuonDimensionNumbers(tuple(range(stacked + 1, rank)), (stacked,))
-    query, out, bias = parameter.relative(2, "query", "kernel"), parameter.relative(2, "out", "kernel"), ()
+    query, out = parameter.relative(2, "query", "kernel"), parameter.relative(2, "out", "kernel")
     outputs = 1
     if rank > 2 and len(query) == len(out) == rank and query[-2:] == out[-3:-1]:
         # Flax's attention splits the outputs of its first three kernels by heads, and the inputs of its last.

@@ -35,7 +35,9 @@ def test_no_steps_give_the_start():
 @given(cuts=st.lists(st.sampled_from([0, 1, 5, 1023, 1024, 1025]) | st.integers(0, 3000), max_size=6))
 def test_any_chunks_give_the_same_bits(cuts):
     options = Options(3000, length, [0, 1, 5, 1024, 2000, 3000], certificate=WATCHED["certificate"])
-    expected = o2b.minimize(**WATCHED | vars(options))
+    expected = o2b.minimize(
+        **WATCHED | {"steps": 3000, "record": length, "record_at": options.record_at, "regret": None}
+    )
     position = Position.first(plan_run(loss, X0, as_source((X, Y), 1, "shuffle"), method(), PLAIN["key"], options))
     for cut in sorted(cuts):
         position = position.move(cut, read=False)

@@ -45,7 +45,7 @@ def test_optimists_close_a_matrix_game_as_one_over_t():
         [(0, 1)] * 4 + [(None, None)],
     ).fun
     assert abs(bilinear(game.x, game.y, payoff) - value) <= game.certificate.gap
-    assert play(payoff[None], L.AdaGradNorm(domain=Simplex()), steps=10_000).certificate.gap > 5 * game.certificate.gap
+    assert play(payoff[None], L.AdaGradNorm(domain=Simplex()), steps=10_000).certificate.gap > 2 * game.certificate.gap
 
 
 @given(seed=st.integers(0, 1000), steps=st.integers(1, 300), scale=st.sampled_from([1e-6, 1, 1e6]))

@@ -40,4 +40,5 @@ def test_one_comparator_a_round_gives_the_dynamic_regret():
     game = o2b.play(lambda x, z: jnp.sum((x - z) ** 2), np.zeros(2), targets, LEARNER, comparator=targets)
     np.testing.assert_allclose(game.regret, np.cumsum(game.losses), rtol=1e-5)
     np.testing.assert_allclose(game.linearised_regret, 2 * np.cumsum(game.losses), rtol=1e-5)
-    assert game.bound is None
+    has_left_the_box = np.maximum.accumulate(abs(targets).max(axis=1) > 1)
+    assert np.array_equal(np.isinf(game.bound), has_left_the_box) and np.all(game.linearised_regret <= game.bound)

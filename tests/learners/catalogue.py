@@ -50,3 +50,4 @@ CATALOGUE = {
 # One of each class. The projection of the Newton step is slow, and is tested on its own.
 QUICK = {name: learner for name, learner in CATALOGUE.items() if " " not in name}
 QUICK["OnlineNewtonStep"] = L.OnlineNewtonStep(1.0)
+QUICK["PerBlock"] = L.PerBlock(L.AdaGradNorm(domain=BALL))

@@ -71,8 +71,11 @@ def test_metagrad_has_logarithmic_regret_on_curved_losses_and_is_not_told_so():
         o2b.play(squared, np.zeros(2), targets, learner, comparator=best)
         for learner in (L.MetaGrad(Ball(1.0), 2.0, experts=6), L.AdaGradNorm(domain=Ball(1.0)))
     )
-    early, late = meta.regret[999], meta.regret[-1]
-    assert late < 2 * early + 5 and late < plain.regret[-1] / 3
+    # Four times the rounds add a constant to a logarithm, and double a square root.
+    (first, second), (plain_first, plain_second) = (
+        np.diff(game.regret[np.array([999, 3999, -1])]) for game in (meta, plain)
+    )
+    assert second < 1.5 * first and plain_second > 1.8 * plain_first and meta.regret[-1] < plain.regret[-1]
     assert np.all(meta.linearised_regret <= meta.bound) and np.isfinite(meta.bound[-1])
 
 

@@ -17,7 +17,10 @@ from o2bjax.engine.loop._backend import _fits_in_kernel, equations
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_senseless_settings_are_refused_by_name(name):
     for field in dataclasses.fields(CATALOGUE[name]):
-        for value in -1.0, math.nan, math.inf, "1":
+        if field.name == "mask":
+            continue  # It is checked against the start.
+        may_be_infinite = name == "Prodigy" and field.name in ("max_step_size", "growth")
+        for value in -1.0, math.nan, "1", *[math.inf] * (not may_be_infinite):
             with pytest.raises((TypeError, ValueError), match=field.name):
                 CATALOGUE[name].replace(**{field.name: value})
 
@@ -89,7 +92,7 @@ def conversions(learner):
         yield o2b.accelerated(L.Constrained(learner, Ball()))
 
 
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", [name for name in QUICK if name != "MetaGrad"])  # It solves linear systems.
 def test_every_conversion_keeps_its_state_and_the_fast_path(name):
     x0 = jax.ShapeDtypeStruct((54,), jnp.bfloat16)
     layout = lambda tree: jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), tree)
@@ -97,5 +100,5 @@ def test_every_conversion_keeps_its_state_and_the_fast_path(name):
         state = jax.eval_shape(lambda m, x: m.init(x), method, x0)
         step = jax.jit(lambda m, s: m.advance(s, m.query(s))).trace(method, state)
         assert layout(step.out_info) == layout(state), method
-        outside = [e.primitive.name for e in equations(step.jaxpr.jaxpr) if not _fits_in_kernel(e)]
+        outside = [e.primitive.name for e in equations(step.jaxpr.jaxpr, on_cpu=True) if not _fits_in_kernel(e)]
         assert outside == ["svd"] * (name == "FullMatrixAdaGrad"), method

@@ -36,7 +36,7 @@ def test_every_public_name_takes_the_arguments_that_it_took(frozen):
         positional = [parameter for parameter in earlier if not parameter.endswith("*")]
         assert now[name][: len(positional)] == positional, name
         assert set(earlier) <= set(now[name]), name
-        assert all("=" in added for added in set(now[name]) - set(earlier)), name
+        assert all("=" in added or added.startswith("**") for added in set(now[name]) - set(earlier)), name
 
 
 def test_every_flag_is_still_there(frozen):

@@ -15,7 +15,7 @@ from o2bjax.engine.loop._lanes import evaluate_in_lanes
 
 # The hint below is undocumented, and compilation fails on a scatter, a sort or a library call.
 # So it is given only to programs made of primitives that are known to work.
-_KERNEL_PRIMITIVES = frozenset(
+KERNEL_PRIMITIVES = frozenset(
     """abs add add_any and argmax argmin atan2 broadcast_in_dim cbrt ceil clamp closed_call clz concatenate cond
     convert_element_type copy cos custom_jvp_call custom_vjp_call div dot_general dynamic_slice dynamic_update_slice
     eq erf exp exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p logistic lt max min mul ne
@@ -65,7 +65,7 @@ def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:
     @jax.custom_batching.custom_vmap
     def tuned(*arguments: PyTree) -> PyTree:
         plain = jax.jit(loop)
-        if not all(map(_fits_in_kernel, equations(plain.trace(*arguments).jaxpr.jaxpr))):
+        if not all(map(_fits_in_kernel, equations(plain.trace(*arguments).jaxpr.jaxpr, on_cpu=True))):
             return plain(*arguments)
         return jax.lax.platform_dependent(*arguments, cpu=hinted, default=plain)
 
@@ -79,17 +79,25 @@ def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return tuned
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every equation of `jaxpr` and of the jaxprs inside it."""
+def inner_jaxprs(equation: Any, on_cpu: bool = False) -> list[Any]:
+    """The jaxprs inside an equation, or only those that a CPU would run."""
+    inner = list(jax.extend.core.jaxprs_in_params(equation.params))
+    if on_cpu and (platforms := equation.params.get("branches_platforms")):
+        return [branch for branch, names in zip(inner, platforms, strict=True) if "cpu" in (names or ["cpu"])][:1]
+    return inner
+
+
+def equations(jaxpr: Any, on_cpu: bool = False) -> Iterator[Any]:
+    """Every equation of `jaxpr` and of its `inner_jaxprs`."""
     for equation in jaxpr.eqns:
         yield equation
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from equations(inner)
+        for inner in inner_jaxprs(equation, on_cpu):
+            yield from equations(inner, on_cpu)
 
 
 def _fits_in_kernel(equation: Any) -> bool:
     name = equation.primitive.name
-    if name not in _KERNEL_PRIMITIVES:
+    if name not in KERNEL_PRIMITIVES:
         return False
     if name in ("dynamic_update_slice", "while", "jit", "cond", "scan", "closed_call"):
         return True

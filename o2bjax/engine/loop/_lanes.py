@@ -17,6 +17,10 @@ _LENGTHS = range(4, 1 << 14)  # Longer vectors are bound by memory, and gain not
 _KNOWN_RELEASES = frozenset({(0, 10), (0, 11), (0, 12)})
 
 
+def can_walk_jaxprs() -> bool:
+    return jax.__version_info__[:2] in _KNOWN_RELEASES
+
+
 def _fold(combine: Callable[[Array, Array], Array], neutral: float, vector: Array) -> Array:
     """Combines equal slices of `vector` pairwise, which leaves a short vector with the same reduction."""
     # XLA does not vectorise a short loop, but a tree of additions still waits less than a chain.
@@ -48,7 +52,7 @@ def _reduces_vectors(equation: Any) -> bool:
 
 def evaluate_in_lanes(jaxpr: Any, constants: Sequence[Any], *arguments: Any) -> list[Any]:
     """Like `jax.core.eval_jaxpr`, but on a CPU it reduces vectors by `_fold`. Only the order of additions changes."""
-    if jax.__version_info__[:2] not in _KNOWN_RELEASES:
+    if not can_walk_jaxprs():
         return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 

@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from o2bjax._numerics import PERIOD, row_of
 from o2bjax._settings import PyTree
+from o2bjax.engine.loop._across_runs import with_runs_in_lanes
 from o2bjax.engine.loop._backend import as_one_kernel, hoist_closure
 from o2bjax.engine.loop._strides import in_strides, kept_if, stride_length
 
@@ -44,6 +45,7 @@ def scan(
     refresh: Callable[[Carry], Carry] = lambda carry: carry,
     loop: Loop = "cpu",
     side_by_side: int = 1,
+    in_lanes: bool = False,
     keep_if: Callable[[Array, Carry, Carry], Carry] = kept_if,
 ) -> Carry:
     """Applies `step` for each t in `range(start, stop)`, a block at a time.
@@ -62,6 +64,7 @@ def scan(
         refresh: Work that is too large to sit in the step, such as a pass over the data.
         loop: The hardware for which to shape the loop within a block. "auto" leaves it to the compiler's target.
         side_by_side: How many runs `vmap` will make at once. The blocks shrink so that all their tickets fit.
+        in_lanes: Whether those runs are a team on a CPU, which has the same `start` and `stop`.
         keep_if: Undoes the spare steps of an accelerator's loop, given whether one counts and the carry around it.
     """
     longest = min(max_steps or PERIOD, period or PERIOD)
@@ -69,9 +72,11 @@ def scan(
 
     def block(carry: Carry, first: Array, low: Array, high: Array) -> Carry:
         tickets = draw(first + jnp.arange(size))
-        return settle(
-            _inner_loop(lambda i, carry: step(carry, row_of(tickets, i)), carry, low, high, size, loop, keep_if)
-        )
+
+        def body(i: Array, carry: Carry) -> Carry:
+            return step(carry, row_of(tickets, i))
+
+        return settle(_inner_loop(body, carry, low, high, size, loop, in_lanes, keep_if))
 
     if period is None:
         return _over_grid(block, carry, start, stop, size, max_steps)
@@ -136,6 +141,7 @@ def _inner_loop(
     high: Array,
     size: int,
     loop: Loop,
+    in_lanes: bool,
     keep_if: Callable[[Array, Carry, Carry], Carry],
 ) -> Carry:
     """`fori_loop` in the form that suits the hardware. It turns into the masked loop only when it is differentiated."""
@@ -144,6 +150,9 @@ def _inner_loop(
     @as_one_kernel
     def on_cpu(carry: Carry, low: Array, high: Array, captured: list[Array]) -> Carry:
         return jax.lax.fori_loop(low, high, functools.partial(closed_body, captured), carry)
+
+    if in_lanes:
+        on_cpu = with_runs_in_lanes(on_cpu, closed_body)
 
     def on_accelerator(carry: Carry, low: Array, high: Array, captured: list[Array]) -> Carry:
         length = min(stride_length(jaxpr), size)

@@ -45,6 +45,13 @@ def runs_side_by_side(count: int, shared: PyTree, loop: Loop) -> int:
     return 1 if loop == "cpu" else -(-count // jax.device_count())
 
 
+def cpu_workers(shared: PyTree, loop: Loop) -> int:
+    """How many threads or CPU devices take their runs in turn, which is 0 where the runs are made side by side."""
+    if _stays_in_one_program(shared, loop) or loop != "cpu" or jax.default_backend() != "cpu":
+        return 0
+    return _usable_cores() if jax.device_count() == 1 else jax.device_count()
+
+
 def _stays_in_one_program(shared: PyTree, loop: Loop) -> bool:
     return (jax.device_count() == 1 and loop != "cpu") or under_transformation() or _is_split(shared)
 

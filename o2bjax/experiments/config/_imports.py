@@ -27,7 +27,7 @@ def with_imports(table: dict[str, Any], folder: Path, allowed: bool) -> dict[str
             return {key: resolved(value) for key, value in part.items()}
         return _imported(part, folder, allowed) if isinstance(part, str) and _REFERENCE.fullmatch(part) else part
 
-    entries = [table.get("problem")]
+    entries: list[Any] = [table.get("problem")]
     entries += [entry for key in ("methods", "players") if isinstance(table.get(key), list) for entry in table[key]]
     for entry in filter(lambda entry: isinstance(entry, dict), entries):
         parts = entry.keys() & {"loss", "penalty", "learner", "conversion", "weights", "certificate"}

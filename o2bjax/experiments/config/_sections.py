@@ -188,7 +188,6 @@ class Config(_Section):
     def deciding_settings(self) -> dict[str, Any]:
         """The keys that decide the numbers, without those that only say where the data is or how to show results."""
         unused = _LATER_PROBLEM_KEYS - self.problem.model_dump(exclude_defaults=True).keys()
-        shown = dict.fromkeys(("version", "title", "slopes", "metric", "figure"), True)
-        problem = {"problem": {"data", "test", *_READING, *unused}}
-        settings = self.model_dump(exclude=shown | problem)  # type: ignore[arg-type]
+        shown: dict[str, Any] = dict.fromkeys(("version", "title", "slopes", "metric", "figure"), True)
+        settings = self.model_dump(exclude=shown | {"problem": {"data", "test", *_READING, *unused}})
         return {key: value for key, value in settings.items() if value is not None}

@@ -14,7 +14,7 @@ import jax
 
 from o2bjax._files import write_atomically
 from o2bjax.comparison import FIGURE_FORMATS
-from o2bjax.experiments._trials import Outcome, Point
+from o2bjax.experiments._trials import Measurements, Point
 from o2bjax.experiments.output._report import versions
 from o2bjax.experiments.problems import Reference
 
@@ -139,7 +139,7 @@ class Folder:
         """Where the next trial's unfinished runs are kept."""
         return self.path / f"checkpoint-{len(self.points) + 1}.safetensors"
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: Measurements) -> None:
         self.points.append(outcome.point)
         self.by_seed.append(outcome.by_seed)
         self.answers[outcome.point.method] = outcome.answer

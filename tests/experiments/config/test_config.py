@@ -13,7 +13,7 @@ from o2bjax.experiments.config._catalogue import build, build_method, catalogue
 from o2bjax.experiments.config._formula import evaluate
 
 CONFIGS = Path(__file__).parents[3] / "configs"
-VARIABLES = {name: lambda: 4.0 for name in ("T", "D", "L", "d", "l2", "step_size")}
+VARIABLES = {name: lambda: 4.0 for name in ("T", "D", "L", "d", "l2", "step_size", "rate")}
 BALL = {"name": "Ball", "radius": 2}
 REQUIRED = {
     "step_size": "1 / sqrt(T)",
@@ -22,6 +22,8 @@ REQUIRED = {
     "first": "KT",
     "second": {"name": "KT", "per_coordinate": True},
     "domain": BALL,
+    "mirror_map": {"name": "PNorm", "p": 1.5},
+    "gradient_bound": "D",
 }
 
 
@@ -38,10 +40,12 @@ def test_a_config_saved_on_windows_with_capitals_reads_the_same(tmp_path):
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
 def test_the_shipped_configs_build(path):
     for method in load_config(path).methods:
-        assert type(build_method(method, VARIABLES, "").learner).__name__ == method.learner["name"]
+        assert method.learner["name"].removeprefix("optax.") in repr(build_method(method, VARIABLES, "").learner)
 
 
-@pytest.mark.parametrize("name", sorted(set(o2b.learners.__all__) - {"Learner", "Largest"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(o2b.learners.__all__) - {"Learner", "Largest", "MirrorMap", "PNorm", "PerBlock"})
+)
 def test_every_learner_can_be_named(name):
     parameters = inspect.signature(getattr(o2b.learners, name)).parameters
     settings = {key: REQUIRED[key] for key, parameter in parameters.items() if parameter.default is parameter.empty}
@@ -57,6 +61,7 @@ def test_every_conversion_can_be_named():
         "anytime": ({"weights": "Suffix"}, o2b.anytime(learner, o2b.weights.Suffix(4))),
         "schedule_free": ({"interpolation": "1 - 1/T"}, o2b.schedule_free(learner, interpolation=0.75)),
         "accelerated": ({}, o2b.accelerated(learner)),
+        "last_iterate": ({}, o2b.last_iterate(learner)),
         "linear_decay": ({}, o2b.linear_decay(learner, 4)),
         "non_convex": ({"block": "sqrt(T)", "output": "random"}, o2b.non_convex(learner, block=2, output="random")),
     }
@@ -81,7 +86,8 @@ def test_formulas_agree_with_python(norm, horizon):
 
 @given(st.integers(1, 2**31 - 1), st.integers(1, 30))
 def test_horizons_rise_to_the_number_of_steps(steps, count):
-    horizons = Config(steps=steps, horizons=count).horizon_list()
+    config = Config(steps=steps, horizons=count)
+    horizons = config.horizons_of(config.methods[0], rows=1)
     assert horizons == sorted(set(horizons)) and horizons[0] >= 1 and horizons[-1] == steps and len(horizons) <= count
 
 
@@ -109,11 +115,18 @@ def ogd(settings, more=""):
     [
         ("stpes = 5", "unknown key 'stpes'. Did you mean 'steps'?"),
         ("[problem]\nLoss = 'Hinge'", "problem: unknown key 'Loss'. Did you mean 'loss'?"),
-        ("steps = 0", "steps: should be greater than or equal to 1"),
-        ("seeds = true", "seeds: should be a valid integer"),
+        ("steps = 0", "steps: must be at least 1, got 0"),
+        ("seeds = true", "seeds: must be a whole number, got true"),
         ("steps = ", "my.toml is not a TOML config"),
         ("", "holds no settings"),
-        ("version = 2\nnovelty = 1", "has version 2"),
+        ("version = 3\nnovelty = 1", "has version 3"),
+        ("steps = 5\nepochs = 5", "keep one"),
+        ("metric = 'accuracy!'", "Choose from gap, objective, accuracy"),
+        ("[vary]\nrate = [1]", "no method's formula mentions 'rate'"),
+        ("[defaults]\nbatchsize = 2", "Did you mean 'batch_size'?"),
+        ("[problem]\ndataset = 'iris'", 'loss = "Multinomial"'),
+        (method("learner = 'adam'"), "Did you mean 'optax.adam'?"),
+        (method("learner = 'optax.adam'"), "needs learning_rate"),
         ("[methods]\nlearner = 'KT'", "double brackets"),
         ("[problem]\nloss = 'hing'", "unknown loss 'hing'. Did you mean 'Hinge'?"),
         ("[problem]\nlabel = 'y'", "name one with --data"),
