@@ -10,6 +10,8 @@ nav:
   - Concepts and guarantees: guarantees.md
   - Choosing a method: choosing-a-method.md
   - Running a method: running.md
+  - Comparing methods: comparing.md
+  - Online play and games: games.md
   - Training networks with Optax: optax.md
   - Linear models: linear-models.md
   - Command line: command-line.md

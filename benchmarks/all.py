@@ -16,6 +16,7 @@ COMMANDS = [
     "updates",
     "startup",
     "experiments",
+    "manual_figures",
 ]
 
 if __name__ == "__main__":

@@ -12,14 +12,14 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 FIGURES = DOCS / "figures"
 
 
-def race(runs, repeats=5):
+def race(runs, repeats=5, clock=time.perf_counter):
     """Median seconds of each callable. They take turns after a warm-up, so that drift hits all alike."""
     seconds = {name: [] for name in runs}
     for _ in range(repeats + 1):
         for name, run in runs.items():
-            start = time.perf_counter()
+            start = clock()
             jax.block_until_ready(run())
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(clock() - start)
     return {name: float(np.median(times[1:])) for name, times in seconds.items()}
 
 

@@ -15,6 +15,7 @@ PLOTS = {
     "rates": {"convergence.png": "rates.png"},
     "weights": {"convergence.png": "weights.png"},
     "portfolio": {"convergence.png": "portfolio.png", "wealth.png": "wealth.png"},
+    "schedule_free": {"convergence.png": "schedule_free.png"},
 }
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """4,096 seeds of averaged SGD: `sweep` beside a plain vmapped Optax scan, on whatever device JAX has."""
 
 import functools
+import time
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +51,29 @@ def compare(features):
     return [features, *each, f"{seconds['optax'] / seconds['sweep']:.1f}"]
 
 
+def logistic(w, example):
+    return jnp.logaddexp(0, -example[1] * (example[0] @ w))
+
+
+def gain_in_a_sweep(features, build, steps=20_000):
+    X = jnp.asarray(np.random.default_rng(0).normal(size=(ROWS, features)), jnp.float32)
+    problem = logistic, jnp.zeros(features), (X, jnp.sign(X[:, 0]))
+    grid = [o2b.classic(build(size)) for size in np.geomspace(1e-4, 0.1, 16).tolist()]
+    runs = {
+        "alone": lambda: o2b.minimize(*problem, grid[8], steps=16 * 8 * steps, key=jax.random.key(0)).x,
+        "sweep": lambda: o2b.sweep(*problem, grid, steps=steps, seeds=8).x,
+    }
+    seconds = race(runs, repeats=3, clock=time.process_time)
+    return f"{seconds['sweep'] / seconds['alone']:.2f}"
+
+
 if __name__ == "__main__":
     header = ["features", "vmapped Optax (ns a step and seed)", "`sweep` (ns)", "speed-up"]
     publish("seeds", header, [compare(features) for features in (13, 54, 123)])
+    learners = {
+        "OGD": o2b.learners.OGD,
+        "KT": lambda size: o2b.learners.KT(gradient_bound=20 + size),
+        "AdaGradNorm": lambda size: o2b.learners.AdaGradNorm(domain=o2b.domains.Ball(1 + size)),
+    }
+    rows = [[features, *(gain_in_a_sweep(features, build) for build in learners.values())] for features in (13, 123)]
+    publish("lanes", ["features", *(f"`{name}`: in a sweep ÷ alone" for name in learners)], rows)

@@ -133,14 +133,15 @@ def _trials_of(method: MethodConfig, place: str, config: Config, problem: Experi
             mentioned.add(name)
             return setting[name]
 
-        variables = {**formula_variables(problem, horizon), **{name: functools.partial(read, name) for name in setting}}
+        variables = dict(formula_variables(problem, horizon))
+        variables.update({name: functools.partial(read, name) for name in setting})
         built = build_method(method, variables, place)
         certificate = method.certificate and build(Monitor, method.certificate, variables, f"{place}.certificate")
         return Trial(method, setting, horizon, seeds, built, certificate or None)
 
     trial({name: values[0] for name, values in grids.items()}, horizons[0])
     names = [name for name in grids if name in mentioned]
-    for *values, horizon in itertools.product(*(grids[name] for name in names), horizons):
+    for values, horizon in itertools.product(itertools.product(*(grids[name] for name in names)), horizons):
         yield trial(dict(zip(names, values, strict=True)), horizon)
 
 
@@ -182,7 +183,7 @@ def run_trial(trial: Trial, problem: ExperimentProblem, checkpoint: Path, bar: A
 
 def finite_or_none(values: Any) -> Any:
     """Plain numbers as strict JSON and CSV hold them."""
-    return np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]
+    return np.where(np.isfinite(values), values, np.array(None)).tolist()
 
 
 def _guarantees(runs: SweepResult, trial: Trial, problem: ExperimentProblem) -> dict[str, np.ndarray]:

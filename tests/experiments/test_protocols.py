@@ -44,7 +44,7 @@ def test_version_2_of_the_config_against_scikit_learn(run):
     assert optimum() == pytest.approx(losses.mean() + np.sum(peer.coef_**2) / 300, rel=1e-6)
 
     seeds, best = pd.read_csv("out/seeds.csv"), pd.read_csv("out/best.csv", index_col="method")
-    assert seeds.groupby("method").size().to_dict() == {"Adam": 8, "OGD": 4} and set(seeds["step"]) == {38}
+    assert seeds.groupby("method").size().to_dict() == {"Adam": 8, "OGD": 4} and set(seeds["horizon"]) == {38}
     means = seeds.groupby(["method", "setting"])["accuracy"].mean()
     assert best["mean"].to_dict() == pytest.approx(means.groupby("method").max().to_dict())
     assert b"<svg" in Path("out/convergence.svg").read_bytes()
@@ -83,7 +83,7 @@ def quartic(prediction, label):
     return (prediction - label) ** 4
 
 def gentle(step_size):
-    return o2b.learners.Clipped(o2b.learners.OGD(step_size), 1.0)
+    return o2b.learners.AdaGrad(step_size)
 """
 
 
@@ -94,7 +94,7 @@ def test_a_module_is_imported_only_with_the_flag(run, monkeypatch):
     write_table("train.csv")
     config = """horizons = 1
         problem = { data = "train.csv", loss = "own_parts:quartic", intercept = true }
-        methods = [{ learner = { name = "own_parts:gentle", step_size = "3 / sqrt(T)" } }]"""
+        methods = [{ learner = { name = "own_parts:gentle", step_size = "10 / T**0.25" } }]"""
     status, _, errors = run(*SHORT, config=config)
     assert status == 1 and "--allow-imports" in errors and "own_parts" not in sys.modules
     assert run(*SHORT, "--allow-imports", config=config)[0] == 0

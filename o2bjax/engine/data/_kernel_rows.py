@@ -13,6 +13,7 @@ from o2bjax._settings import PyTree
 
 _FIRST_AFFECTED = (0, 12, 2)
 _LARGE_BYTES = 1 << 18  # XLA counts an array of this size as large.
+_NARROW_ROW = 32  # XLA repeats the product with a row this narrow in each operation that needs it.
 
 
 def _is_large(array: Array) -> bool:
@@ -33,8 +34,10 @@ def _in_turn(arrays: PyTree, row: Array) -> PyTree:
 def row_for_kernel(arrays: PyTree, row: Array, is_short: bool) -> PyTree:
     """`row_of`, with each large array read just once, and after the one before.
 
-    XLA leaves a short step on one large array alone, so that is spared the copy.
+    XLA leaves a short step on one large array of wide rows alone, so that is spared the copy.
     """
-    if jax.__version_info__ < _FIRST_AFFECTED or sum(map(_is_large, jax.tree.leaves(arrays))) <= is_short:
+    large = list(filter(_is_large, jax.tree.leaves(arrays)))
+    is_spared = is_short and len(large) == 1 and large[0].size > _NARROW_ROW * len(large[0])
+    if jax.__version_info__ < _FIRST_AFFECTED or not large or is_spared:
         return row_of(arrays, row)
     return jax.lax.platform_dependent(arrays, row, cpu=_in_turn, default=row_of)

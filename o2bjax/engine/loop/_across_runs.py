@@ -125,6 +125,7 @@ def with_runs_in_lanes(loop: Callable[..., PyTree], body: Callable[..., PyTree])
         first = carried(map(runs_last, jax.tree.leaves(differs[0]), jax.tree.leaves(carry)))
         fixed = [*traced.consts, *map(runs_last, differs[3], captured)]
         last = jax.lax.fori_loop(low, high, step, first)
-        return structure.unflatten(jnp.moveaxis(leaf, -1, 0) for leaf in last), structure.unflatten([True] * len(last))
+        result = jax.tree.unflatten(structure, [jnp.moveaxis(leaf, -1, 0) for leaf in last])
+        return result, jax.tree.map(lambda _: True, result)
 
     return alone

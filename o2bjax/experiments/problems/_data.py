@@ -136,7 +136,8 @@ def _bundled(name: str, task: Task) -> ProblemData:
     if name not in ("diabetes", "spectrum"):
         from sklearn import datasets
 
-        return ProblemData(*getattr(datasets, f"load_{name}")(return_X_y=True), name)
+        features, labels = getattr(datasets, f"load_{name}")(return_X_y=True)
+        return ProblemData(features, labels, name)
     table = _diabetes() if name == "diabetes" else _spectrum()
     signs = np.where(table.labels > np.median(table.labels), 1.0, -1.0)
     return table if task == "numbers" else table._replace(labels=signs)
