@@ -12,6 +12,7 @@ COMMANDS = [
     "driver",
     "stream",
     "linear",
+    "files",
     "networks",
     "updates",
     "startup",

@@ -10,11 +10,12 @@ import o2bjax
 
 ROOT = Path(o2bjax.__file__).parent
 # A module belongs to the longest of these names that it starts with.
-LAYERS = """_settings _numerics _inputs _tally _files _csv _threads domains penalties weights losses
+LAYERS = """_settings _numerics _inputs _tally _files _csv _threads _prefetch domains penalties weights losses
 _multinomial learners
 conversions certificates optax_adapter engine.data engine.loop engine driver._fingerprint driver.readers
 driver comparison solver.problem solver.inner solver testing linear_model.prepare linear_model.certificate
-linear_model.steps.passes linear_model.steps linear_model datasets models experiments.config
+linear_model.steps.passes linear_model.steps linear_model datasets datasets.formats datasets.tables
+datasets._read datasets.__init__ models experiments.config
 experiments.problems experiments._trials experiments._wealth experiments.output experiments cli __main__""".split()  # noqa: SIM905
 MOST_FILES = 14
 

@@ -9,6 +9,7 @@ import tyro
 from o2bjax.cli._fit import fit
 from o2bjax.cli._predict import predict
 from o2bjax.cli._run import run
+from o2bjax.cli._show import show
 
 __all__ = ["main"]
 
@@ -16,13 +17,14 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run,
     "fit": fit,
     "predict": predict,
+    "show": show,
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a subcommand and returns the exit status. What a user can mend is reported without a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # not every terminal has Σ, or the letters of a user's labels
+        sys.stdout.reconfigure(errors="replace")  # Not every terminal has Σ, or the letters of a user's labels.
     try:
         tyro.extras.subcommand_cli_from_dict(
             _COMMANDS, prog="o2bjax", description="Online-to-batch conversion in JAX.", args=arguments

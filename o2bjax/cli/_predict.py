@@ -5,7 +5,7 @@ from typing import Annotated
 
 import tyro
 
-from o2bjax.cli._reading import INFERRED, ReadingFlags
+from o2bjax.cli._reading import INFERRED, Columns, ReadingFlags, named
 
 
 def predict(
@@ -13,6 +13,7 @@ def predict(
     file: Annotated[Path, tyro.conf.arg(metavar="FILE")],
     /,
     out: Annotated[Path, tyro.conf.arg(metavar="CSV")],
+    keep: Columns = (),
     reading: ReadingFlags = INFERRED,
 ) -> None:
     """Write a model's prediction for each row of a file.
@@ -21,7 +22,8 @@ def predict(
         model: A file from `o2bjax fit`.
         file: The rows. Columns are matched by name, and a table's label column may be absent.
         out: The CSV file to write.
+        keep: Columns to copy into the answers, such as an identifier.
     """
     from o2bjax.models import predict_file
 
-    predict_file(model, file, out, reading.options())
+    predict_file(model, file, out, reading.options() | {"keep": named(keep)})

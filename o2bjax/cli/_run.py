@@ -5,7 +5,7 @@ from typing import Annotated
 
 import tyro
 
-from o2bjax.cli._reading import INFERRED, ReadingFlags
+from o2bjax.cli._reading import INFERRED, NO_ROLES, ReadingFlags, RoleFlags
 
 _Files = Annotated[tyro.conf.UseAppendAction[tuple[Path, ...]], tyro.conf.arg(metavar="FILE")]
 
@@ -22,6 +22,7 @@ def run(
     figure: Annotated[str | None, tyro.conf.arg(metavar="FORMAT")] = None,
     allow_imports: tyro.conf.FlagCreatePairsOff[bool] = False,
     reading: ReadingFlags = INFERRED,
+    roles: RoleFlags = NO_ROLES,
 ) -> None:
     """Run an experiment, and measure each method's gap beside its guarantee.
 
@@ -40,5 +41,6 @@ def run(
 
     files = {key: list(map(str, paths)) for key, paths in (("data", data), ("test", test)) if paths}
     options = {"steps": steps, "epochs": epochs, "seeds": seeds, "figure": figure}
-    settings = load_config(config, problem=files | reading.options(), allow_imports=allow_imports, **options)
+    problem = files | reading.options() | roles.options()
+    settings = load_config(config, problem=problem, allow_imports=allow_imports, **options)
     run_experiment(settings, "hinge" if config is None else config.stem, out)

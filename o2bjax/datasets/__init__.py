@@ -1,6 +1,10 @@
-"""Read LIBSVM files and delimited tables into arrays."""
+"""Read tables and LIBSVM files into arrays."""
 
+from o2bjax.datasets._options import Options as Options
 from o2bjax.datasets._read import read
+from o2bjax.datasets._read import read_chunks as read_chunks
 from o2bjax.datasets._schema import MAX_FEATURES, Column, DataError, Dataset, Schema
+from o2bjax.datasets._schema import Doubt as Doubt
+from o2bjax.datasets._schema import listed as listed
 
 __all__ = ["MAX_FEATURES", "Column", "DataError", "Dataset", "Schema", "read"]

@@ -1,151 +1,155 @@
-"""From a column of text to numbers or labels."""
+"""A table's columns as they were found, before they are given a meaning."""
 
-import contextlib
-import re
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+import unicodedata
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from o2bjax.datasets._schema import DataError, Schema
+from o2bjax.datasets._schema import DataError
 
 TEXT = np.dtypes.StringDType()
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})
-NO_NUMBER = MISSING | {"none", "-", "–", "—", "."}  # in a text column these may be real categories
-
-_MAX_SPELLINGS = 1000
-_PLAIN = str.maketrans({"−": "-", **dict.fromkeys("'’\u00a0\u202f", " "), **dict.fromkeys("$€£¥")})
-_NUMBER = {
-    mark: re.compile(
-        rf"[-+]?(([1-9]\d{{0,2}}([ {group}]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)(e[-+]?\d+)?"
-        r"|[-+]?inf(inity)?",
-        re.IGNORECASE | re.ASCII,
-    )
-    for mark, group in (".,", ",.")
-}
+NO_NUMBER = MISSING | {"none", "-", "–", "—", "."}  # In a text column these may be real categories.
 
 
-class Cells(NamedTuple):
-    """One column's text, with what a message needs to point at a cell."""
+def name_key(name: str) -> str:
+    """What is left of a name without its letter case and its spacing."""
+    return " ".join(name.casefold().split())
+
+
+def spelling_key(text: str) -> str:
+    """What all the spellings of one value share, composed and decomposed accents included."""
+    return unicodedata.normalize("NFC", " ".join(text.casefold().split()))
+
+
+def as_text(value: Any) -> str:
+    """A cell of a DataFrame as a file would have it."""
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, bytes):
+        return value.decode().strip()
+    if pd.isna(value):
+        return ""
+    return str(value).removesuffix(".0") if isinstance(value, float | np.floating) else str(value)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cells:
+    """One column, with what a message needs to point at a cell.
+
+    Attributes:
+        values: The text from a file, or a DataFrame's array of any type.
+        places: What each row is called: its line, or its entry in a DataFrame's index.
+        unit: "line" or "row".
+    """
 
     title: str
-    text: np.ndarray
-    lines: np.ndarray
+    values: Any
+    places: np.ndarray
+    unit: str = "line"
+
+    @property
+    def _is_text(self) -> bool:
+        return isinstance(self.values.dtype, np.dtypes.StringDType)
+
+    @functools.cached_property
+    def _factors(self) -> tuple[np.ndarray, list[str]]:
+        try:
+            codes, distinct = pd.factorize(self.values.astype(object) if self._is_text else self.values)
+            texts = distinct.tolist() if self._is_text else list(map(as_text, distinct.tolist()))
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise DataError(f"{self.title} holds neither numbers, dates nor text ({error}); use --drop") from None
+        return (np.where(codes < 0, len(texts), codes), [*texts, ""]) if (codes < 0).any() else (codes, texts)
+
+    @property
+    def codes(self) -> np.ndarray:
+        """Each row's position in `distinct`."""
+        return self._factors[0]
+
+    @property
+    def distinct(self) -> list[str]:
+        """The text of each different value."""
+        return self._factors[1]
+
+    @property
+    def counts(self) -> np.ndarray:
+        """How many rows have each of `distinct`."""
+        return np.bincount(self.codes, minlength=len(self.distinct))
+
+    @property
+    def text(self) -> np.ndarray:
+        return self.values if self._is_text else np.array(self.distinct, TEXT)[self.codes]
+
+    @property
+    def numbers(self) -> np.ndarray | None:
+        """The values in float64, if they came as numbers and not as text."""
+        if self.values.dtype.kind not in "iuf":
+            return None
+        return pd.Series(self.values, copy=False).to_numpy(np.float64, na_value=np.nan)
+
+    def take(self, rows: np.ndarray | slice) -> "Cells":
+        return dataclasses.replace(self, values=self.values[rows], places=self.places[rows])
+
+    def where(self, test: Callable[[str], Any]) -> np.ndarray:
+        """Marks the rows whose text passes the test."""
+        return np.array([bool(test(cell)) for cell in self.distinct], bool)[self.codes]
+
+    def among(self, markers: frozenset[str]) -> np.ndarray:
+        return self.where(lambda cell: cell.lower() in markers)
+
+    def cell(self, row: int) -> str:
+        return self.take(slice(row, row + 1)).distinct[0]
+
+    def place(self, row: int) -> str:
+        return f"{self.unit} {self.places[row]}"
 
     def fault(self, where: np.ndarray, cause: str) -> DataError:
         row = int(np.argmax(where))
-        return DataError(f"line {self.lines[row]}, {self.title}: {self.text[row][:60]!r} {cause}")
-
-    def among(self, markers: frozenset[str]) -> np.ndarray:
-        codes, distinct = pd.factorize(self.text.astype(object))
-        return np.array([cell.lower() in markers for cell in distinct], bool)[codes]
+        return DataError(f"{self.place(row)}, {self.title}: {self.cell(row)[:60]!r} {cause}")
 
 
-def _parse_number(cell: str, mark: str) -> float:
-    digits = cell.translate(_PLAIN).removesuffix("%").strip()
-    if not _NUMBER[mark].fullmatch(digits):
-        return np.nan
-    value = float(digits.replace(" ", "").replace("," if mark == "." else ".", "").replace(",", "."))
-    return value / 100 if cell.endswith("%") else value
+def usual_spellings(cells: Cells, used: np.ndarray, is_exact: bool, notes: list[str]) -> dict[str, str]:
+    """For the text of each used row, the commonest spelling of the same value."""
+    counts = np.bincount(cells.codes[used], minlength=len(cells.distinct)).tolist()
+    usual: dict[str, str] = {}
+    spellings, changed = {}, []
+    for count, text in sorted((-count, text) for count, text in zip(counts, cells.distinct, strict=True) if count):
+        spaced = " ".join(text.split())
+        spellings[text] = usual.setdefault(spaced if is_exact else spelling_key(text), spaced)
+        if spellings[text] != spaced:
+            changed.append((text, -count))
+    if changed:
+        notes.append(
+            f"In {cells.title}, {sum(count for _, count in changed)} cell(s) get the usual spelling of their value, "
+            f"as {changed[0][0][:40]!r} becomes {spellings[changed[0][0]][:40]!r}; --exact-text keeps them apart."
+        )
+    return spellings
 
 
-def is_number(cell: str) -> bool:
-    return any(not np.isnan(_parse_number(cell, mark)) for mark in ".,")
+@dataclasses.dataclass
+class Table:
+    """A rectangle of cells from any format.
 
+    Attributes:
+        header: The names that the source gives, which may be empty, or None if it gives none.
+        names: A name for every column.
+        may_end_in_totals: False if every row is known to be data.
+    """
 
-def is_word(cell: str) -> bool:
-    return cell.lower() not in NO_NUMBER and not is_number(cell)
+    header: list[str] | None
+    names: list[str]
+    columns: list[Cells]
+    notes: list[str]
+    separator: str | None = None
+    may_end_in_totals: bool = True
 
-
-def parse_numbers(text: np.ndarray, mark: str) -> np.ndarray:
-    """Returns float64 values, with NaN for each cell that is no number with this decimal mark."""
-    if not any((np.strings.find(text, other) >= 0).any() for other in ("_", "," if mark == "." else ".")):
-        with contextlib.suppress(ValueError), np.errstate(over="ignore"):
-            return np.strings.replace(text, mark, ".").astype(float)
-    codes, distinct = pd.factorize(text.astype(object))
-    return np.array([_parse_number(cell, mark) for cell in distinct], float)[codes]
-
-
-def parse_columns(
-    columns: list[Cells], decimal: str | None, separator: str, schema: Schema | None
-) -> tuple[list[np.ndarray], str | None]:
-    """Returns each column as numbers, and the file's decimal mark if it shows one."""
-    if decimal:
-        return [parse_numbers(cells.text, decimal) for cells in columns], decimal
-    values, shown, undecided = [], set(), {}
-    for position, cells in enumerate(columns):
-        point = parse_numbers(cells.text, ".")
-        values.append(point)
-        if not (np.strings.find(cells.text, ",") >= 0).any() and not np.isnan(point).any():
-            dotted = cells.text[np.strings.find(cells.text, ".") >= 0]
-            if np.isnan(parse_numbers(dotted[:100], ",")).any():  # the usual case, settled early
-                shown.add(".")
-                continue
-        comma = parse_numbers(cells.text, ",")
-        point_count, comma_count = (~np.isnan(point)).sum(), (~np.isnan(comma)).sum()
-        if 2 * max(point_count, comma_count) < (~cells.among(NO_NUMBER)).sum():
-            continue
-        if point_count != comma_count:
-            shown.add("." if point_count > comma_count else ",")
-            values[-1] = point if point_count > comma_count else comma
-        elif (differ := (point < comma) | (point > comma)).any():
-            undecided[position] = comma, differ
-
-    decimal = shown.pop() if len(shown) == 1 else None
-    for position, (comma, differ) in undecided.items():
-        written = "," if "," in columns[position].text[np.argmax(differ)] else "."
-        # What training settled carries over only to a file of the same dialect.
-        if not decimal and schema and (schema.separator == separator or schema.decimal == written):
-            decimal = schema.decimal
-        if not decimal and written == "." and separator != ";":
-            decimal = "."
-        if not decimal:
-            raise columns[position].fault(
-                differ, f"is ambiguous: {written!r} may mark decimals or thousands; give --decimal"
-            )
-        if decimal == ",":
-            values[position] = comma
-    return values, decimal
-
-
-def holds_numbers(cells: Cells, values: np.ndarray) -> bool:
-    """Whether numbers dominate, so that any word in the column is a fault and not a category."""
-    parsed = ~np.isnan(values)
-    if parsed.all() or not parsed.any():
-        return bool(parsed.any())
-    words = cells.text[~parsed & ~cells.among(NO_NUMBER)]
-    return bool(parsed.sum() >= len(words)) or len(pd.unique(values[parsed])) > max(10, len(set(words)))
-
-
-def check_numbers(cells: Cells, values: np.ndarray, remedy: str = "") -> None:
-    """Refuses infinities and words, so that each remaining NaN is a missing cell."""
-    if np.isinf(values).any():
-        raise cells.fault(np.isinf(values), "is not finite")
-    if np.isnan(values).any() and (words := np.isnan(values) & ~cells.among(NO_NUMBER)).any():
-        raise cells.fault(words, f"is not a number like the rest of its column; correct it{remedy}")
-
-
-def read_labels(
-    cells: Cells, values: np.ndarray, schema: Schema | None, notes: list[str], remedy: str = ""
-) -> tuple[np.ndarray | None, Any]:
-    """Returns the labels and their spellings. Predicting needs none, so with a schema a fault is a note."""
-    try:
-        if (blank := cells.among(frozenset({"", "?"}))).any():
-            raise cells.fault(blank, "is a missing label; fill it in or delete the row")
-        codes = pd.Series(cells.text.astype(object)).str.fullmatch(r"0\d+|\d{16,}")  # a number would lose digits
-        if schema.text_labels if schema else codes.any() or not holds_numbers(cells, values):
-            return cells.text.astype(object), ()
-        check_numbers(cells, values, remedy)
-        if np.isnan(values).any():
-            raise cells.fault(np.isnan(values), f"is a missing label among numbers; fill it in{remedy}")
-    except DataError as error:
-        if schema is None:
-            raise
-        notes.append(f"The labels are not used: {error}.")
-        return None, ()
-    if np.abs(values).max() < 2**53 and np.strings.isdigit(np.strings.lstrip(cells.text, "+-")).all():
-        values = values.astype(np.int64)
-    distinct, first = np.unique(values, return_index=True)
-    if len(distinct) > _MAX_SPELLINGS:
-        return values, ()
-    return values, tuple(zip(distinct.tolist(), cells.text[first].tolist(), strict=True))
+    @classmethod
+    def of(cls, header: list[str] | None, arrays: Sequence[Any], places: Any, unit: str, **rest: Any) -> "Table":
+        names = [name or f"column_{position}" for position, name in enumerate(header or [""] * len(arrays))]
+        places = np.asarray(places)
+        columns = [Cells(f"column {name!r}", array, places, unit) for name, array in zip(names, arrays, strict=True)]
+        return cls(header, names, columns, **rest)

@@ -1,49 +1,82 @@
 """Open a file and hand it to the reader of its format."""
 
-import bz2
-import gzip
+import contextlib
+import dataclasses
 import lzma
 import os
-import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-from o2bjax.datasets._grid import split_table
-from o2bjax.datasets._libsvm import is_libsvm, read_libsvm
+import pandas as pd
+
+from o2bjax.datasets._options import Choice, Options
 from o2bjax.datasets._schema import DataError, Dataset, Schema
-from o2bjax.datasets._table import read_table
+from o2bjax.datasets.formats import (
+    Delimited,
+    is_libsvm,
+    is_typed_file,
+    libsvm_of_frame,
+    open_text,
+    parquet_tables,
+    read_libsvm,
+    read_typed_file,
+    table_of_frame,
+)
+from o2bjax.datasets.tables import read_table
 
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", r"\t": "\t", "pipe": "|", "space": " "}
+_BLOCK = 1 << 20  # A whole LIBSVM file is parsed this many characters at a time, which bounds the temporaries.
+_CHUNK = 1 << 22  # A stream's chunk has about this many characters,
+_CHUNK_CELLS = 1 << 19  # or this many cells.
 
 
 def read(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | pd.DataFrame,
     *,
-    label: str | int | None = None,
+    label: Choice | None = None,
     schema: Schema | None = None,
-    labelled: bool = True,
+    labelled: bool | Literal["only"] = True,
     header: bool | None = None,
     decimal: str | None = None,
     separator: str | None = None,
-    categorical: Sequence[str | int] = (),
+    categorical: Sequence[Choice] = (),
+    numeric: Sequence[Choice] = (),
+    text: Sequence[Choice] = (),
+    drop: Sequence[Choice] = (),
+    weight: Choice | None = None,
+    offset: Choice | None = None,
+    keep: Sequence[Choice] = (),
+    encoding: str | None = None,
+    dates: str | None = None,
+    exact_text: bool = False,
+    hash_bits: int = 18,
 ) -> Dataset:
-    """Reads a LIBSVM file or a delimited table.
+    """Reads a table or a LIBSVM file. A column is chosen by its name, or by its position from 0 or from the end.
 
     Args:
-        path: UTF-8 text, compressed if the name ends in `.gz`, `.bz2` or `.xz`.
-        label: The label column's name, or its position from 0 (negative from the end). The default
-            is the last column, or the schema's.
+        path: A DataFrame, or a file: `.parquet`, `.xlsx`, `.arff`, or text, which is compressed if the name ends in
+            `.gz`, `.bz2` or `.xz`.
+        label: The label column. The default is the last column, or the schema's.
         schema: The training file's schema. The result then has the training file's features, and
             `y` is `None` if the labels are absent or incomplete.
-        labelled: If false, `y` is `None`, and without a schema every column is a feature.
+        labelled: If false, `y` is `None`, and without a schema every column is a feature. `"only"` leaves out the
+            rows without a label even under a schema.
         header: Whether the table's first row holds names. Inferred by default.
         decimal: `"."` or `","`. Inferred by default.
         separator: One character, or `comma`, `semicolon`, `tab`, `pipe` or `space`. Inferred by
             default. Giving one reads the file as a table.
-        categorical: Names or positions of columns to read as text whatever they hold.
+        categorical: Columns to read as categories whatever they hold.
+        numeric: Columns to read as numbers, even if they look like identifiers.
+        text: Columns of free text, whose words are hashed.
+        drop: Columns to leave out.
+        weight: The column of the rows' weights.
+        offset: The column with a known part of each row's score.
+        keep: Columns whose text to return in `kept`.
+        encoding: The text's encoding. The default is the schema's, or else UTF-8.
+        dates: `"dmy"`, `"mdy"` or `"ymd"` for dates that do not show their order, or `"text"` to read none as dates.
+        exact_text: Keep categories and labels apart that differ only in letter case or in how accents are coded.
+        hash_bits: Hashed words share 2 to this power of features.
 
     Returns:
         The features, labels and schema, with notes to show to the user.
@@ -59,44 +92,72 @@ def read(
         >>> data.X.shape, data.y.tolist()
         ((2, 2), [1.5, 3.5])
     """
+    with _blamed_on(path):
+        roles = categorical, numeric, text, drop, weight, offset, keep
+        options = Options(label, labelled, header, decimal, separator, *roles, encoding, dates, exact_text, hash_bits)
+        if isinstance(path, pd.DataFrame):
+            return _read_frame(path, options, schema)
+        if is_typed_file(file := Path(path)):
+            _check_format("table", options, schema)
+            return read_table(read_typed_file(file, options, schema), options, schema)
+        with open_text(file, encoding or (schema.encoding if schema else None)) as lines:
+            if options.separator is None and is_libsvm(lines.head, schema):
+                _check_format("libsvm", options, schema)
+                return read_libsvm(lines.blocks(_BLOCK), options, schema)
+            _check_format("table", options, schema)
+            return read_table(Delimited(lines, options, schema).first_table(), options, schema)
+
+
+def read_chunks(path: Path, options: Options) -> Iterator[Dataset]:
+    """A training file's labelled rows, in chunks of a bounded size. The first settles the schema."""
+    options = dataclasses.replace(options, streams=True, labelled="only")
+    with _blamed_on(path):
+        if is_typed_file(path):
+            tables = parquet_tables(path, _CHUNK_CELLS)
+            yield (first := read_table(next(tables), options, None))
+            yield from (read_table(table, options, first.schema) for table in tables)
+            return
+        with open_text(path, options.encoding) as lines:
+            if options.separator is None and is_libsvm(lines.head, None):
+                _check_format("libsvm", options, None)
+                yield (first := read_libsvm([next(lines.blocks(_CHUNK))], options, None))
+                yield from (read_libsvm([block], options, first.schema) for block in lines.blocks(_CHUNK))
+                return
+            file = Delimited(lines, options, None)
+            yield (first := read_table(file.first_table(_CHUNK_CELLS), options, None))
+            yield from (read_table(table, options, first.schema) for table in file.later_tables(first.schema, _CHUNK))
+
+
+def _read_frame(frame: pd.DataFrame, options: Options, schema: Schema | None) -> Dataset:
+    if given := [name for name in ("header", "separator", "encoding") if getattr(options, name) is not None]:
+        raise DataError(f"{given[0]} applies only to files")
+    if schema and schema.format == "libsvm":
+        return libsvm_of_frame(frame, schema)
+    # Each row of a frame gets its own prediction, whatever it holds.
+    return read_table(table_of_frame(frame, may_end_in_totals=schema is None), options, schema)
+
+
+def _check_format(found: str, options: Options, schema: Schema | None) -> None:
+    if schema and schema.format != found:
+        if found == "libsvm":
+            raise DataError("this is a LIBSVM file, but the training file was a table")
+        raise DataError("the training file was LIBSVM ('label index:value ...'), but this file is not")
+    flags = [role for role, _ in options.roles()] + ["keep"] * len(options.keep)
+    if found == "libsvm" and (flags := ["label"] * (options.label not in (None, 0, "0")) + flags):
+        raise DataError(f"a LIBSVM file has no columns to choose with --{flags[0]}")
+
+
+@contextlib.contextmanager
+def _blamed_on(source: str | os.PathLike[str] | pd.DataFrame) -> Iterator[None]:
+    """Turns what goes wrong in reading into a `DataError` that names the source."""
+    if not isinstance(source, str | os.PathLike | pd.DataFrame):
+        raise TypeError(f"the data must be a pandas DataFrame or the path of a file, not {type(source).__name__}")
+    name = "the DataFrame" if isinstance(source, pd.DataFrame) else os.fspath(source)
     try:
-        if decimal not in (None, ".", ","):
-            raise DataError(f"--decimal must be '.' or ',', not {decimal!r}")
-        if separator is not None:
-            separator = _SEPARATOR_NAMES.get(separator, separator)
-            if len(separator) != 1 or separator in '"\r\n':
-                raise DataError(f"--separator must be one character, 'tab' or 'space', not {separator!r}")
-        if label is not None and not labelled:
-            raise DataError("a label column was named for a file that is read without labels")
-        lines = _read_lines(Path(path))
-        if separator is None and is_libsvm(lines, schema):
-            if schema and schema.format != "libsvm":
-                raise DataError("this is a LIBSVM file, but the training file was a table")
-            if label not in (None, 0, "0") or categorical:
-                raise DataError("a LIBSVM file has no columns to choose with --label or --categorical")
-            return read_libsvm(lines, schema, labelled)
-        if schema and schema.format != "table":
-            raise DataError("the training file was LIBSVM ('label index:value ...'), but this file is not")
-        grid = split_table(lines, separator, header, label, schema)
-        del lines
-        return read_table(grid, label, schema, labelled, decimal, categorical)
+        yield
     except DataError as error:
-        raise DataError(f"{os.fspath(path)}: {error}") from None
-
-
-def _read_lines(path: Path) -> list[str]:
-    if path.is_dir():
-        raise DataError("this is a directory; name a data file")
-    try:
-        with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
-            text = file.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise DataError(f"line {line} is not UTF-8 text; save the file as UTF-8 ('CSV UTF-8')") from None
+        raise DataError(f"{name}: {error}") from None
+    except IsADirectoryError:
+        raise DataError(f"{name}: this is a directory; name a data file") from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise DataError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    if "\0" in text:
-        raise DataError("it holds NUL bytes, so it is damaged or not UTF-8 text")
-    if not text or text.isspace():
-        raise DataError("the file is empty")
-    return re.split(r"\r\n?|\n", text)
+        raise DataError(f"{name}: cannot be read: {getattr(error, 'strerror', None) or error}") from None

@@ -1,20 +1,33 @@
 """What the reader returns, and what a model remembers of its training file."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from scipy import sparse
 
-MAX_FEATURES = 2**24
+from o2bjax.datasets._calendar import PARTS
+from o2bjax.datasets._hashing import places_of
+
+MAX_FEATURES = 2**26
 """The largest LIBSVM index, and the most features that a table may have after encoding."""
 
-_VERSION = 1
+FEATURE_KINDS = "number", "text", "date", "words", "hashed"
+_VERSION = 2
+_MOST_LISTED = 12  # A message names this many things and no more.
 
 
 class DataError(ValueError):
     """A file is damaged or ambiguous. The message names the file, the cause and the place."""
+
+
+class Doubt(str):
+    """A note about cells that a model can make nothing of."""
+
+
+def listed(names: Sequence[Any]) -> str:
+    return ", ".join(repr(str(name)[:40]) for name in names[:_MOST_LISTED]) + (", ..." * (len(names) > _MOST_LISTED))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,15 +36,40 @@ class Column:
 
     Attributes:
         name: Its header cell, or `column_0`, `column_1`, ... where there is none.
-        kind: What the column holds.
-        fill: What replaces a missing number.
+        kind: What the column holds. `"text"` is a known set of categories, `"hashed"` an open one, and `"words"` is
+            free text.
+        fill: What replaces a missing number or date.
         categories: The values of a text column, one feature each. `""` stands for a missing cell.
+        origin: What is subtracted from a number, or from a date's seconds since 1970.
+        unit: What a date is counted in: `"days"` or `"minutes"`.
+        parts: Which of a date's `"hour"`, `"weekday"` and `"month"` get a feature for each value.
+        order: The order of day, month and year in the training file, such as `"dmy"`, if it needed one.
+        tokens: The commonest words or hashed categories, which name their features.
     """
 
     name: str
-    kind: Literal["number", "text", "label", "unused"]
+    kind: Literal["number", "text", "date", "words", "hashed", "weight", "offset", "label", "unused"]
     fill: float = 0.0
     categories: tuple[str, ...] = ()
+    origin: float = 0.0
+    unit: str | None = None
+    parts: tuple[str, ...] = ()
+    order: str | None = None
+    tokens: tuple[str, ...] = ()
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether its first feature is a quantity with a unit."""
+        return self.kind in ("number", "date")
+
+    @property
+    def width(self) -> int:
+        """How many features it has, outside the hashed block."""
+        return self.is_measured + len(self.categories) + sum(len(PARTS[part].levels) for part in self.parts)
+
+    def _feature_names(self) -> list[str]:
+        names = [self.name] * self.is_measured + [f"{self.name}={each or '(missing)'}" for each in self.categories]
+        return names + [f"{self.name}:{part}={level}" for part in self.parts for level in PARTS[part].levels]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +86,11 @@ class Schema:
         index_base: The LIBSVM index of the first feature.
         text_labels: Whether the labels are text.
         spellings: Numeric labels with their spelling in the file, if there are at most 1,000.
+        encoding: The encoding that was given for the training file.
+        merges_spellings: Whether text that differs only in letter case or in how accents are coded is one value.
+        classes: The text labels, if there are at most 1,000.
+        boolean_labels: Whether those came from a column of booleans.
+        hashed: The size of the block of hashed features, which comes last. LIBSVM indices wrap around at it.
     """
 
     format: Literal["table", "libsvm"]
@@ -59,6 +102,11 @@ class Schema:
     index_base: int = 0
     text_labels: bool = False
     spellings: tuple[tuple[float, str], ...] = ()
+    encoding: str | None = None
+    merges_spellings: bool = False
+    classes: tuple[str, ...] = ()
+    boolean_labels: bool = False
+    hashed: int = 0
 
     @property
     def label(self) -> str | None:
@@ -67,15 +115,28 @@ class Schema:
 
     @property
     def feature_names(self) -> list[str]:
-        """A name for each column of `X`: `age`, `colour=red`, or a LIBSVM index."""
+        """A name for each column of `X`, such as `age`, `colour=red`, `day:weekday=Mon` or a LIBSVM index.
+
+        A hashed feature is named after its commonest token, as in `review:good`, or else after its place: `#123`.
+        """
+        return self.names_at(range(self.width))
+
+    def names_at(self, positions: Iterable[int]) -> list[str]:
+        """Some of the `feature_names`."""
         if self.format == "libsvm":
-            return [str(index + self.index_base) for index in range(self.width)]
-        names = []
+            return [str(position + self.index_base) for position in positions]
+        names = [name for column in self.columns for name in column._feature_names()]
+        hashed: dict[int, tuple[int, str]] = {}
         for column in self.columns:
-            if column.kind == "number":
-                names.append(column.name)
-            names += [f"{column.name}={category or '(missing)'}" for category in column.categories]
-        return names
+            mark, places = ":" if column.kind == "words" else "=", places_of(column.tokens, column.name, self.hashed)
+            for rank, (place, token) in enumerate(zip(places.tolist(), column.tokens, strict=True)):
+                ranked = rank, f"{column.name}{mark}{token or '(missing)'}"
+                hashed[place] = min(hashed.get(place, ranked), ranked)
+
+        def hashed_name(place: int) -> str:
+            return hashed[place][1] if place in hashed else f"#{place}"
+
+        return [names[at] if at < len(names) else hashed_name(at - len(names)) for at in positions]
 
     def spell(self, labels: Iterable[Any]) -> list[str]:
         """Returns predicted classes as the training file spelt them, such as `+1` or `2.50`."""
@@ -84,23 +145,25 @@ class Schema:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns a versioned form that `json.dumps` accepts."""
-        return {"version": _VERSION, **dataclasses.asdict(self)}
+        return {"version": _VERSION, **vars(self), "columns": [dict(vars(column)) for column in self.columns]}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Schema":
         """Inverts `to_dict`. Raises `DataError` for a damaged schema or an unknown version."""
         try:
             fields = dict(stored)
-            if (version := fields.pop("version")) != _VERSION:
-                raise ValueError(f"it has version {version}, and this o2bjax reads version {_VERSION}")
-            fields["columns"] = tuple(
-                Column(**{**column, "categories": tuple(column["categories"])}) for column in fields["columns"]
-            )
+            if (version := fields.pop("version")) not in range(1, _VERSION + 1):
+                raise ValueError(f"it has version {version}, and this o2bjax reads up to {_VERSION}")
+            fields["columns"] = tuple(Column(**_with_tuples(column)) for column in fields["columns"])
             fields["spellings"] = tuple((value, text) for value, text in fields["spellings"])
-            return cls(**fields)
+            return cls(**_with_tuples(fields))
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise DataError(f"the stored schema cannot be read: {cause}") from None
+
+
+def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -109,13 +172,21 @@ class Dataset:
 
     Attributes:
         X: Finite float64 features of shape `(rows, schema.width)`. A CSR matrix with int32 indices
-            for LIBSVM files and for tables whose one-hot form is large, otherwise an array.
+            for LIBSVM files, for free text and for tables whose one-hot form is large, otherwise an array.
         y: Labels of shape `(rows,)` as integers, floats or strings; `None` if there are none.
         schema: Pass it to `read` to get the same features from another file.
         notes: Sentences for the user on everything that the reader decided or left out.
+        weights: The weight column, if there is one.
+        offsets: The offset column, if there is one.
+        kept: The text of each column that `keep` named.
+        unlabelled: How many rows were left out for want of a label.
     """
 
     X: np.ndarray | sparse.csr_matrix
     y: np.ndarray | None
     schema: Schema
     notes: tuple[str, ...]
+    weights: np.ndarray | None = None
+    offsets: np.ndarray | None = None
+    kept: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    unlabelled: int = 0

@@ -5,6 +5,8 @@ from o2bjax.linear_model._estimators import O2BClassifier, O2BRegressor
 from o2bjax.linear_model._storage import Estimator as Estimator
 from o2bjax.linear_model._storage import experience_tensors as experience_tensors
 from o2bjax.linear_model._storage import has_several_targets as has_several_targets
+from o2bjax.linear_model._storage import log_link_power as log_link_power
 from o2bjax.linear_model._storage import restore_experience as restore_experience
+from o2bjax.linear_model._storage import unscale as unscale
 
 __all__ = ["O2BClassifier", "O2BClassifierCV", "O2BRegressor", "O2BRegressorCV"]

@@ -1,4 +1,4 @@
-"""What a model file needs from an estimator, beyond its public attributes."""
+"""What `o2bjax.models` needs from an estimator, beyond its public attributes."""
 
 from typing import TypeAlias
 
@@ -7,6 +7,7 @@ import numpy as np
 from o2bjax.linear_model._classifier import Classifier
 from o2bjax.linear_model._online import Experience
 from o2bjax.linear_model._regressor import Regressor
+from o2bjax.losses import Tweedie
 
 Estimator: TypeAlias = Classifier | Regressor
 
@@ -28,3 +29,18 @@ def restore_experience(estimator: Estimator, tensors: dict[str, np.ndarray]) -> 
     if "experience.rows" in tensors:
         rows, column_scales, *scales = (tensors[f"experience.{name}"] for name in Experience._fields)
         estimator._experience = Experience(rows.item(), column_scales, *(scale.item() for scale in scales))
+
+
+def unscale(estimator: Estimator, scales: np.ndarray) -> None:
+    """Makes an estimator that was fitted on `X / scales` take `X` itself."""
+    estimator.coef_ = estimator.coef_ / scales
+    if hasattr(estimator, "coef_path_"):
+        estimator.coef_path_ = estimator.coef_path_ / scales
+    experience = estimator._experience
+    estimator._experience = experience._replace(column_scales=experience.column_scales * np.append(scales, 1))
+
+
+def log_link_power(estimator: Estimator) -> float | None:
+    """The power of its Tweedie deviance, or None if its scores are no logarithms."""
+    loss = estimator._loss() if isinstance(estimator, Regressor) else None
+    return float(loss.power) if isinstance(loss, Tweedie) else None

@@ -1,6 +1,5 @@
-"""The model file: one safetensors file with an estimator, a schema, a version and a checksum."""
+"""The model file: one safetensors file with an estimator, a description, a version and a checksum."""
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -10,7 +9,6 @@ import numpy as np
 import safetensors.numpy
 
 from o2bjax._files import read_tensors, write_atomically
-from o2bjax.datasets import Schema
 from o2bjax.linear_model import (
     Estimator,
     O2BClassifier,
@@ -22,82 +20,66 @@ from o2bjax.linear_model import (
 
 _FORMAT = "o2bjax model"
 _VERSION = 2
-_LOG_LINK_LOSSES = ("poisson", "gamma", "tweedie")  # Only these need version 2, so other files open in 0.1.0 too.
+_MOSTLY_ZEROS = 0.25  # A tensor with a smaller share of other entries is stored as just those.
 
 
 class ModelError(ValueError):
     """A file is not a model that this release can read. The message names the file and the cause."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Model:
-    """What `o2bjax fit` produces.
-
-    Attributes:
-        estimator: The fitted estimator.
-        schema: Pass it to `o2bjax.datasets.read` to turn a file into the estimator's features.
-    """
-
-    estimator: Estimator
-    schema: Schema
-
-    def __post_init__(self) -> None:
-        if (width := self.estimator.coef_.shape[-1]) != self.schema.width:
-            raise ValueError(f"the estimator has {width} features, but the schema has {self.schema.width}")
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one safetensors file, atomically. A custom `method` or a generator as `random_state` is left out.
-
-        A cross-validated estimator is stored as the plain one with its `alpha_`.
-        """
-        estimator = self.estimator
-        settings = {
-            name: value for name, value in estimator.get_params().items() if name not in ("method", "alphas", "cv")
-        }
-        if not isinstance(estimator.loss, str):
-            raise ValueError("a model file cannot hold a Loss object, since loading runs no code; pickle the estimator")
-        if has_several_targets(estimator):
-            raise ValueError("a model file holds one label or target for each row; pickle the estimator")
-        if hasattr(estimator, "alpha_"):
-            settings["alpha"] = estimator.alpha_
-        version = _VERSION if estimator.loss in _LOG_LINK_LOSSES else 1
-        if version == 1:
-            settings.pop("power", None)
-        if isinstance(settings["random_state"], np.random.RandomState):
-            settings["random_state"] = None
-        if isinstance(settings.get("class_weight"), dict):
-            settings["class_weight"] = list(settings["class_weight"].items())  # JSON keys would become text
-        description = {
-            "schema": self.schema.to_dict(),
-            "classes": getattr(estimator, "classes_", None),
-            "settings": settings,
-        }
-        tensors = {"coef": estimator.coef_, "intercept": estimator.intercept_}
-        tensors |= {f"history.{name}": values for name, values in estimator.history_.items()}
-        tensors |= experience_tensors(estimator)
-        tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-        text = json.dumps(description, default=lambda value: value.tolist())
-        metadata = {"format": _FORMAT, "version": str(version), "model": text, "checksum": _checksum(text, tensors)}
-        write_atomically(path, safetensors.numpy.save(tensors, metadata))
+def write_model(path: str | os.PathLike[str], estimator: Estimator, description: dict[str, Any]) -> None:
+    if not isinstance(estimator.loss, str):
+        raise ValueError("a model file cannot hold a Loss object, since loading runs no code; pickle the estimator")
+    if has_several_targets(estimator):
+        raise ValueError("a model file holds one label or target for each row; pickle the estimator")
+    description = description | {"classes": getattr(estimator, "classes_", None), "settings": settings_of(estimator)}
+    text = json.dumps(description, default=lambda value: value.tolist())
+    arrays = {"coef": estimator.coef_, "intercept": estimator.intercept_, **experience_tensors(estimator)}
+    arrays |= {f"history.{name}": values for name, values in estimator.history_.items()}
+    # The description is a tensor, since safetensors limits the size of its metadata.
+    tensors = _packed(arrays) | {"model": np.frombuffer(text.encode(), np.uint8)}
+    metadata = {"format": _FORMAT, "version": str(_VERSION), "checksum": _checksum("", tensors)}
+    write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Reads a model file. Loading runs no code from it.
-
-    Examples:
-        >>> from pathlib import Path
-        >>> from o2bjax import datasets, linear_model, models
-        >>> _ = Path("line.csv").write_text("x,y\\n0,1\\n1,3\\n2,5\\n")
-        >>> data = datasets.read("line.csv")
-        >>> models.Model(linear_model.O2BRegressor().fit(data.X, data.y), data.schema).save("line.model")
-        >>> models.load("line.model").estimator.predict([[3.0]]).round().tolist()
-        [7.0]
-    """
+def read_model(path: str | os.PathLike[str]) -> tuple[Estimator, dict[str, Any]]:
     metadata, tensors = read_tensors(path, "model", _VERSION, lambda cause: ModelError(f"{path} {cause}"))
     if metadata.get("checksum") != _checksum(metadata.get("model", ""), tensors):
         raise ModelError(f"{path} is damaged: its checksum does not match")
-    description = json.loads(metadata["model"])
-    return Model(_estimator(description, tensors), Schema.from_dict(description["schema"]))
+    description = json.loads(metadata.get("model") or tensors.pop("model").tobytes())
+    return _estimator(description, _unpacked(tensors)), description
+
+
+def settings_of(estimator: Estimator) -> dict[str, Any]:
+    """The arguments of the plain estimator, as JSON can hold them."""
+    settings = {name: value for name, value in estimator.get_params().items() if name not in ("method", "alphas", "cv")}
+    if hasattr(estimator, "alpha_"):
+        settings["alpha"] = estimator.alpha_
+    if isinstance(settings["random_state"], np.random.RandomState):
+        settings["random_state"] = None
+    if isinstance(settings.get("class_weight"), dict):
+        settings["class_weight"] = list(settings["class_weight"].items())  # JSON keys would become text.
+    return settings
+
+
+def _packed(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    tensors = {}
+    for name, array in arrays.items():
+        if np.count_nonzero(array) >= _MOSTLY_ZEROS * array.size:
+            tensors[name] = np.ascontiguousarray(array)
+        else:
+            places = np.flatnonzero(array)
+            tensors |= {name: array.flat[places], f"{name}.places": places, f"{name}.shape": np.array(array.shape)}
+    return tensors
+
+
+def _unpacked(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    arrays = dict(tensors)
+    for name, values in tensors.items():
+        if f"{name}.places" in tensors:
+            arrays[name] = np.zeros(tensors[f"{name}.shape"], values.dtype)
+            arrays[name].flat[tensors[f"{name}.places"]] = values
+    return arrays
 
 
 def _checksum(text: str, tensors: dict[str, np.ndarray]) -> str:

@@ -14,9 +14,9 @@ from jax import Array
 
 from o2bjax._inputs import host_array
 from o2bjax._numerics import aligned_zeros
+from o2bjax._prefetch import Prefetch
 from o2bjax._settings import PyTree, static
 from o2bjax.driver.readers._base import Reader
-from o2bjax.driver.readers._prefetch import Prefetch
 from o2bjax.engine.data import Regime, Rows, Source
 
 WINDOW_BYTES = 1 << 24  # Two windows of this size bound the memory that a stream takes.

@@ -16,7 +16,19 @@ MAX_SEEDS = 100_000
 MAX_SETTINGS = 10_000  # Several varied names multiply, and each combination is built before the first one runs.
 
 _SLACK = 1e-6  # Rounding must not add a step to epochs that come to a whole number of them.
-_READING = {"label", "header", "decimal", "separator", "categorical"}
+_READING = {
+    "label",
+    "header",
+    "decimal",
+    "separator",
+    "encoding",
+    "dates",
+    "categorical",
+    "drop",
+    "text",
+    "numeric",
+    "exact_text",
+}
 # Folders that version 1 wrote know nothing of these keys, so they count toward an identity only where they are used.
 _LATER_PROBLEM_KEYS = {"intercept", "normalize", "penalty"}
 
@@ -83,12 +95,20 @@ class ProblemConfig(_Section):
     header: bool | None = None
     decimal: str | None = None
     separator: str | None = None
+    encoding: str | None = None
+    dates: str | None = None
     categorical: list[Column] = []
+    drop: list[Column] = []
+    text: list[Column] = []
+    numeric: list[Column] = []
+    exact_text: bool = False
 
     @pydantic.model_validator(mode="after")
     def _refuse_idle_keys(self) -> Self:
         changed = self.model_dump(exclude_defaults=True).keys()
-        if self.kind == "portfolio" and (idle := changed - {"kind", "data", *_READING - {"label", "categorical"}}):
+        if self.kind == "portfolio" and (
+            idle := changed - {"kind", "data", *_READING - {"label", "categorical", "text", "dates"}}
+        ):
             raise ValueError(f"a portfolio takes no {' or '.join(sorted(idle))}")
         if not self.data and (idle := changed & {"test", *_READING}):
             raise ValueError(f"{' and '.join(sorted(idle))} can only go with a file; name one with --data")

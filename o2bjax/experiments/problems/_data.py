@@ -41,8 +41,7 @@ def labelled_rows(config: ProblemConfig, task: Task) -> tuple[ProblemData, Probl
         tables = [_bundled(config.dataset[0], task)]
     else:
         train, schema = _read(config.data[0], **config.reading)
-        layout = {key: value for key, value in config.reading.items() if key != "categorical"}
-        tables = [train, *(_read(path, schema=schema, **layout)[0] for path in config.test)]
+        tables = [train, *(_read(path, schema=schema, **config.reading)[0] for path in config.test)]
     for table in tables:
         if table.labels is None:
             raise ValueError(f"{table.name}: a test file needs a label in every row")
@@ -73,9 +72,9 @@ def price_relatives(config: ProblemConfig) -> ProblemData:
     if not config.data:
         return _market()
     path = config.data[0]
-    table, schema = _read(path, labelled=False, **config.reading)
-    if text := [column.name for column in schema.columns if column.kind == "text"]:
-        raise ValueError(f"{path}: column {text[0]!r} holds text, but price relatives are numbers; remove it")
+    table, schema = _read(path, labelled=False, **config.reading | {"dates": "text"})  # A date only names its row.
+    if text := [column.name for column in schema.columns if column.kind in ("text", "words")]:
+        raise ValueError(f"{path}: column {text[0]!r} holds text, but price relatives are numbers; use --drop")
     relatives, names = dense(table.features), schema.feature_names
     if len(names) < 2:
         raise ValueError(f"{path}: a portfolio needs at least two columns of price relatives")

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from o2bjax.datasets._grid import Grid
+from o2bjax.datasets._cells import Table
 from o2bjax.datasets._schema import Schema
 
 _TOTAL = re.compile(r"(grand |sub-? ?)?totals?:?|sum:?", re.IGNORECASE)
@@ -13,17 +13,18 @@ _SUMMARY = re.compile(r"totals? .*|(average|mean|avg):?", re.IGNORECASE)
 _MAX_SUMMARY_ROWS = 3
 
 
-def count_data_rows(grid: Grid, values: list[np.ndarray], schema: Schema | None) -> int:
+def count_data_rows(table: Table, values: list[np.ndarray], schema: Schema | None) -> int:
     """Returns the number of rows above the closing totals, and notes any suspect that stays."""
     known = {category for column in schema.columns for category in column.categories} if schema else set()
-    end = count = len(grid.lines)
+    first = table.columns[0]
+    end = count = len(first.places)
     for row in range(count - 1, max(count - 1 - _MAX_SUMMARY_ROWS, 1), -1):
-        filled = [(position, cell) for position, cell in enumerate(grid.cells[row]) if cell]
+        filled = [(cells, cell) for cells in table.columns if (cell := cells.cell(row))]
         marked = any(
             (_TOTAL.fullmatch(cell) or _SUMMARY.fullmatch(cell))
             and cell not in known
-            and cell not in grid.cells[:row, position].tolist()
-            for position, cell in filled
+            and cell not in cells.take(slice(row)).distinct
+            for cells, cell in filled
         )
         if not marked:
             break
@@ -33,13 +34,13 @@ def count_data_rows(grid: Grid, values: list[np.ndarray], schema: Schema | None)
     sums = _rows_of_sums([column[:end] for column in values], end)
     if schema is None and sums[-1]:
         end -= 1
-    grid.notes.extend(f"Left out line {line}, a totals row." for line in grid.lines[end:])
-    named = {cell for cell in set(grid.cells[:end, 0].tolist()) - known if _TOTAL.fullmatch(cell)}
-    if named:
-        sums[:end] |= [cell in named for cell in grid.cells[:end, 0]]
-    if suspects := grid.lines[:end][sums[:end]].tolist():
-        grid.notes.append(
-            f"{len(suspects)} row(s) look like totals but are kept, first at line {suspects[0]}; "
+    table.notes.extend(f"Left out {first.place(row)}, a totals row." for row in range(end, count))
+    suspects = sums[:end]
+    if first.numbers is None:
+        suspects |= first.take(slice(end)).where(lambda cell: cell not in known and _TOTAL.fullmatch(cell))
+    if suspects.any():
+        table.notes.append(
+            f"{suspects.sum()} row(s) look like totals but are kept, first at {first.place(int(suspects.argmax()))}; "
             "delete them if they are not data."
         )
     return end

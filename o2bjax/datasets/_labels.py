@@ -1,0 +1,107 @@
+"""From the label column to numbers or classes."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from o2bjax.datasets._cells import MISSING, NO_NUMBER, Cells, spelling_key, usual_spellings
+from o2bjax.datasets._numbers import check_numbers, holds_numbers
+from o2bjax.datasets._options import Options
+from o2bjax.datasets._schema import DataError, Schema
+
+_MOST_REMEMBERED = 1000  # More labels than this are not classes, so their spellings do not matter.
+_LOSES_DIGITS = re.compile(r"0\d+|\d{16,}")
+_CODE = re.compile(r"[A-Z]{2,4}")
+_ANSWERS = frozenset({"YES", "NO", "TRUE"})
+
+
+class Labels(NamedTuple):
+    """What the label column gives.
+
+    Attributes:
+        y: The labels of the rows that stay, or None if they cannot be used.
+        rows: Marks the rows that stay, or is None if they all do.
+        facts: The fields of a schema that describe the labels.
+    """
+
+    y: np.ndarray | None = None
+    rows: np.ndarray | None = None
+    facts: dict[str, Any] | None = None
+
+    @property
+    def left_out(self) -> int:
+        return 0 if self.rows is None else int(np.count_nonzero(~self.rows))
+
+
+def read_labels(
+    cells: Cells, values: np.ndarray, schema: Schema | None, options: Options, notes: list[str], remedy: str = ""
+) -> Labels:
+    """Predicting needs every row and no label, so there a fault is only a note."""
+    is_for_predicting = schema is not None and options.labelled != "only"
+    try:
+        is_text = schema.text_labels if schema else _is_text(cells, values)
+        if not is_text:
+            check_numbers(cells, values, remedy)
+        missing = cells.among(_missing_text(cells, schema, options)) if is_text else np.isnan(values)
+        if missing.any() and is_for_predicting:
+            raise cells.fault(missing, "is a missing label")
+    except DataError as error:
+        if not is_for_predicting:
+            raise
+        notes.append(f"The labels are not used: {error}.")
+        return Labels()
+    if missing.all() and not (schema and options.streams):
+        raise DataError(f"no row has a label: {cells.title} is empty")
+    if missing.any():
+        notes.append(f"Left out {missing.sum()} row(s) without a label, first {cells.place(int(missing.argmax()))}.")
+        cells, values = cells.take(~missing), values[~missing]
+    y, facts = _classes(cells, schema, options, notes) if is_text else _numbers(cells, values)
+    return Labels(y, ~missing if missing.any() else None, facts)
+
+
+def _is_text(cells: Cells, values: np.ndarray) -> bool:
+    if np.isnan(values).all() or not holds_numbers(cells, values):
+        return True
+    return cells.numbers is None and any(map(_LOSES_DIGITS.fullmatch, cells.distinct))
+
+
+def _missing_text(cells: Cells, schema: Schema | None, options: Options) -> frozenset[str]:
+    """What stands for no label. `NA` may be a class: among other short codes, or if only one class would be left."""
+    if schema:
+        return (MISSING if schema.classes else frozenset({"", "?"})) - {name.lower() for name in schema.classes}
+    others = [cell for cell in cells.distinct if cell.lower() not in NO_NUMBER]
+    if options.exact_text or (len(others) < 2 and not options.streams):
+        return frozenset({"", "?"})
+    are_codes = all(_CODE.fullmatch(cell) and cell not in _ANSWERS for cell in others)
+    return MISSING - {"na"} if are_codes else MISSING
+
+
+def _classes(cells: Cells, schema: Schema | None, options: Options, notes: list[str]) -> tuple[np.ndarray, Any]:
+    names = cells.distinct
+    if schema is None:
+        usual = usual_spellings(cells, np.ones(len(cells.codes), bool), options.exact_text, notes)
+        names = names if options.exact_text else [usual[name] for name in names]
+    elif schema.merges_spellings:
+        usual = {spelling_key(name): name for name in schema.classes}
+        names = [usual.setdefault(spelling_key(name), name) for name in names]
+    classes = tuple(sorted(set(names)))
+    facts = {
+        "text_labels": True,
+        "classes": classes if len(classes) <= _MOST_REMEMBERED else (),
+        "boolean_labels": len(names) <= 2 and isinstance(next(iter(cells.values), None), bool | np.bool_),
+    }
+    return np.array(names, object)[cells.codes], facts
+
+
+def _numbers(cells: Cells, values: np.ndarray) -> tuple[np.ndarray, Any]:
+    if cells.numbers is None:
+        are_whole = np.strings.isdigit(np.strings.lstrip(cells.text, "+-")).all()
+    else:
+        are_whole = (values == np.floor(values)).all()
+    if are_whole and np.abs(values).max(initial=0) < 2**53:
+        values = values.astype(np.int64)
+    distinct, first = np.unique(values, return_index=True)
+    if len(distinct) > _MOST_REMEMBERED:
+        return values, {}
+    return values, {"spellings": tuple(zip(distinct.tolist(), cells.take(first).text.tolist(), strict=True))}

@@ -1,0 +1,69 @@
+"""What a user says about a file, where that cannot be inferred."""
+
+import dataclasses
+import io
+from collections.abc import Sequence
+from typing import Literal
+
+from o2bjax.datasets._schema import MAX_FEATURES, DataError
+
+Choice = str | int
+"""A column's name, or its position from 0."""
+
+_SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", r"\t": "\t", "pipe": "|", "space": " "}
+_DATE_ORDERS = None, "dmy", "mdy", "ymd", "text"
+_LISTS = "categorical", "numeric", "text", "drop", "keep"
+_ROLES = "categorical", "numeric", "text", "drop", "weight", "offset"
+
+
+@dataclasses.dataclass
+class Options:
+    """The checked arguments of `read`.
+
+    Attributes:
+        streams: Whether this is one chunk of many, so that later rows may bring new categories and indices.
+    """
+
+    label: Choice | None = None
+    labelled: bool | Literal["only"] = True
+    header: bool | None = None
+    decimal: str | None = None
+    separator: str | None = None
+    categorical: Sequence[Choice] = ()
+    numeric: Sequence[Choice] = ()
+    text: Sequence[Choice] = ()
+    drop: Sequence[Choice] = ()
+    weight: Choice | None = None
+    offset: Choice | None = None
+    keep: Sequence[Choice] = ()
+    encoding: str | None = None
+    dates: str | None = None
+    exact_text: bool = False
+    hash_bits: int = 18
+    streams: bool = False
+
+    def __post_init__(self) -> None:
+        for name in _LISTS:
+            given = getattr(self, name)
+            setattr(self, name, (given,) if isinstance(given, Choice) else tuple(given))
+        if self.decimal not in (None, ".", ","):
+            raise DataError(f"--decimal must be '.' or ',', not {self.decimal!r}")
+        if self.separator is not None:
+            self.separator = _SEPARATOR_NAMES.get(self.separator, self.separator)
+            if len(self.separator) != 1 or self.separator in '"\r\n':
+                raise DataError(f"--separator must be one character, 'tab' or 'space', not {self.separator!r}")
+        if self.label is not None and not self.labelled:
+            raise DataError("a label column was named for a file that is read without labels")
+        if self.dates not in _DATE_ORDERS:
+            raise DataError(f"--dates must be dmy, mdy, ymd or text, not {self.dates!r}")
+        if self.hash_bits not in range(1, MAX_FEATURES.bit_length() - 1):
+            raise DataError(f"--hash-bits must be from 1 to {MAX_FEATURES.bit_length() - 2}, not {self.hash_bits!r}")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise DataError(f"--encoding {self.encoding!r} is unknown; try cp1252, latin-1 or utf-16") from None
+
+    def roles(self) -> list[tuple[str, Choice]]:
+        """Each role that was given to a column other than the label, with that column."""
+        given = {role: getattr(self, role) if role in _LISTS else [getattr(self, role)] for role in _ROLES}
+        return [(role, choice) for role, choices in given.items() for choice in choices if choice is not None]

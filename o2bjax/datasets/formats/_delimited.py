@@ -1,0 +1,85 @@
+"""Delimited text as tables: the whole file, or one chunk after another."""
+
+import contextlib
+import io
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from o2bjax.datasets._cells import NO_NUMBER, Table
+from o2bjax.datasets._options import Options
+from o2bjax.datasets._schema import Schema
+from o2bjax.datasets.formats._layout import filled_rows, find_grid, find_separator, split_lines, stack
+from o2bjax.datasets.formats._text import Text
+
+_USUAL_NO_NUMBERS = sorted({spell(marker) for marker in NO_NUMBER for spell in (str.lower, str.upper)} | {"NaN"})
+
+
+class Delimited:
+    """A text file that holds a table. Call `first_table` once, and then `later_tables` for whatever it left."""
+
+    def __init__(self, text: Text, options: Options, schema: Schema | None) -> None:
+        self._text, self._options, self._schema = text, options, schema
+        self._separator = options.separator or find_separator(text.head, schema)
+
+    def _table(self, arrays: list[np.ndarray], lines: object, notes: list[str], may_end_in_totals: bool) -> Table:
+        arrays = list(itertools.compress(arrays, self._used))
+        rest = {"notes": notes, "separator": self._separator, "may_end_in_totals": may_end_in_totals}
+        return Table.of(self._header, arrays, lines, "line", **rest)
+
+    def first_table(self, most_cells: int | None = None) -> Table:
+        rows = filled_rows(split_lines(self._text.lines(), self._separator))
+        self._header, self._used, cells, lines, notes = find_grid(rows, self._options, self._schema, most_cells)
+        return self._table(list(cells.T), lines, notes, True)
+
+    def later_tables(self, schema: Schema, size: int) -> Iterator[Table]:
+        """Chunks of about `size` characters. pandas reads those that are plain, and the rest go row by row."""
+        text = self._text
+        for block, first in text.blocks(size):
+            end = text.line
+            # Only a file's last block is short, and that may end in totals.
+            frame = self._plain_frame(block, end - first, schema) if len(block) >= size else None
+            if frame is not None:
+                yield self._table([frame[at].to_numpy() for at in frame], np.arange(first, end), [], False)
+                continue
+            text.put_back(block)
+            notes: list[str] = []
+            cells, lines = stack(filled_rows(self._rows_before(end)), len(self._used), notes)
+            if lines:
+                yield self._table(list(cells.T), lines, notes, len(block) < size)
+
+    def _rows_before(self, end: int) -> Iterator[tuple[int, list[str]]]:
+        """The rows that begin before this line. The last may go on past it, inside quotes."""
+        for row in split_lines(self._text.lines(), self._separator, self._text.line):
+            yield row
+            if self._text.line >= end:
+                return
+
+    def _plain_frame(self, block: str, lines: int, schema: Schema) -> pd.DataFrame | None:
+        """The block, if each line is one whole row and each number is plainly written."""
+        separator, width = self._separator, len(self._used)
+        if not separator.isascii() or (schema.decimal is None and separator == ";" and "." in block):
+            return None
+        kinds = dict(zip(np.flatnonzero(self._used).tolist(), (column.kind for column in schema.columns), strict=True))
+        numeric = {at for at, kind in kinds.items() if kind in ("number", "weight", "offset")}
+        numeric |= {at for at, kind in kinds.items() if kind == "label" and not schema.text_labels}
+        with contextlib.suppress(ValueError):
+            frame = pd.read_csv(
+                io.BytesIO(block.encode()),
+                sep=r"\s+" if separator == " " else separator,
+                header=None,
+                decimal=schema.decimal or ".",
+                dtype={at: float if at in numeric else object for at in range(width)},
+                keep_default_na=False,
+                na_values=dict.fromkeys(numeric, _USUAL_NO_NUMBERS),
+                skipinitialspace=True,
+                low_memory=False,
+            )
+            # pandas pads a short row with empty cells, so one of those at the end calls for a count.
+            last = frame.iloc[:, -1].to_numpy()
+            is_counted = '"' not in block and separator != " " and block.count(separator) == lines * (width - 1)
+            if frame.shape == (lines, width) and (is_counted or not (pd.isna(last) | (last == "")).any()):
+                return frame
+        return None

@@ -1,0 +1,236 @@
+"""Where a table's data is among its lines: the separator, any title, the header and the blank rows."""
+
+import collections
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from o2bjax.datasets._cells import TEXT, name_key
+from o2bjax.datasets._dates import is_date
+from o2bjax.datasets._names import NEEDED_KINDS
+from o2bjax.datasets._numbers import is_number, is_word
+from o2bjax.datasets._options import Options
+from o2bjax.datasets._schema import DataError, Schema
+
+_SAMPLE_ROWS = 100
+_CHUNK_CELLS = 100_000  # No more cells than this are held as Python strings at once.
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+    blank_rows_above: int = 0
+
+
+class Grid(NamedTuple):
+    """A rectangle of text.
+
+    Attributes:
+        header: The names of the used columns, or None.
+        used: Marks the columns of `cells` that are not empty margins.
+    """
+
+    header: list[str] | None
+    used: np.ndarray
+    cells: np.ndarray
+    lines: list[int]
+    notes: list[str]
+
+
+def find_grid(rows: Iterator[Row], options: Options, schema: Schema | None, most_cells: int | None = None) -> Grid:
+    """Reads the rows from the top of a table, and stops after about `most_cells`."""
+    sample = list(itertools.islice(rows, _SAMPLE_ROWS))
+    if not sample:
+        raise DataError("the file has no data rows")
+    width, _ = _usual_width([row.cells for row in sample])
+
+    start = next((i for i, row in enumerate(sample) if not _may_be_title(row.cells, width)), 0)
+    first, below, has_header = sample[start], [row.cells for row in sample[start + 1 :]], options.header
+    if has_header is not False and _lacks_a_name_for_row_names(first.cells, below, width):
+        first, has_header = first._replace(cells=["", *first.cells]), True
+    if has_header is None:
+        has_header = _is_header(first, below, options, schema)
+    if not has_header:  # Then a sparse or short first row may be data, which must not be lost.
+        start = next((i for i in range(start) if not _is_plain_title(sample[i].cells, width)), start)
+    notes = [f"Skipped line {row.line} as a title: {' '.join(row.cells).strip()[:60]!r}." for row in sample[:start]]
+
+    later = rows if most_cells is None else itertools.islice(rows, most_cells // width)
+    cells, lines = stack(itertools.chain(sample[start + has_header :], later), width, notes)
+    if not lines:
+        raise DataError("the file has a header but no data rows")
+    used, header = (cells != "").any(axis=0), None
+    if has_header:
+        header = first.cells
+        if not used[len(header) :].any():  # Only the data rows end in a separator.
+            header = header + [""] * (width - len(header))
+        header = _fitted(Row(first.line, [header[0].removeprefix("# "), *header[1:]]), width)
+        used |= [bool(name) for name in header]
+        header = list(itertools.compress(header, used))
+    elif schema and width <= len(schema.columns):
+        used[:] = True
+    else:  # Empty margins go, while inner columns keep their positions.
+        used[used.argmax() : width - used[::-1].argmax()] = True
+    if not has_header:
+        notes.append(f"Line {lines[0]} is read as data; give --header if it holds column names.")
+    return Grid(header, used, cells, lines, notes)
+
+
+def stack(rows: Iterator[Row], width: int, notes: list[str]) -> tuple[np.ndarray, list[int]]:
+    """The rows as an array of text, and their lines."""
+    blocks: list[np.ndarray] = [np.empty((0, width), TEXT)]
+    lines, blank = list[int](), 0
+    while chunk := list(itertools.islice(rows, _CHUNK_CELLS // width + 1)):
+        blocks.append(np.array([_fitted(row, width) for row in chunk], TEXT))
+        blank += sum(row.blank_rows_above for row in chunk[not lines :])
+        lines += [row.line for row in chunk]
+    if blank:
+        notes.append(f"Skipped {blank} blank row(s).")
+    return np.concatenate(blocks), lines
+
+
+def filled_rows(rows: Iterable[tuple[int, list[str]]]) -> Iterator[Row]:
+    blank = 0
+    for line, cells in rows:
+        if any(cells):
+            yield Row(line, cells, blank)
+        blank = 0 if any(cells) else blank + 1
+
+
+def split_lines(lines: Iterable[str], separator: str, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
+    """Each row's first line and its cells. pandas would pad short rows silently and lose the line numbers."""
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() for line in lines)
+    else:  # Aligned columns have spaces after a closing quote, which the csv module refuses.
+        padding = re.compile(rf'(?<!")((?:"")*") +(?={re.escape(separator)}|$)')
+        lines = (padding.sub(r"\1", line) if '" ' in line else line for line in lines)
+    reader = csv.reader((line + "\n" for line in lines), delimiter=separator, skipinitialspace=True, strict=True)
+    line = first_line
+    try:
+        for row in reader:
+            yield line, [cell.strip() for cell in row]
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise DataError(f"line {line}: a quote is misplaced or never closed ({error})") from None
+
+
+def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
+    """Returns the commonest number of cells, and how many rows have it."""
+    counts = collections.Counter(map(len, rows))
+    if len(rows[-1]) > 1:  # Titles may outnumber the rows of a short table.
+        del counts[1]
+    return max(counts.items(), key=lambda item: item[::-1])
+
+
+def find_separator(lines: list[str], schema: Schema | None) -> str:
+    """The separator that gives the most rows of one length, among the first lines that are not blank."""
+    head = lines[:_SAMPLE_ROWS]
+    if schema and name_key(head[0].strip('"')) in {name_key(column.name) for column in schema.columns}:
+        return "\t"  # There is one column, whose cells may hold commas or spaces.
+    rows: dict[str, list[list[str]]] = {}
+    # The order breaks ties, since commas and spaces also occur inside cells.
+    for separator in dict.fromkeys("\t;|, " + ((schema and schema.separator) or "")):
+        with contextlib.suppress(DataError):
+            rows[separator] = []
+            rows[separator].extend(row.cells for row in filled_rows(split_lines(head, separator)))
+    shapes = {separator: _usual_width(each) if each else (1, 0) for separator, each in rows.items()}
+    agreeing = {separator: count for separator, (width, count) in shapes.items() if width > 1}
+    if schema and schema.separator in agreeing:
+        width, count = shapes[schema.separator]
+        if width in (len(schema.columns), len(schema.columns) - 1) and count == max(agreeing.values()):
+            return schema.separator
+    if "," in head[-1] and all(re.fullmatch(r" *(-?\d+(,\d+)? +)+-?\d+(,\d+)? *", x) for x in head[-5:]):
+        return " "  # The commas are decimal marks.
+    by_spaces = agreeing.pop(" ", 0)
+    best = max(agreeing, key=agreeing.__getitem__, default=" " if by_spaces else ",")
+    is_mixed = best == "\t" and by_spaces >= agreeing[best] and all(map(_has_run_of_numbers, rows[best][-5:]))
+    return " " if is_mixed else best
+
+
+def _has_run_of_numbers(cells: list[str]) -> bool:
+    return any(is_word(cell) and len(parts := cell.split()) > 1 and not any(map(is_word, parts)) for cell in cells)
+
+
+def _lacks_a_name_for_row_names(cells: list[str], below: list[list[str]], width: int) -> bool:
+    """Whether this is a header that is one cell short, as R's `write.table` makes it."""
+    is_short = 1 < len(cells) == width - 1 and all(map(is_word, cells)) and any(row[-1] for row in below)
+    return is_short and len({row[0] for row in below}) == len(below) and not any(map(is_date, cells))
+
+
+def _fitted(row: Row, width: int) -> list[str]:
+    line, cells, _ = row
+    if len(cells) < width or any(cells[width:]):
+        raise DataError(
+            f"line {line} (starting {cells[0][:40]!r}) has {len(cells)} cell(s) where other rows have "
+            f"{width}; correct or delete the row, or give --separator"
+        )
+    return cells[:width]
+
+
+def _may_be_title(cells: list[str], width: int) -> bool:
+    filled = [cell for cell in cells if cell]
+    sparse = 2 * len(filled) <= width and is_word(filled[0]) and not (cells[0] == "" and cells[-1])
+    return sparse or (len(cells) != width and (cells[0].startswith("#") or len(filled) > width))
+
+
+def _is_plain_title(cells: list[str], width: int) -> bool:
+    if cells[0].startswith("#"):
+        return len(cells) != width
+    return len(cells) < width and all(map(is_word, cells))
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or is_date(cell)
+
+
+def _is_name(cell: str) -> bool:
+    return is_word(cell) and not is_date(cell)
+
+
+def _is_training_header(cells: list[str], schema: Schema) -> bool:
+    keys, needed = set(map(name_key, cells)), [column for column in schema.columns if column.kind in NEEDED_KINDS]
+    if all(name_key(column.name) in keys for column in needed):
+        return True
+    known = {name_key(category) for column in needed for category in column.categories if category}
+    names = {name_key(column.name) for column in schema.columns if is_word(column.name)}
+    if keys & (names - known):
+        return True
+    if all(column.kind in ("words", "hashed") for column in needed):
+        return False  # Any words could be data.
+    return any(map(is_word, cells[:-1] or cells)) and not keys & known and not any(map(_is_value, cells))
+
+
+def _is_header(first: Row, body: list[list[str]], options: Options, schema: Schema | None) -> bool:
+    line, cells, _ = first
+    if schema:
+        return _is_training_header(cells, schema)
+    named = [options.label, *(choice for _, choice in options.roles())]
+    if {name_key(each) for each in named if isinstance(each, str) and is_word(each)} & set(map(name_key, cells)):
+        return True
+
+    # A name is a word above numbers or dates. Data is one of those, or a word that comes again below.
+    body = [row for row in body if row != cells]
+    columns = list(zip(cells, zip(*(row for row in body if len(row) >= len(cells)), strict=False), strict=False))
+    above_numbers = [
+        cell for cell, below in columns if _is_name(cell) and sum(map(_is_value, below)) > sum(map(_is_name, below))
+    ]
+    numbers = [cell for cell in cells if _is_value(cell)]
+    repeated = sum(is_word(cell) and cell in below for cell, below in columns)
+    if above_numbers:
+        if not numbers and repeated <= len(above_numbers):
+            return True
+    elif numbers:
+        if len(numbers) < 3 or numbers != [str(position) for position in range(len(numbers))]:
+            return False
+    elif repeated:
+        return False
+    elif not columns or any(2 * len(set(below)) <= len(below) for _, below in columns):
+        return True
+    raise DataError(
+        f"line {line} could be column names or data (see {(above_numbers or cells)[0][:40]!r}); "
+        "say which with --header, or correct the line"
+    )

@@ -1,0 +1,155 @@
+"""LIBSVM files: one `label index:value ...` line a row."""
+
+import csv
+import dataclasses
+import io
+import itertools
+import math
+import re
+from collections.abc import Iterable
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from o2bjax.datasets._cells import TEXT, Cells
+from o2bjax.datasets._labels import Labels, read_labels
+from o2bjax.datasets._numbers import parse_numbers
+from o2bjax.datasets._options import Options
+from o2bjax.datasets._schema import MAX_FEATURES, DataError, Dataset, Doubt, Schema
+
+# Narrow enough that a table with a column of clock times does not match.
+_ROW = re.compile(r"[-+]?[\d.,]+\s+(qid|-?\d+):[^\s:]*(\s+\S*:\S*)*|([^\s,;|:]+\s+)?\d+:[-+.\w]+(\s+\d+:[-+.\w]+)*")
+_IGNORED = re.compile(r"#.*|\bqid:\S*")
+_ONE_A_LINE = bytes.maketrans(b" \t", b"\n\n")
+_PAIR = {0: np.int64, 1: np.float64}
+
+
+def _content(line: str) -> str:
+    return line.partition("#")[0].strip()
+
+
+def is_libsvm(lines: list[str], schema: Schema | None) -> bool:
+    """Tells from the first rows; those that are a bare label say nothing either way."""
+    rows = (row for row in map(_content, lines) if re.search(r"[\s:,;|]", row))
+    sample = list(itertools.islice(rows, 20))
+    if not sample:
+        return schema is not None and schema.format == "libsvm"
+    return 2 * sum(bool(_ROW.fullmatch(row)) for row in sample) >= len(sample)
+
+
+class _Block(NamedTuple):
+    labels: np.ndarray
+    lines: np.ndarray
+    X: sparse.csr_array
+
+
+def _parse_block(text: str, first_line: int) -> _Block:
+    """pandas reads the pairs as a table with one on each line, about ten times as fast as scikit-learn reads rows."""
+    plain = _IGNORED.sub("", text) if "#" in text or "qid:" in text else text
+    labels, numbers, bodies = [], [], []
+    for number, line in enumerate(plain.encode().split(b"\n"), first_line):
+        if parts := line.split(None, 1):
+            is_labelled = b":" not in parts[0]
+            labels.append(parts[0] if is_labelled else b"")
+            bodies.append(b"".join(parts[1:]) if is_labelled else line)
+            numbers.append(number)
+    ends = np.cumsum([0, *(body.count(b":") for body in bodies)], dtype=np.int32)
+    try:
+        # The first pair sets the table's width, and is then dropped.
+        pairs = io.BytesIO(b"\n".join([b"0:0", *bodies]).translate(_ONE_A_LINE))
+        table = pd.read_csv(pairs, sep=":", header=None, dtype=_PAIR, na_filter=False, quoting=csv.QUOTE_NONE)
+        indices, values = table[0].to_numpy()[1:], table[1].to_numpy()[1:].copy()
+        if indices.min(initial=0) < 0 or indices.max(initial=0) > MAX_FEATURES or not np.isfinite(values).all():
+            raise ValueError("an index or a value is out of range")
+        X = sparse.csr_array((values, indices.astype(np.int32), ends), (len(labels), MAX_FEATURES + 1))
+        X.sort_indices()
+        if not X.has_canonical_format or X.nnz != len(values) or b"," in b"".join(labels):
+            raise ValueError("a row is malformed")
+    except (ValueError, OverflowError) as error:
+        _raise_first_fault(text, first_line, str(error))
+    return _Block(np.array([label.decode() for label in labels], TEXT), np.array(numbers, np.int64), X)
+
+
+def _joined(blocks: Iterable[tuple[str, int]]) -> _Block:
+    # A bytearray grows in place, so the entries are never held twice.
+    values, indices, labels, lines, lengths = bytearray(), bytearray(), [], [], [np.zeros(1, np.int32)]
+    for block in itertools.starmap(_parse_block, blocks):
+        values += block.X.data.data
+        indices += block.X.indices.data
+        labels.append(block.labels)
+        lines.append(block.lines)
+        lengths.append(np.diff(block.X.indptr))
+    if len(indices) // 4 > np.iinfo(np.int32).max:
+        raise DataError("it has more than 2³¹ entries; use --stream")
+    ends = np.concatenate(lengths).cumsum(dtype=np.int32)
+    arrays = np.frombuffer(values), np.frombuffer(indices, np.int32), ends
+    return _Block(
+        np.concatenate(labels), np.concatenate(lines), sparse.csr_array(arrays, (len(ends) - 1, MAX_FEATURES + 1))
+    )
+
+
+def read_libsvm(blocks: Iterable[tuple[str, int]], options: Options, schema: Schema | None) -> Dataset:
+    """Reads some blocks of text, each with the number of its first line."""
+    texts, lines, X = _joined(blocks)
+    if not len(lines) and not (schema and options.streams):
+        raise DataError("the file has no data rows")
+    notes, labels = list[str](), Labels()
+    if options.labelled:
+        labels = read_labels(Cells("the label", texts, lines), parse_numbers(texts, "."), schema, options, notes)
+    if schema is None:
+        if X.nnz == 0:
+            raise DataError("no row has an index:value pair")
+        base = 0 if options.streams else min(int(X.indices.min()), 1)
+        hashed = 2**options.hash_bits * options.streams
+        width = hashed or int(X.indices.max()) + 1 - base
+        schema = Schema("libsvm", width, index_base=base, encoding=options.encoding, hashed=hashed)
+        schema = dataclasses.replace(schema, merges_spellings=not options.exact_text, **labels.facts or {})
+    X = _on_training_indices(X if labels.rows is None else X[labels.rows], schema, notes)
+    return Dataset(X, labels.y, schema, tuple(notes), unlabelled=labels.left_out)
+
+
+def _on_training_indices(X: sparse.csr_array, schema: Schema, notes: list[str]) -> sparse.csr_matrix:
+    """Changes the arrays of `X` in place."""
+    X.indices -= schema.index_base
+    is_inside = X.indices.min(initial=0) >= 0 and X.indices.max(initial=0) < schema.width
+    if not is_inside and schema.hashed:
+        notes.append(f"Indices from {schema.hashed:,} on wrap around and share features; --hash-bits gives more room.")
+        X.indices %= schema.hashed
+    elif not is_inside:
+        outside, last = (X.indices < 0) | (X.indices >= schema.width), schema.index_base + schema.width - 1
+        notes.append(
+            Doubt(f"Ignored {outside.sum()} value(s) outside the training indices, {schema.index_base} to {last}.")
+        )
+        X.indices[outside], X.data[outside] = 0, 0
+    X = sparse.csr_matrix((X.data, X.indices, X.indptr), (X.shape[0], schema.width))
+    if not is_inside:
+        X.sum_duplicates()
+        X.eliminate_zeros()
+    return X
+
+
+def _raise_first_fault(text: str, first_line: int, fallback: str) -> NoReturn:
+    """Finds the place, which pandas's messages lack."""
+    for number, line in enumerate(text.split("\n"), first_line):
+        seen = set()
+        for position, pair in enumerate(_content(line).split()):
+            if position == 0 and "," in pair:
+                raise DataError(f"line {number}: {pair!r} has a comma; a LIBSVM row has one plain label")
+            if (position == 0 and ":" not in pair) or pair.startswith("qid:"):
+                continue
+            place = f"line {number}: {pair[:40]!r}"
+            index_text, _, value_text = pair.partition(":")
+            try:
+                index, value = int(index_text), float(value_text)
+            except ValueError:
+                raise DataError(f"{place} is not an index:value pair of numbers") from None
+            if not 0 <= index <= MAX_FEATURES:
+                raise DataError(f"{place} has an index out of range; the limit is 0 to {MAX_FEATURES:,}")
+            if index in seen:
+                raise DataError(f"{place} repeats an index of its line")
+            if not math.isfinite(value):
+                raise DataError(f"{place} has a value that is not finite")
+            seen.add(index)
+    raise DataError(f"not a valid LIBSVM file: {fallback}")

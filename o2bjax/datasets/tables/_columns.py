@@ -1,0 +1,115 @@
+"""What each column of a training table holds, unless its role says so."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from o2bjax.datasets._calendar import DAY, UNITS, supported_parts
+from o2bjax.datasets._cells import MISSING, Cells, spelling_key, usual_spellings
+from o2bjax.datasets._dates import holds_dates, parse_dates
+from o2bjax.datasets._hashing import commonest, commonest_words
+from o2bjax.datasets._numbers import check_numbers, holds_numbers
+from o2bjax.datasets._options import Options
+from o2bjax.datasets._schema import Column
+
+OR_CATEGORICAL = ", or name the column in --categorical"
+_FEW_CATEGORIES = 20  # This many are kept even if each has one row.
+_NEARLY_ALL = 0.9  # A column that differs in more than this share of the rows tells them apart and teaches nothing.
+_PHRASE = 3  # Cells with this many words on average are free text, unless most of them repeat.
+_LONG_COUNT = 20  # A shorter run of 1, 2, 3, … may well be a measurement.
+_IDENTIFIER = re.compile(r"(^|[\W_])(?i:id|uuid|guid)($|[\W_])|[a-z](Id|ID)$|^(?i:unnamed: 0|row.?(names?|id))$")
+_COUNTER = re.compile(
+    r"(^|[\W_])(index|idx|no|nr|number|row|obs|observation|sample|record|case|serial|key|instant|patient|subject)\W?$"
+    r"|^#$|^rownumber$",
+    re.IGNORECASE,
+)
+
+
+def learn_column(
+    name: str, cells: Cells, values: np.ndarray, role: str | None, options: Options, notes: list[str]
+) -> tuple[Column, np.ndarray]:
+    """Returns the column's description, and its numbers or its dates' seconds."""
+    if role == "numeric" or (role is None and holds_numbers(cells, values)):
+        check_numbers(cells, values, OR_CATEGORICAL * (role is None))
+        if not np.isnan(values).all():
+            return Column(name, "number", fill=_mean(values), origin=_origin(values, options)), values
+    filled = ~cells.among(MISSING)
+    if not filled.any() or role == "numeric":
+        notes.append(f"Left out column {name!r}, which is empty.")
+        return Column(name, "unused"), values
+    if role is None and options.dates != "text" and holds_dates(cells):
+        return _date_column(name, cells, options, notes)
+    count, rows = len(np.unique(cells.codes[filled])), np.count_nonzero(filled)
+    if role == "text" or (role is None and 2 * count > rows and _mean_words(cells, filled) >= _PHRASE):
+        notes.append(f"Column {name!r} is free text, and gets a hashed feature for each word.")
+        return Column(name, "words", tokens=commonest_words(cells.distinct)), values
+    if role is None and count > max(1 if _IDENTIFIER.search(name) else _FEW_CATEGORIES, _NEARLY_ALL * rows):
+        notes.append(
+            f"Left out column {name!r}: its text differs in nearly every row, like an identifier; "
+            "--categorical or --text keeps it."
+        )
+        return Column(name, "unused"), values
+    if options.streams:
+        notes.append(f"Column {name!r} is text, and its categories are hashed.")
+        tokens = commonest(hashed_tokens(cells, not options.exact_text), cells.counts)
+        return Column(name, "hashed", tokens=tokens), values
+    categories = set(usual_spellings(cells, filled, options.exact_text, notes).values())
+    notes.append(f"Column {name!r} is text with {len(categories)} categories.")
+    return Column(name, "text", categories=tuple(sorted(categories | (set() if filled.all() else {""})))), values
+
+
+def hashed_tokens(cells: Cells, merges_spellings: bool) -> list[str]:
+    """What is hashed for each of the distinct cells."""
+    tokens = map(spelling_key, cells.distinct) if merges_spellings else cells.distinct
+    return ["" if token.lower() in MISSING else token for token in tokens]
+
+
+def _mean(values: np.ndarray) -> float:
+    present = values[~np.isnan(values)]
+    return float(np.sum(present / len(present)))
+
+
+def _origin(values: np.ndarray, options: Options) -> float:
+    """A stream learns slowly from a column that lies far from 0, and cannot shift it as a fit does."""
+    return mean if options.streams and abs(mean := _mean(values)) > np.nanstd(values) else 0.0
+
+
+def _mean_words(cells: Cells, filled: np.ndarray) -> float:
+    return float(np.array([len(cell.split()) for cell in cells.distinct])[cells.codes[filled]].mean())
+
+
+def _date_column(name: str, cells: Cells, options: Options, notes: list[str]) -> tuple[Column, np.ndarray]:
+    seconds, order = parse_dates(cells, options.dates, remedy=OR_CATEGORICAL)
+    present = seconds[~np.isnan(seconds)]
+    unit, origin = "days" if np.ptp(present) >= DAY or not (present % DAY).any() else "minutes", float(present.min())
+    parts = supported_parts(present, is_sample=options.streams)
+    start = str(pd.Timestamp(origin, unit="s")).removesuffix(" 00:00:00").removeprefix("1970-01-01 ")
+    with_parts = f", and its {' and '.join(parts)}" * bool(parts)
+    notes.append(f"Column {name!r} holds dates or times, and gives the {unit} since {start}{with_parts}.")
+    return Column(name, "date", _mean((present - origin) / UNITS[unit]), (), origin, unit, parts, order), seconds
+
+
+def _counts_rows(values: np.ndarray) -> bool:
+    return bool(values[0] in (0, 1) and (np.diff(values) == 1).all())
+
+
+def is_numeric_identifier(name: str, values: np.ndarray, is_first_and_unnamed: bool) -> bool:
+    """Whether a column of numbers names the rows. Its values alone cannot show that, since a time counts up too."""
+    if len(values) < 2 or not np.isfinite(values).all() or (values != np.floor(values)).any():
+        return False
+    if _IDENTIFIER.search(name):
+        return len(pd.unique(values)) > _NEARLY_ALL * len(values)
+    if _COUNTER.search(name):
+        return len(pd.unique(values)) == len(values) >= _NEARLY_ALL * np.ptp(values)
+    return is_first_and_unnamed and might_number_the_rows(values)
+
+
+def might_number_the_rows(values: np.ndarray) -> bool:
+    return len(values) >= _LONG_COUNT and _counts_rows(values)
+
+
+def names_the_rows(cells: Cells, values: np.ndarray) -> bool:
+    """Whether the first column under an empty header cell is the index that pandas or R wrote."""
+    is_measured = not np.isnan(values).any() and (values != np.floor(values)).any()
+    return not is_measured and len(cells.distinct) == len(values) and not holds_dates(cells)

@@ -1,0 +1,167 @@
+"""From a rectangle of cells to features and labels."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from o2bjax.datasets._cells import Cells, Table
+from o2bjax.datasets._dates import parse_dates
+from o2bjax.datasets._labels import Labels, read_labels
+from o2bjax.datasets._names import choose, match, refuse_duplicates, roles_by_position
+from o2bjax.datasets._numbers import check_numbers, parse_columns
+from o2bjax.datasets._options import Options
+from o2bjax.datasets._schema import FEATURE_KINDS, MAX_FEATURES, Column, DataError, Dataset, Schema, listed
+from o2bjax.datasets.tables._columns import (
+    OR_CATEGORICAL,
+    is_numeric_identifier,
+    learn_column,
+    might_number_the_rows,
+    names_the_rows,
+)
+from o2bjax.datasets.tables._features import Found, encode
+from o2bjax.datasets.tables._totals import count_data_rows
+
+
+class _Rows(NamedTuple):
+    """Each column's cells, and their numbers, which are NaN if it was not read as numbers."""
+
+    cells: list[Cells]
+    values: list[np.ndarray]
+
+    def take(self, rows: np.ndarray | slice | None) -> "_Rows":
+        if rows is None:
+            return self
+        return _Rows([each.take(rows) for each in self.cells], [each[rows] for each in self.values])
+
+
+def read_table(table: Table, options: Options, schema: Schema | None) -> Dataset:
+    return _training_table(table, options) if schema is None else _later_table(table, options, schema)
+
+
+def _data_rows(table: Table, numeric: set[int], options: Options, schema: Schema | None) -> tuple[_Rows, str | None]:
+    """The rows above any totals, and the decimal mark."""
+    positions, count = sorted(numeric), len(table.columns[0].places)
+    parsed, decimal = parse_columns([table.columns[at] for at in positions], options.decimal, table.separator, schema)
+    by_position, blank = dict(zip(positions, parsed, strict=True)), np.full(count, np.nan)
+    rows = _Rows(table.columns, [by_position.get(at, blank) for at in range(len(table.names))])
+    end = count_data_rows(table, parsed, schema) if table.may_end_in_totals else count
+    return rows.take(slice(end) if end < count else None), decimal
+
+
+def _labels(table: Table, rows: _Rows, position: int | None, options: Options, schema: Schema | None) -> Labels:
+    if position is None:
+        return Labels()
+    table.notes.append(f"The label is column {table.names[position]!r}.")
+    remedy = OR_CATEGORICAL * (schema is None)
+    return read_labels(rows.cells[position], rows.values[position], schema, options, table.notes, remedy)
+
+
+def _training_table(table: Table, options: Options) -> Dataset:
+    names, notes = table.names, table.notes
+    roles, label = roles_by_position(options, names)
+    refuse_duplicates(names, set(names))
+    for at, cells in enumerate(table.columns):
+        if cells.values.dtype.name == "category" and at != label:
+            roles.setdefault(at, "categorical")
+    numeric = {at for at in range(len(names)) if roles.get(at) not in ("categorical", "text", "drop")}
+    rows, decimal = _data_rows(table, numeric, options, None)
+    labels = _labels(table, rows, label, options, None)
+    roles |= dict.fromkeys(_identifiers(table, rows, roles, label), "drop")
+    rows, found = rows.take(labels.rows), []
+    for at, (name, cells, values) in enumerate(zip(names, *rows, strict=True)):
+        role = "label" if at == label else roles.get(at)
+        if role in ("label", "weight", "offset", "drop"):
+            column = Column(name, "unused" if role == "drop" else role)  # type: ignore[arg-type]
+        else:
+            column, values = learn_column(name, cells, values, role, options, notes)
+        found.append(Found(column, cells, values))
+    columns = tuple(each.column for each in found)
+    hashed = 2**options.hash_bits * any(column.kind in ("words", "hashed") for column in columns)
+    schema = Schema(
+        "table",
+        _width(columns, hashed),
+        columns,
+        header=table.header is not None,
+        separator=table.separator,
+        decimal=decimal,
+        encoding=options.encoding,
+        merges_spellings=not options.exact_text,
+        hashed=hashed,
+    )
+    return _dataset(table, rows, found, labels, options, dataclasses.replace(schema, **labels.facts or {}))
+
+
+def _identifiers(table: Table, rows: _Rows, roles: dict[int, str], label: int | None) -> list[int]:
+    """The columns that only number or name the rows. A file sorted by its labels would give them away through these."""
+    free = [at for at in range(len(table.names)) if at != label and at not in roles]
+    if len(free) + sum(role in ("categorical", "numeric", "text") for role in roles.values()) < 2:
+        return []
+    chosen = []
+    for at in free:
+        name, values = table.names[at], rows.values[at]
+        if at == 0 and table.header and not table.header[0] and names_the_rows(rows.cells[0], values):
+            table.notes.append("Left out the unnamed first column, which numbers or names the rows.")
+            chosen.append(at)
+        elif is_numeric_identifier(name, values, at == 0 and table.header is None):
+            table.notes.append(f"Left out column {name!r}, an identifier of the rows; --numeric keeps it.")
+            chosen.append(at)
+        elif might_number_the_rows(values):
+            table.notes.append(f"Column {name!r} counts the rows. If it is an identifier, name it in --drop.")
+    return chosen
+
+
+def _width(columns: tuple[Column, ...], hashed: int) -> int:
+    width = sum(column.width for column in columns) + hashed
+    if width == 0:
+        found = listed([column.name for column in columns])
+        raise DataError(f"no usable feature among the column(s) {found}; check --separator and --label")
+    if width > MAX_FEATURES:
+        raise DataError(f"the categories make {width:,} features; the limit is {MAX_FEATURES:,}")
+    return width
+
+
+def _later_table(table: Table, options: Options, schema: Schema) -> Dataset:
+    positions = match(schema, table)
+    label = positions.get(schema.label or "") if options.labelled else None
+    label = label if options.label is None else choose(options.label, table.names, "label")
+    present = [(column, positions[column.name]) for column in schema.columns if column.name in positions]
+    numeric = {at for column, at in present if column.kind in ("number", "weight", "offset")}
+    rows, _ = _data_rows(
+        table, numeric | ({label} if label is not None and not schema.text_labels else set()), options, schema
+    )
+    labels = _labels(table, rows, label, options, schema)
+    rows, found = rows.take(labels.rows), []
+    for column, at in present:
+        cells, values = rows.cells[at], rows.values[at]
+        if column.kind == "number":
+            check_numbers(cells, values)
+        elif column.kind == "date":
+            # A stream's chunks are parts of one file, so they cannot differ in their order.
+            order = None if options.dates == "text" else options.dates or (column.order if options.streams else None)
+            values = parse_dates(cells, order, column.order).seconds
+        elif column.kind == "weight" and options.labelled != "only" and not (values >= 0).all():
+            table.notes.append(f"The weights in {cells.title} are incomplete, and are not used.")
+            continue
+        found.append(Found(column, cells, values))
+    return _dataset(table, rows, found, labels, options, schema)
+
+
+def _dataset(
+    table: Table, rows: _Rows, found: list[Found], labels: Labels, options: Options, schema: Schema
+) -> Dataset:
+    X = encode([each for each in found if each.column.kind in FEATURE_KINDS], schema, table.notes)
+    kept = {table.names[at]: rows.cells[at].text for at in (choose(each, table.names, "keep") for each in options.keep)}
+    weights, offsets = (_complete_numbers(found, kind) for kind in ("weight", "offset"))
+    return Dataset(X, labels.y, schema, tuple(table.notes), weights, offsets, kept, labels.left_out)
+
+
+def _complete_numbers(found: list[Found], kind: str) -> np.ndarray | None:
+    for column, cells, values in found:
+        if column.kind == kind:
+            if (faults := ~np.isfinite(values) | ((values < 0) & (kind == "weight"))).any():
+                raise cells.fault(
+                    faults, f"is no {kind}; each row needs a number{' of 0 or more' * (kind == 'weight')}"
+                )
+            return values
+    return None

@@ -1,0 +1,181 @@
+"""`fit --stream`: one pass over a file in chunks, which saves the model as it goes."""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from o2bjax._prefetch import Prefetch
+from o2bjax.datasets import Dataset, Options, Schema, listed, read_chunks
+from o2bjax.models._fit import check_test, read_test
+from o2bjax.models._model import Model
+from o2bjax.models._scores import Score, scores_of
+from o2bjax.models._task import MOST_CLASSES, Recipe, Say, Task, choose_task, infer_task
+
+_SAVE_SECONDS = 10.0  # A kill loses about this much work, and progress is shown at least this often.
+
+
+class _NewLabels(Exception):
+    """A later chunk has a class that the model has no place for."""
+
+
+def _labels(chunk: Dataset) -> np.ndarray:
+    assert chunk.y is not None
+    return chunk.y
+
+
+class _Pass:
+    """An estimator in training, with the totals behind its report."""
+
+    def __init__(self, task: Task, schema: Schema, notes: list[str]) -> None:
+        self._task, self._schema, self._notes = task, schema, notes
+        self.rows = self._unlabelled = 0
+        self._weight, self._shown_weight, self._shown_loss = 0.0, 0.0, 0.0
+        self._totals: Any = 0.0  # The weight of each class, or the weighted sums of the targets and their squares.
+        self._centre: float | None = None
+
+    def learn(self, chunk: Dataset) -> None:
+        (estimator, classes), y = self._task, _labels(chunk)
+        weights = np.ones(len(y)) if chunk.weights is None else chunk.weights
+        self._unlabelled += chunk.unlabelled
+        if not weights.any():
+            return
+        if classes is None:
+            estimator.partial_fit(chunk.X, y, weights, offset=chunk.offsets)  # type: ignore[attr-defined]
+            residuals = y - (0 if chunk.offsets is None else chunk.offsets)
+            self._centre = float(residuals.mean()) if self._centre is None else self._centre
+            self._totals += np.array([weights @ (residuals - self._centre) ** power for power in (1, 2)])
+        else:
+            if (numbers := pd.Index(classes).get_indexer(y)).min() < 0:
+                raise _NewLabels(listed(self._schema.spell(np.unique(y[numbers < 0]).tolist())))
+            estimator.partial_fit(chunk.X, numbers, np.arange(len(classes)), weights)  # type: ignore[attr-defined]
+            self._totals += np.bincount(numbers, weights, len(classes))
+        self.rows, self._weight = self.rows + len(y), self._weight + weights.sum()
+
+    def progress(self) -> str:
+        loss = self._task.estimator.progressive_loss_
+        recent = (loss * self._weight - self._shown_loss) / (self._weight - self._shown_weight or np.nan)
+        self._shown_weight, self._shown_loss = self._weight, loss * self._weight
+        return f"{self.rows:,} rows: progressive loss {loss:.6g}, and {recent:.6g} since the last line"
+
+    def _constants_loss(self) -> float | None:
+        means, loss = self._totals / self._weight, self._task.estimator.loss
+        if loss == "log_loss" and self._task.estimator.class_weight is None:
+            return float(stats.entropy(means))
+        return float(means[1] - means[0] ** 2) / 2 if loss == "squared_error" else None
+
+    def model(self) -> Model:
+        estimator = self._task.name_classes(copy.copy(self._task.estimator))
+        notes = [*self._notes, f"Streamed {self.rows:,} rows, and left out {self._unlabelled:,} without a label."]
+        score = Score("progressive", "loss", float(estimator.progressive_loss_), self._constants_loss())
+        return Model(estimator, self._schema, tuple(notes), (score,))
+
+
+@contextlib.contextmanager
+def _chunks(path: Path, reading: dict[str, Any]) -> Iterator[Iterator[Dataset]]:
+    """The next chunk is parsed on another core while the last is learnt."""
+    with contextlib.closing(Prefetch(read_chunks(path, Options(**reading)))) as ahead:
+        yield iter(ahead.take, None)
+
+
+def _survey(path: Path, reading: dict[str, Any], cause: str, say: Say) -> tuple[np.ndarray, dict[str, Any]]:
+    """The different labels of the whole file, up to the limit on classes, and the schema's fields for them."""
+    if not path.is_file():
+        raise ValueError(f"{path}: {cause}, and a pipe cannot be read twice; shuffle the rows, or give a file")
+    say(f"Looking through the file for its classes, since {cause}. If it is sorted by label, shuffle it.")
+    values = None
+    with _chunks(path, reading) as chunks:
+        for chunk in chunks:
+            values = np.unique(_labels(chunk)) if values is None else np.union1d(values, np.unique(_labels(chunk)))
+            if len(values) > MOST_CLASSES:
+                break
+    assert values is not None
+    return values, {"classes": tuple(values.tolist())} if chunk.schema.text_labels else {}
+
+
+def check_streamable(recipe: Recipe) -> None:
+    reasons = {
+        "--alpha auto needs several passes": recipe.chooses_alpha,
+        "--standardize is not needed, since a stream scales its columns": recipe.standardize,
+        "--holdout is not needed, since the progressive loss is of rows not yet learnt": recipe.holdout,
+        "--balanced needs all the labels first; give --weight": recipe.settings.get("class_weight"),
+    }
+    for reason, applies in reasons.items():
+        if applies:
+            raise ValueError(f"with --stream, {reason}")
+
+
+def stream(path: Path, out: Path, test: Path | None, reading: dict[str, Any], recipe: Recipe, say: Say) -> Model:
+    """Trains on the file and saves to `out`. If it stops early, the model of the rows so far is there."""
+    try:
+        return _stream(path, out, test, reading, recipe, say, None)
+    except _NewLabels as labels:
+        return _stream(path, out, test, reading, recipe, say, _survey(path, reading, f"it goes on to {labels}", say))
+
+
+def _stream(
+    path: Path,
+    out: Path,
+    test: Path | None,
+    reading: dict[str, Any],
+    recipe: Recipe,
+    show: Say,
+    surveyed: tuple[np.ndarray, dict[str, Any]] | None,
+) -> Model:
+    with _chunks(path, reading) as chunks:
+        first = next(chunks)
+        notes, values = list(first.notes), np.unique(_labels(first))
+
+        def say(line: str) -> None:
+            notes.append(line)
+            show(line)
+
+        if surveyed is None:
+            show(
+                "\n  ".join(
+                    [f"{path}: {first.schema.width:,} features, from its first {len(_labels(first)):,} rows", *notes]
+                )
+            )
+        if (
+            len(values) < 2
+            and (recipe.task or recipe.implied_task or infer_task(values, first.schema)[0]) != "regression"
+        ):
+            surveyed = surveyed or _survey(path, reading, "its first rows have just one label", show)
+        values, facts = surveyed or (values, {})
+        schema = dataclasses.replace(first.schema, **facts)
+        task = choose_task(values, schema, recipe, say)
+        test_rows = None if test is None else read_test(test, schema, reading)
+        check_test(task, test_rows, say)
+        run = _Pass(task, schema, notes)
+        try:
+            _learn_all(run, itertools.chain([first], chunks), out, show)
+        except (KeyboardInterrupt, ValueError, FloatingPointError):
+            if run.rows:
+                run.model().save(out)
+                show(f"Stopped early. Wrote the model of the first {run.rows:,} rows to {out}")
+            raise
+    model = run.model()
+    show(model.notes[-1])
+    scores = () if test_rows is None else scores_of(model.estimator, test_rows, "test")
+    return dataclasses.replace(model, scores=model.scores + scores)
+
+
+def _learn_all(run: _Pass, chunks: Iterator[Dataset], out: Path, show: Say) -> None:
+    shown_rows, saved_at = 0, -np.inf
+    for chunk in chunks:
+        run.learn(chunk)
+        is_due = time.monotonic() > saved_at + _SAVE_SECONDS
+        if run.rows > shown_rows and (is_due or run.rows >= 2 * shown_rows):
+            run.model().save(out)
+            shown_rows, saved_at = run.rows, time.monotonic()
+            show(run.progress())
+    if not run.rows:
+        raise ValueError("every weight is 0")
