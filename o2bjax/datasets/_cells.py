@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,12 +38,23 @@ def as_text(value: Any) -> str:
     return str(value).removesuffix(".0") if isinstance(value, float | np.floating) else str(value)
 
 
+def _factorise_bytes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's code, and a row for each code. The cells are taken eight bytes at a time, as numbers."""
+    words = np.ascontiguousarray(values).view(np.uint64).reshape(len(values), values.itemsize // 8).T
+    codes, distinct = pd.factorize(words[0])
+    for word in itertools.takewhile(np.any, words[1:]):
+        codes, distinct = pd.factorize(codes * len(values) + pd.factorize(word)[0])
+    rows = np.empty(len(distinct), np.intp)
+    rows[codes] = np.arange(len(values))
+    return codes, rows
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cells:
     """One column, with what a message needs to point at a cell.
 
     Attributes:
-        values: The text from a file, or a DataFrame's array of any type.
+        values: The text from a file, its UTF-8 bytes in a width that 8 divides, or a DataFrame's array of any type.
         places: What each row is called: its line, or its entry in a DataFrame's index.
         unit: "line" or "row".
     """
@@ -58,6 +70,9 @@ class Cells:
 
     @functools.cached_property
     def _factors(self) -> tuple[np.ndarray, list[str]]:
+        if isinstance(self.values.dtype, np.dtypes.BytesDType):
+            codes, firsts = _factorise_bytes(self.values)
+            return codes, [cell.decode().strip() for cell in self.values[firsts].tolist()]
         try:
             codes, distinct = pd.factorize(self.values.astype(object) if self._is_text else self.values)
             texts = distinct.tolist() if self._is_text else list(map(as_text, distinct.tolist()))

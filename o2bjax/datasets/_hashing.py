@@ -5,11 +5,10 @@ Stored models depend on these positions, so neither the hash nor the pattern of 
 
 import collections
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from scipy import sparse
-from sklearn.feature_extraction import FeatureHasher
 from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.utils import murmurhash3_32
 
@@ -32,11 +31,14 @@ def _shifted(places: np.ndarray, column: str, size: int) -> np.ndarray:
     return (places + murmurhash3_32(column, positive=True) % size) % size
 
 
-def places_of(tokens: Sequence[str], column: str, size: int) -> np.ndarray:
+def token_hash(token: str) -> int:
+    """The hash that `HashingVectorizer` gives a word."""
+    return abs(murmurhash3_32(token))  # type: ignore[no-any-return]
+
+
+def places_of(hashes: Iterable[int], column: str, size: int) -> np.ndarray:
     """The place of each word or category."""
-    if not len(tokens):
-        return np.zeros(0, np.int32)
-    return _shifted(FeatureHasher(size, input_type="string").transform(zip(tokens)).indices, column, size)
+    return _shifted(np.fromiter(hashes, np.int64), column, size)
 
 
 def bags_of_words(texts: Sequence[str], column: str, size: int) -> sparse.csr_matrix:

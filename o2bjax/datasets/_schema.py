@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from o2bjax.datasets._calendar import PARTS
-from o2bjax.datasets._hashing import places_of
+from o2bjax.datasets._hashing import places_of, token_hash
 
 MAX_FEATURES = 2**26
 """The largest LIBSVM index, and the most features that a table may have after encoding."""
@@ -128,7 +128,10 @@ class Schema:
         names = [name for column in self.columns for name in column._feature_names()]
         hashed: dict[int, tuple[int, str]] = {}
         for column in self.columns:
-            mark, places = ":" if column.kind == "words" else "=", places_of(column.tokens, column.name, self.hashed)
+            if not column.tokens:
+                continue
+            mark = ":" if column.kind == "words" else "="
+            places = places_of(map(token_hash, column.tokens), column.name, self.hashed)
             for rank, (place, token) in enumerate(zip(places.tolist(), column.tokens, strict=True)):
                 ranked = rank, f"{column.name}{mark}{token or '(missing)'}"
                 hashed[place] = min(hashed.get(place, ranked), ranked)

@@ -38,6 +38,7 @@ class _OnePenalty(LinearModel):
     _unread: tuple[Problem, float] | None = None
     _published: np.ndarray | None = None
     _checked: list[Any] | None = None
+    _expects_many_rows = False
 
     def __sklearn_is_fitted__(self) -> bool:
         return super().__sklearn_is_fitted__() or self._stream is not None
@@ -125,7 +126,7 @@ class _OnePenalty(LinearModel):
         experience = getattr(self, "_experience", None) if stream is None else stream.experience(problem)
         if experience is None and "history_" in vars(self):
             raise ValueError("this model came from partial_fit and was saved without that state; pickle keeps it")
-        fresh = Stream.start(problem, model, self.method, experience)
+        fresh = Stream.start(problem, model, self.method, experience, self._expects_many_rows)
         fresh.forecasts = fresh.forecasts if stream is None else stream.forecasts
         return fresh
 

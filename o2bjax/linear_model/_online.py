@@ -31,6 +31,9 @@ from o2bjax.linear_model.steps import (
 from o2bjax.weights import FromFunction
 
 _STEP_SIZE = 1.5
+_LONG_STEP_SIZE = (
+    1.0  # Over a large file the noise of the steps costs more than a slow start, and few columns stay rare.
+)
 _RARE = 100  # With more columns than this for each entry of the first row, most columns will be seen only a few times.
 _CAUTION = 5.0  # A bettor on such a column stakes little until it has had about this many rows.
 _FIRST_WEALTH = 3.0  # It starts with this many of the units in which AdaGrad works.
@@ -97,13 +100,14 @@ class Stream:
 
     @classmethod
     def start(
-        cls, problem: Problem, model: np.ndarray, method: Method | None, experience: Experience | None
+        cls, problem: Problem, model: np.ndarray, method: Method | None, experience: Experience | None, is_long: bool
     ) -> "Stream":
         """`problem` is the first chunk."""
         is_fresh = method is None and experience is None
         length = max(int(np.count_nonzero(problem.X[:1].toarray() if problem.is_sparse else problem.X[0])), 1)
-        bets = is_fresh and len(model) > _RARE * length
-        own = method or classic(COCOBBackprop(_CAUTION) if bets else AdaGrad(_STEP_SIZE), BY_STEP, average_only=True)
+        bets = is_fresh and not is_long and len(model) > _RARE * length
+        learner = COCOBBackprop(_CAUTION) if bets else AdaGrad(_LONG_STEP_SIZE if is_long else _STEP_SIZE)
+        own = method or classic(learner, BY_STEP, average_only=True)
         require_sparse_updates(own)
         with jax.default_device(cpu()):
             zeros, scales = np.zeros(model.shape, np.float32), np.zeros((len(model), 1))
@@ -221,9 +225,10 @@ class Stream:
         cells, *shared = map(np.asarray, jax.tree.leaves(table))
         if not self.leaves[0].flags.writeable:
             self.leaves[0] = self.leaves[0].copy()
-        # Cells that are viewed as single items are scattered several times faster.
-        as_item = np.dtype((np.void, cells[0].nbytes))
-        all_cells, cells = (each.reshape(len(each), -1).view(as_item)[:, 0] for each in (self.leaves[0], cells))
+        all_cells = self.leaves[0]
+        if not isinstance(used, slice):  # Cells that are viewed as single items are scattered several times faster.
+            as_item = np.dtype((np.void, cells[0].nbytes))
+            all_cells, cells = (each.reshape(len(each), -1).view(as_item)[:, 0] for each in (all_cells, cells))
         all_cells[used], self.leaves[1:], self.sums = cells[: len(base)], map(np.array, shared), sums
         self.forecasts = self.forecasts[0] + lost, self.forecasts[1] + total
         loss = np.vdot(problem.weights, problem.loss.value(X @ model[:-1] + model[-1], problem.targets)) / total

@@ -44,3 +44,8 @@ def log_link_power(estimator: Estimator) -> float | None:
     """The power of its Tweedie deviance, or None if its scores are no logarithms."""
     loss = estimator._loss() if isinstance(estimator, Regressor) else None
     return float(loss.power) if isinstance(loss, Tweedie) else None
+
+
+def expect_many_rows(estimator: Estimator) -> None:
+    """Gives its `partial_fit` the steps that suit a large file."""
+    estimator._expects_many_rows = True

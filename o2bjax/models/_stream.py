@@ -15,6 +15,7 @@ from scipy import stats
 
 from o2bjax._prefetch import Prefetch
 from o2bjax.datasets import Dataset, Options, Schema, listed, read_chunks
+from o2bjax.linear_model import expect_many_rows
 from o2bjax.models._fit import check_test, read_test
 from o2bjax.models._model import Model
 from o2bjax.models._scores import Score, scores_of
@@ -37,6 +38,7 @@ class _Pass:
 
     def __init__(self, task: Task, schema: Schema, notes: list[str]) -> None:
         self._task, self._schema, self._notes = task, schema, notes
+        expect_many_rows(task.estimator)
         self.rows = self._unlabelled = 0
         self._weight, self._shown_weight, self._shown_loss = 0.0, 0.0, 0.0
         self._totals: Any = 0.0  # The weight of each class, or the weighted sums of the targets and their squares.

@@ -1,6 +1,5 @@
 """Delimited text as tables: the whole file, or one chunk after another."""
 
-import contextlib
 import io
 import itertools
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from o2bjax.datasets._schema import Schema
 from o2bjax.datasets.formats._layout import filled_rows, find_grid, find_separator, split_lines, stack
 from o2bjax.datasets.formats._text import Text
 
+_SHORT = np.dtype("S32")
 _USUAL_NO_NUMBERS = sorted({spell(marker) for marker in NO_NUMBER for spell in (str.lower, str.upper)} | {"NaN"})
 
 
@@ -23,6 +23,7 @@ class Delimited:
     def __init__(self, text: Text, options: Options, schema: Schema | None) -> None:
         self._text, self._options, self._schema = text, options, schema
         self._separator = options.separator or find_separator(text.head, schema)
+        self._long: set[int] = set()
 
     def _table(self, arrays: list[np.ndarray], lines: object, notes: list[str], may_end_in_totals: bool) -> Table:
         arrays = list(itertools.compress(arrays, self._used))
@@ -40,9 +41,9 @@ class Delimited:
         for block, first in text.blocks(size):
             end = text.line
             # Only a file's last block is short, and that may end in totals.
-            frame = self._plain_frame(block, end - first, schema) if len(block) >= size else None
-            if frame is not None:
-                yield self._table([frame[at].to_numpy() for at in frame], np.arange(first, end), [], False)
+            arrays = self._plain_columns(block, end - first, schema) if len(block) >= size else None
+            if arrays is not None:
+                yield self._table(arrays, np.arange(first, end), [], False)
                 continue
             text.put_back(block)
             notes: list[str] = []
@@ -57,29 +58,42 @@ class Delimited:
             if self._text.line >= end:
                 return
 
-    def _plain_frame(self, block: str, lines: int, schema: Schema) -> pd.DataFrame | None:
-        """The block, if each line is one whole row and each number is plainly written."""
+    def _plain_columns(self, block: str, lines: int, schema: Schema) -> list[np.ndarray] | None:
+        """The block's columns, if each line is one whole row and each number is plainly written."""
         separator, width = self._separator, len(self._used)
         if not separator.isascii() or (schema.decimal is None and separator == ";" and "." in block):
             return None
         kinds = dict(zip(np.flatnonzero(self._used).tolist(), (column.kind for column in schema.columns), strict=True))
         numeric = {at for at, kind in kinds.items() if kind in ("number", "weight", "offset")}
         numeric |= {at for at, kind in kinds.items() if kind == "label" and not schema.text_labels}
-        with contextlib.suppress(ValueError):
+        # Short text is read as bytes, which spares a Python string for each cell.
+        types = {at: float if at in numeric else object if at in self._long else _SHORT for at in range(width)}
+        try:
             frame = pd.read_csv(
                 io.BytesIO(block.encode()),
                 sep=r"\s+" if separator == " " else separator,
                 header=None,
                 decimal=schema.decimal or ".",
-                dtype={at: float if at in numeric else object for at in range(width)},
+                dtype=types,
                 keep_default_na=False,
                 na_values=dict.fromkeys(numeric, _USUAL_NO_NUMBERS),
                 skipinitialspace=True,
                 low_memory=False,
             )
-            # pandas pads a short row with empty cells, so one of those at the end calls for a count.
-            last = frame.iloc[:, -1].to_numpy()
-            is_counted = '"' not in block and separator != " " and block.count(separator) == lines * (width - 1)
-            if frame.shape == (lines, width) and (is_counted or not (pd.isna(last) | (last == "")).any()):
-                return frame
-        return None
+        except ValueError:
+            return None
+        if frame.shape != (lines, width):
+            return None
+        arrays = [column.to_numpy() for _, column in frame.items()]
+        if cut := {at for at, array in enumerate(arrays) if array.dtype == _SHORT and _may_be_cut(array)}:
+            self._long |= cut
+            return self._plain_columns(block, lines, schema)
+        # pandas pads a short row with empty cells, so one of those at the end calls for a count.
+        is_empty = np.isnan(arrays[-1]) if width - 1 in numeric else ~arrays[-1].astype(bool)
+        if is_empty.any() and ('"' in block or separator == " " or block.count(separator) != lines * (width - 1)):
+            return None
+        return arrays
+
+
+def _may_be_cut(cells: np.ndarray) -> bool:
+    return bool(np.ascontiguousarray(cells).view(np.uint8)[_SHORT.itemsize - 1 :: _SHORT.itemsize].any())

@@ -22,6 +22,7 @@ from o2bjax.datasets._schema import MAX_FEATURES, DataError, Dataset, Doubt, Sch
 # Narrow enough that a table with a column of clock times does not match.
 _ROW = re.compile(r"[-+]?[\d.,]+\s+(qid|-?\d+):[^\s:]*(\s+\S*:\S*)*|([^\s,;|:]+\s+)?\d+:[-+.\w]+(\s+\d+:[-+.\w]+)*")
 _IGNORED = re.compile(r"#.*|\bqid:\S*")
+_LINE_START = re.compile(r"\n[ \t]*([^\s:]++(?!:)|)")
 _ONE_A_LINE = bytes.maketrans(b" \t", b"\n\n")
 _PAIR = {0: np.int64, 1: np.float64}
 
@@ -46,30 +47,28 @@ class _Block(NamedTuple):
 
 
 def _parse_block(text: str, first_line: int) -> _Block:
-    """pandas reads the pairs as a table with one on each line, about ten times as fast as scikit-learn reads rows."""
+    """pandas reads the pairs as a table with one on each line, several times as fast as scikit-learn reads rows."""
     plain = _IGNORED.sub("", text) if "#" in text or "qid:" in text else text
-    labels, numbers, bodies = [], [], []
-    for number, line in enumerate(plain.encode().split(b"\n"), first_line):
-        if parts := line.split(None, 1):
-            is_labelled = b":" not in parts[0]
-            labels.append(parts[0] if is_labelled else b"")
-            bodies.append(b"".join(parts[1:]) if is_labelled else line)
-            numbers.append(number)
-    ends = np.cumsum([0, *(body.count(b":") for body in bodies)], dtype=np.int32)
+    parts = _LINE_START.split("\n" + plain.removesuffix("\n"))
+    labels = np.array(parts[1::2], TEXT)
     try:
-        # The first pair sets the table's width, and is then dropped.
-        pairs = io.BytesIO(b"\n".join([b"0:0", *bodies]).translate(_ONE_A_LINE))
+        # Each line begins with a pair of its own, by whose negative index it is found again.
+        pairs = io.BytesIO("\n-1:0 ".join(parts[::2]).encode().translate(_ONE_A_LINE))
         table = pd.read_csv(pairs, sep=":", header=None, dtype=_PAIR, na_filter=False, quoting=csv.QUOTE_NONE)
-        indices, values = table[0].to_numpy()[1:], table[1].to_numpy()[1:].copy()
-        if indices.min(initial=0) < 0 or indices.max(initial=0) > MAX_FEATURES or not np.isfinite(values).all():
+        indices, values = table[0].to_numpy(), table[1].to_numpy()
+        starts = np.flatnonzero(~(is_entry := indices >= 0))
+        if len(starts) != len(labels) or indices.max() > MAX_FEATURES or not np.isfinite(values).all():
             raise ValueError("an index or a value is out of range")
-        X = sparse.csr_array((values, indices.astype(np.int32), ends), (len(labels), MAX_FEATURES + 1))
+        ends = np.append(starts, len(indices)) - np.arange(len(starts) + 1)
+        rows = np.flatnonzero((np.diff(ends) > 0) | (labels != ""))
+        arrays = values[is_entry], indices[is_entry].astype(np.int32), np.append(ends[rows], ends[-1]).astype(np.int32)
+        X = sparse.csr_array(arrays, (len(rows), MAX_FEATURES + 1))
         X.sort_indices()
-        if not X.has_canonical_format or X.nnz != len(values) or b"," in b"".join(labels):
+        if not X.has_canonical_format or (np.strings.find(labels, ",") >= 0).any():
             raise ValueError("a row is malformed")
     except (ValueError, OverflowError) as error:
         _raise_first_fault(text, first_line, str(error))
-    return _Block(np.array([label.decode() for label in labels], TEXT), np.array(numbers, np.int64), X)
+    return _Block(labels[rows], first_line + rows, X)
 
 
 def _joined(blocks: Iterable[tuple[str, int]]) -> _Block:

@@ -52,17 +52,16 @@ def learn_column(
         return Column(name, "unused"), values
     if options.streams:
         notes.append(f"Column {name!r} is text, and its categories are hashed.")
-        tokens = commonest(hashed_tokens(cells, not options.exact_text), cells.counts)
+        tokens = commonest([category_token(cell, not options.exact_text) for cell in cells.distinct], cells.counts)
         return Column(name, "hashed", tokens=tokens), values
     categories = set(usual_spellings(cells, filled, options.exact_text, notes).values())
     notes.append(f"Column {name!r} is text with {len(categories)} categories.")
     return Column(name, "text", categories=tuple(sorted(categories | (set() if filled.all() else {""})))), values
 
 
-def hashed_tokens(cells: Cells, merges_spellings: bool) -> list[str]:
-    """What is hashed for each of the distinct cells."""
-    tokens = map(spelling_key, cells.distinct) if merges_spellings else cells.distinct
-    return ["" if token.lower() in MISSING else token for token in tokens]
+def category_token(cell: str, merges_spellings: bool) -> str:
+    """What is hashed for a cell."""
+    return "" if cell.lower() in MISSING else spelling_key(cell) if merges_spellings else cell
 
 
 def _mean(values: np.ndarray) -> float:

@@ -1,5 +1,7 @@
 """From a table's columns to the matrix of features that a schema describes."""
 
+import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,10 +10,11 @@ from scipy import sparse
 
 from o2bjax.datasets._calendar import PARTS, UNITS, levels_of
 from o2bjax.datasets._cells import MISSING, Cells, name_key, spelling_key
-from o2bjax.datasets._hashing import bags_of_words, places_of
+from o2bjax.datasets._hashing import bags_of_words, places_of, token_hash
 from o2bjax.datasets._schema import Column, Doubt, Schema
-from o2bjax.datasets.tables._columns import hashed_tokens
+from o2bjax.datasets.tables._columns import category_token
 
+_REMEMBERED = 2**17  # The hashes of this many categories are kept from one chunk to the next.
 _MAX_DENSE_CELLS = 2**23  # A larger matrix stays sparse if it is mostly zeros.
 
 
@@ -60,9 +63,19 @@ def _entries(
         for codes, width in coded:
             yield codes >= 0, first + np.maximum(codes, 0)
             first += width
-        if column.kind == "hashed":
-            places = places_of(hashed_tokens(cells, schema.merges_spellings), column.name, schema.hashed)
-            yield 1, (schema.width - schema.hashed + places)[cells.codes]
+    hashed = [_hashed_places(column, cells, schema) for column, cells, _ in found if column.kind == "hashed"]
+    if hashed:  # NumPy sorts each row's places far faster than SciPy would.
+        yield from ((1, places) for places in np.sort(np.stack(hashed, axis=1), axis=1).T)
+
+
+@functools.lru_cache(_REMEMBERED)
+def _category_hash(cell: str, merges_spellings: bool) -> int:
+    return token_hash(category_token(cell, merges_spellings))
+
+
+def _hashed_places(column: Column, cells: Cells, schema: Schema) -> np.ndarray:
+    hashes = map(_category_hash, cells.distinct, itertools.repeat(schema.merges_spellings))
+    return (schema.width - schema.hashed + places_of(hashes, column.name, schema.hashed)).astype(np.int32)[cells.codes]
 
 
 def encode(found: list[Found], schema: Schema, notes: list[str]) -> np.ndarray | sparse.csr_matrix:
