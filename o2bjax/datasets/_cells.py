@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from o2bjax.datasets._hashing import as_numbers
 from o2bjax.datasets._schema import DataError
 
 TEXT = np.dtypes.StringDType()
@@ -40,9 +40,9 @@ def as_text(value: Any) -> str:
 
 def _factorise_bytes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each cell's code, and a row for each code. The cells are taken eight bytes at a time, as numbers."""
-    words = np.ascontiguousarray(values).view(np.uint64).reshape(len(values), values.itemsize // 8).T
+    words = as_numbers(values)
     codes, distinct = pd.factorize(words[0])
-    for word in itertools.takewhile(np.any, words[1:]):
+    for word in words[1:]:
         codes, distinct = pd.factorize(codes * len(values) + pd.factorize(word)[0])
     rows = np.empty(len(distinct), np.intp)
     rows[codes] = np.arange(len(values))
@@ -54,7 +54,7 @@ class Cells:
     """One column, with what a message needs to point at a cell.
 
     Attributes:
-        values: The text from a file, its UTF-8 bytes in a width that 8 divides, or a DataFrame's array of any type.
+        values: The text from a file, its UTF-8 bytes, or a DataFrame's array of any type.
         places: What each row is called: its line, or its entry in a DataFrame's index.
         unit: "line" or "row".
     """

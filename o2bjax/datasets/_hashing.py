@@ -4,8 +4,9 @@ Stored models depend on these positions, so neither the hash nor the pattern of 
 """
 
 import collections
+import itertools
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
@@ -13,6 +14,7 @@ from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.utils import murmurhash3_32
 
 _WORD = r"\w\w+"
+_LONGEST_CATEGORY = 256  # Later bytes are ignored, so that one huge cell cannot widen a whole array.
 _MOST_NAMED = 20_000  # A model keeps this many tokens of a column, to name its coefficients.
 
 
@@ -27,18 +29,40 @@ def _vectorizer(size: int) -> HashingVectorizer:
 
 
 def _shifted(places: np.ndarray, column: str, size: int) -> np.ndarray:
-    """Gives one token different places in different columns."""
-    return (places + murmurhash3_32(column, positive=True) % size) % size
+    """Gives one token different places in different columns. The size is a power of two."""
+    return (places + murmurhash3_32(column, positive=True) % size) & (size - 1)
 
 
-def token_hash(token: str) -> int:
-    """The hash that `HashingVectorizer` gives a word."""
-    return abs(murmurhash3_32(token))  # type: ignore[no-any-return]
+def word_places(words: Sequence[str], column: str, size: int) -> np.ndarray:
+    """The places that `bags_of_words` gives them."""
+    return _shifted(np.array([abs(murmurhash3_32(word)) for word in words], np.int64), column, size)
 
 
-def places_of(hashes: Iterable[int], column: str, size: int) -> np.ndarray:
-    """The place of each word or category."""
-    return _shifted(np.fromiter(hashes, np.int64), column, size)
+def as_numbers(tokens: Sequence[str] | np.ndarray) -> np.ndarray:
+    """UTF-8 text in pieces of eight bytes, with a column for each token. Pieces that no token reaches are left off."""
+    if not isinstance(tokens, np.ndarray):
+        tokens = np.array([token.encode()[:_LONGEST_CATEGORY] for token in tokens], bytes)
+    pieces = -(-tokens.itemsize // 8)
+    numbers = np.ascontiguousarray(tokens, f"S{8 * pieces}").view("<u8").reshape(len(tokens), pieces).T
+    return np.array([numbers[0], *itertools.takewhile(np.any, numbers[1:])])
+
+
+def category_hashes(numbers: np.ndarray) -> np.ndarray:
+    """A hash of each token of `as_numbers`, by SplitMix64's finaliser (Steele, Lea and Flood 2014).
+
+    A stream has too many cells to make a Python string of each, as scikit-learn's hash would need.
+    """
+    hashes = np.zeros(numbers.shape[1], np.uint64)
+    for piece in numbers:
+        mixed = hashes ^ piece
+        mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
+        mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
+        hashes = np.where(piece, mixed ^ (mixed >> 31), hashes)
+    return hashes
+
+
+def category_places(hashes: np.ndarray, column: str, size: int) -> np.ndarray:
+    return _shifted((hashes >> 34).astype(np.int32), column, size)
 
 
 def bags_of_words(texts: Sequence[str], column: str, size: int) -> sparse.csr_matrix:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from o2bjax.datasets._calendar import PARTS
-from o2bjax.datasets._hashing import places_of, token_hash
+from o2bjax.datasets._hashing import as_numbers, category_hashes, category_places, word_places
 
 MAX_FEATURES = 2**26
 """The largest LIBSVM index, and the most features that a table may have after encoding."""
@@ -130,8 +130,13 @@ class Schema:
         for column in self.columns:
             if not column.tokens:
                 continue
-            mark = ":" if column.kind == "words" else "="
-            places = places_of(map(token_hash, column.tokens), column.name, self.hashed)
+            if column.kind == "words":
+                mark, places = ":", word_places(column.tokens, column.name, self.hashed)
+            else:
+                mark, places = (
+                    "=",
+                    category_places(category_hashes(as_numbers(column.tokens)), column.name, self.hashed),
+                )
             for rank, (place, token) in enumerate(zip(places.tolist(), column.tokens, strict=True)):
                 ranked = rank, f"{column.name}{mark}{token or '(missing)'}"
                 hashed[place] = min(hashed.get(place, ranked), ranked)

@@ -231,7 +231,8 @@ class Stream:
             all_cells, cells = (each.reshape(len(each), -1).view(as_item)[:, 0] for each in (all_cells, cells))
         all_cells[used], self.leaves[1:], self.sums = cells[: len(base)], map(np.array, shared), sums
         self.forecasts = self.forecasts[0] + lost, self.forecasts[1] + total
-        loss = np.vdot(problem.weights, problem.loss.value(X @ model[:-1] + model[-1], problem.targets)) / total
+        # A dot product would wake the threads of BLAS, which then spin on the other cores.
+        loss = np.sum(problem.weights * problem.loss.value(X @ model[:-1] + model[-1], problem.targets)) / total
         return float(loss), model if isinstance(used, slice) else None
 
     def _chunk(self, problem: Problem, rows: Row) -> Chunk:

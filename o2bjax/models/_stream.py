@@ -54,7 +54,7 @@ class _Pass:
             estimator.partial_fit(chunk.X, y, weights, offset=chunk.offsets)  # type: ignore[attr-defined]
             residuals = y - (0 if chunk.offsets is None else chunk.offsets)
             self._centre = float(residuals.mean()) if self._centre is None else self._centre
-            self._totals += np.array([weights @ (residuals - self._centre) ** power for power in (1, 2)])
+            self._totals += np.array([np.sum(weights * (residuals - self._centre) ** power) for power in (1, 2)])
         else:
             if (numbers := pd.Index(classes).get_indexer(y)).min() < 0:
                 raise _NewLabels(listed(self._schema.spell(np.unique(y[numbers < 0]).tolist())))

@@ -1,7 +1,5 @@
 """From a table's columns to the matrix of features that a schema describes."""
 
-import functools
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,11 +8,11 @@ from scipy import sparse
 
 from o2bjax.datasets._calendar import PARTS, UNITS, levels_of
 from o2bjax.datasets._cells import MISSING, Cells, name_key, spelling_key
-from o2bjax.datasets._hashing import bags_of_words, places_of, token_hash
+from o2bjax.datasets._hashing import as_numbers, bags_of_words, category_hashes, category_places
 from o2bjax.datasets._schema import Column, Doubt, Schema
 from o2bjax.datasets.tables._columns import category_token
 
-_REMEMBERED = 2**17  # The hashes of this many categories are kept from one chunk to the next.
+_MISSING_HASHES = category_hashes(as_numbers(sorted(MISSING)))
 _MAX_DENSE_CELLS = 2**23  # A larger matrix stays sparse if it is mostly zeros.
 
 
@@ -68,14 +66,22 @@ def _entries(
         yield from ((1, places) for places in np.sort(np.stack(hashed, axis=1), axis=1).T)
 
 
-@functools.lru_cache(_REMEMBERED)
-def _category_hash(cell: str, merges_spellings: bool) -> int:
-    return token_hash(category_token(cell, merges_spellings))
+def _plain_hashes(cells: np.ndarray, merges_spellings: bool) -> np.ndarray | None:
+    """The hashes of cells that came as bytes, if lower case is all that `category_token` would do to them."""
+    numbers = as_numbers(cells)
+    if not (text := numbers.tobytes()).isascii() or any(space in text for space in b" \t\v\f"):
+        return None
+    lowered = category_hashes(np.frombuffer(text.lower(), numbers.dtype).reshape(numbers.shape))
+    hashes = lowered if merges_spellings else category_hashes(numbers)
+    return np.where(np.isin(lowered, _MISSING_HASHES), 0, hashes)
 
 
 def _hashed_places(column: Column, cells: Cells, schema: Schema) -> np.ndarray:
-    hashes = map(_category_hash, cells.distinct, itertools.repeat(schema.merges_spellings))
-    return (schema.width - schema.hashed + places_of(hashes, column.name, schema.hashed)).astype(np.int32)[cells.codes]
+    hashes = _plain_hashes(cells.values, schema.merges_spellings) if cells.values.dtype.kind == "S" else None
+    if hashes is None:
+        tokens = [category_token(cell, schema.merges_spellings) for cell in cells.distinct]
+        hashes = category_hashes(as_numbers(tokens))[cells.codes]
+    return schema.width - schema.hashed + category_places(hashes, column.name, schema.hashed)
 
 
 def encode(found: list[Found], schema: Schema, notes: list[str]) -> np.ndarray | sparse.csr_matrix:
