@@ -14,6 +14,7 @@ nav:
   - Online play and games: games.md
   - Training networks with Optax: optax.md
   - Linear models: linear-models.md
+  - From a table to a model: tables.md
   - Command line: command-line.md
   - Data files: data-files.md
   - Long runs and streams: long-runs.md

@@ -1,6 +1,6 @@
 """`o2bjax fit` on large synthetic files: an ordinary fit's memory, and `--stream` beside Vowpal Wabbit.
 
-Pass a number of megabytes to stream smaller files than the default, which needs 12 GB of free disk.
+Pass a number of megabytes to stream smaller files than the default, which needs 16 GB of free disk.
 """
 
 import os
@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 from common import publish
 
-STREAM_MEGABYTES = int(sys.argv[1]) if sys.argv[1:] else 6000
+STREAM_MEGABYTES = int(sys.argv[1]) if sys.argv[1:] else 7500
 FIT_MEGABYTES = 65
 ROWS_AT_ONCE, LEVELS = 100_000, 4000
 OURS = sys.executable, "-m", "o2bjax", "fit"
-IMPORTS = sys.executable, "-c", "import o2bjax.cli, o2bjax.models, jax; jax.jit(abs)(1)"
+IMPORTS = sys.executable, "-c", "import o2bjax.cli, o2bjax.models"
 WABBIT = """import sys, vowpalwabbit
 run = vowpalwabbit.Workspace(arg_list=["--quiet", "--loss_function", "logistic", *sys.argv[1:]])
 print("Progressive loss", run.get_sum_loss() / run.get_weighted_examples())"""
@@ -91,7 +91,7 @@ def run(*command):
 
 def whole_fits(folder):
     shapes = {
-        "14 of 840 columns, all 1": libsvm(14, 60, 100),
+        "14 of 126 columns, all 1": libsvm(14, 9, 100),
         "30 of 120,000 columns, all 1": libsvm(),
         "100 of 400,000 columns, six digits each": libsvm(100, has_values=True),
     }

@@ -1,6 +1,6 @@
 """Read tables and LIBSVM files into arrays."""
 
-from o2bjax.datasets._options import Options as Options
+from o2bjax.datasets._options import ReadingOptions as ReadingOptions
 from o2bjax.datasets._read import read
 from o2bjax.datasets._read import read_chunks as read_chunks
 from o2bjax.datasets._schema import MAX_FEATURES, Column, DataError, Dataset, Schema

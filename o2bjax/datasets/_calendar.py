@@ -21,7 +21,7 @@ class _Part(NamedTuple):
 
 PARTS = {
     "hour": _Part([f"{hour:02}" for hour in range(24)], DAY, "hour"),
-    "weekday": _Part(["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"], 7 * DAY, "dayofweek"),
+    "weekday": _Part(["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"], 7 * DAY, "day_of_week"),
     "month": _Part("Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(), 365 * DAY, "month", 1),  # noqa: SIM905
 }
 

@@ -146,7 +146,7 @@ def usual_spellings(cells: Cells, used: np.ndarray, is_exact: bool, notes: list[
 
 
 @dataclasses.dataclass
-class Table:
+class RawTable:
     """A rectangle of cells from any format.
 
     Attributes:
@@ -163,7 +163,7 @@ class Table:
     may_end_in_totals: bool = True
 
     @classmethod
-    def of(cls, header: list[str] | None, arrays: Sequence[Any], places: Any, unit: str, **rest: Any) -> "Table":
+    def of(cls, header: list[str] | None, arrays: Sequence[Any], places: Any, unit: str, **rest: Any) -> "RawTable":
         names = [name or f"column_{position}" for position, name in enumerate(header or [""] * len(arrays))]
         places = np.asarray(places)
         columns = [Cells(f"column {name!r}", array, places, unit) for name, array in zip(names, arrays, strict=True)]

@@ -4,10 +4,11 @@ import re
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from o2bjax.datasets._cells import MISSING, NO_NUMBER, Cells, spelling_key, usual_spellings
+from o2bjax.datasets._cells import MISSING, NO_NUMBER, TEXT, Cells, spelling_key, usual_spellings
 from o2bjax.datasets._numbers import check_numbers, holds_numbers
-from o2bjax.datasets._options import Options
+from o2bjax.datasets._options import ReadingOptions
 from o2bjax.datasets._schema import DataError, Schema
 
 _MOST_REMEMBERED = 1000  # More labels than this are not classes, so their spellings do not matter.
@@ -35,7 +36,7 @@ class Labels(NamedTuple):
 
 
 def read_labels(
-    cells: Cells, values: np.ndarray, schema: Schema | None, options: Options, notes: list[str], remedy: str = ""
+    cells: Cells, values: np.ndarray, schema: Schema | None, options: ReadingOptions, notes: list[str], remedy: str = ""
 ) -> Labels:
     """Predicting needs every row and no label, so there a fault is only a note."""
     is_for_predicting = schema is not None and options.labelled != "only"
@@ -66,7 +67,7 @@ def _is_text(cells: Cells, values: np.ndarray) -> bool:
     return cells.numbers is None and any(map(_LOSES_DIGITS.fullmatch, cells.distinct))
 
 
-def _missing_text(cells: Cells, schema: Schema | None, options: Options) -> frozenset[str]:
+def _missing_text(cells: Cells, schema: Schema | None, options: ReadingOptions) -> frozenset[str]:
     """What stands for no label. `NA` may be a class: among other short codes, or if only one class would be left."""
     if schema:
         return (MISSING if schema.classes else frozenset({"", "?"})) - {name.lower() for name in schema.classes}
@@ -77,7 +78,7 @@ def _missing_text(cells: Cells, schema: Schema | None, options: Options) -> froz
     return MISSING - {"na"} if are_codes else MISSING
 
 
-def _classes(cells: Cells, schema: Schema | None, options: Options, notes: list[str]) -> tuple[np.ndarray, Any]:
+def _classes(cells: Cells, schema: Schema | None, options: ReadingOptions, notes: list[str]) -> tuple[np.ndarray, Any]:
     names = cells.distinct
     if schema is None:
         usual = usual_spellings(cells, np.ones(len(cells.codes), bool), options.exact_text, notes)
@@ -96,12 +97,12 @@ def _classes(cells: Cells, schema: Schema | None, options: Options, notes: list[
 
 def _numbers(cells: Cells, values: np.ndarray) -> tuple[np.ndarray, Any]:
     if cells.numbers is None:
-        are_whole = np.strings.isdigit(np.strings.lstrip(cells.text, "+-")).all()
+        are_whole = np.strings.isdigit(np.strings.lstrip(np.array(cells.distinct, TEXT), "+-")).all()
     else:
         are_whole = (values == np.floor(values)).all()
     if are_whole and np.abs(values).max(initial=0) < 2**53:
         values = values.astype(np.int64)
-    distinct, first = np.unique(values, return_index=True)
-    if len(distinct) > _MOST_REMEMBERED:
+    if len(distinct := pd.unique(values)) > _MOST_REMEMBERED:
         return values, {}
-    return values, {"spellings": tuple(zip(distinct.tolist(), cells.take(first).text.tolist(), strict=True))}
+    firsts = cells.take(~pd.Index(values).duplicated()).text
+    return values, {"spellings": tuple(sorted(zip(distinct.tolist(), firsts.tolist(), strict=True)))}

@@ -3,8 +3,8 @@
 import collections
 import re
 
-from o2bjax.datasets._cells import Table, spelling_key
-from o2bjax.datasets._options import Choice, Options
+from o2bjax.datasets._cells import RawTable, spelling_key
+from o2bjax.datasets._options import Choice, ReadingOptions
 from o2bjax.datasets._schema import FEATURE_KINDS, DataError, Schema, listed
 
 NEEDED_KINDS = *FEATURE_KINDS, "offset"
@@ -30,7 +30,7 @@ def choose(choice: Choice, names: list[str], option: str) -> int:
     )
 
 
-def roles_by_position(options: Options, names: list[str]) -> tuple[dict[int, str], int | None]:
+def roles_by_position(options: ReadingOptions, names: list[str]) -> tuple[dict[int, str], int | None]:
     """The roles of the columns that have one, and the label's position: by default, the last that is not set aside."""
     roles: dict[int, str] = {}
     for role, choice in options.roles():
@@ -44,7 +44,7 @@ def roles_by_position(options: Options, names: list[str]) -> tuple[dict[int, str
     return roles, may_be_label[-1] if options.labelled and may_be_label else None
 
 
-def match(schema: Schema, table: Table) -> dict[str, int]:
+def match(schema: Schema, table: RawTable) -> dict[str, int]:
     """Returns the position in this table of each training column that it has."""
     names, wanted = table.names, [column.name for column in schema.columns]
     needed = [column.name for column in schema.columns if column.kind in NEEDED_KINDS]

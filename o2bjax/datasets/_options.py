@@ -17,7 +17,7 @@ _ROLES = "categorical", "numeric", "text", "drop", "weight", "offset"
 
 
 @dataclasses.dataclass
-class Options:
+class ReadingOptions:
     """The checked arguments of `read`.
 
     Attributes:

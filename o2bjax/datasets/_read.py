@@ -11,7 +11,7 @@ from typing import Literal
 
 import pandas as pd
 
-from o2bjax.datasets._options import Choice, Options
+from o2bjax.datasets._options import Choice, ReadingOptions
 from o2bjax.datasets._schema import DataError, Dataset, Schema
 from o2bjax.datasets.formats import (
     Delimited,
@@ -26,7 +26,7 @@ from o2bjax.datasets.formats import (
 )
 from o2bjax.datasets.tables import read_table
 
-_BLOCK = 1 << 20  # A whole LIBSVM file is parsed this many characters at a time, which bounds the temporaries.
+_BLOCK = 1 << 19  # A whole LIBSVM file is parsed this many characters at a time, which bounds the temporaries.
 _CHUNK = 1 << 22  # A stream's chunk has about this many characters,
 _CHUNK_CELLS = 1 << 19  # or this many cells.
 
@@ -94,7 +94,9 @@ def read(
     """
     with _blamed_on(path):
         roles = categorical, numeric, text, drop, weight, offset, keep
-        options = Options(label, labelled, header, decimal, separator, *roles, encoding, dates, exact_text, hash_bits)
+        options = ReadingOptions(
+            label, labelled, header, decimal, separator, *roles, encoding, dates, exact_text, hash_bits
+        )
         if isinstance(path, pd.DataFrame):
             return _read_frame(path, options, schema)
         if is_typed_file(file := Path(path)):
@@ -108,7 +110,7 @@ def read(
             return read_table(Delimited(lines, options, schema).first_table(), options, schema)
 
 
-def read_chunks(path: Path, options: Options) -> Iterator[Dataset]:
+def read_chunks(path: Path, options: ReadingOptions) -> Iterator[Dataset]:
     """A training file's labelled rows, in chunks of a bounded size. The first settles the schema."""
     options = dataclasses.replace(options, streams=True, labelled="only")
     with _blamed_on(path):
@@ -128,7 +130,7 @@ def read_chunks(path: Path, options: Options) -> Iterator[Dataset]:
             yield from (read_table(table, options, first.schema) for table in file.later_tables(first.schema, _CHUNK))
 
 
-def _read_frame(frame: pd.DataFrame, options: Options, schema: Schema | None) -> Dataset:
+def _read_frame(frame: pd.DataFrame, options: ReadingOptions, schema: Schema | None) -> Dataset:
     if given := [name for name in ("header", "separator", "encoding") if getattr(options, name) is not None]:
         raise DataError(f"{given[0]} applies only to files")
     if schema and schema.format == "libsvm":
@@ -137,7 +139,7 @@ def _read_frame(frame: pd.DataFrame, options: Options, schema: Schema | None) ->
     return read_table(table_of_frame(frame, may_end_in_totals=schema is None), options, schema)
 
 
-def _check_format(found: str, options: Options, schema: Schema | None) -> None:
+def _check_format(found: str, options: ReadingOptions, schema: Schema | None) -> None:
     if schema and schema.format != found:
         if found == "libsvm":
             raise DataError("this is a LIBSVM file, but the training file was a table")

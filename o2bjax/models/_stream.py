@@ -14,7 +14,7 @@ import pandas as pd
 from scipy import stats
 
 from o2bjax._prefetch import Prefetch
-from o2bjax.datasets import Dataset, Options, Schema, listed, read_chunks
+from o2bjax.datasets import Dataset, ReadingOptions, Schema, listed, read_chunks
 from o2bjax.linear_model import expect_many_rows
 from o2bjax.models._fit import check_test, read_test
 from o2bjax.models._model import Model
@@ -84,7 +84,7 @@ class _Pass:
 @contextlib.contextmanager
 def _chunks(path: Path, reading: dict[str, Any]) -> Iterator[Iterator[Dataset]]:
     """The next chunk is parsed on another core while the last is learnt."""
-    with contextlib.closing(Prefetch(read_chunks(path, Options(**reading)))) as ahead:
+    with contextlib.closing(Prefetch(read_chunks(path, ReadingOptions(**reading)))) as ahead:
         yield iter(ahead.take, None)
 
 

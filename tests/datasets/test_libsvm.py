@@ -6,9 +6,10 @@ import lzma
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
 
-from o2bjax.datasets import MAX_FEATURES, DataError, read
+from o2bjax.datasets import MAX_FEATURES, DataError, _read, read
 
 CLEAN = b"+1 1:0.5 3:2\n-1\n-1 2:-4\n"
 
@@ -59,12 +60,12 @@ def test_unseen_indices_are_reported_and_labels_may_be_absent(load):
 
 @pytest.mark.parametrize("index", [2**40, 2 * 10**9, 10**30, MAX_FEATURES + 1, -1])
 def test_index_out_of_range(load, index):
-    with pytest.raises(DataError, match=rf"data\.txt: line 2: '{index}:1'.*16,777,216"):
+    with pytest.raises(DataError, match=rf"data\.txt: line 2: '{index}:1'.*67,108,864"):
         load(f"1 1:1\n0 {index}:1\n")
 
 
 @pytest.mark.parametrize(
-    "row", ["1 2:x", "1 2:", "1 2", "1 2:nan", "1 2:inf", "1 2:1 1:1", "1 2:0,5", "1,2 1:1", "1:1", "x 1:1"]
+    "row", ["1 2:x", "1 2:", "1 2", "1 2:nan", "1 2:inf", "1 2:1 1:1 2:1", "1 2:1:1", "1 2:0,5", "1,2 1:1", "x 1:1"]
 )
 def test_damaged_row_is_located(load, row):
     with pytest.raises(DataError, match="line 5"):
@@ -85,3 +86,18 @@ def test_unreadable_files(load, tmp_path):
         read(tmp_path / "absent")
     with pytest.raises(DataError, match="cannot be read"):
         load(gzip.compress(CLEAN)[:-9], "cut.gz")
+
+
+def test_indices_may_be_unsorted_and_large(load):
+    data = load("1 7:1 2:3\n0 20000000:2\n4:1\n")
+    assert data.X.shape == (2, 20_000_000) and data.X.indices.tolist() == [1, 6, 19_999_999]
+    assert data.X.data.tolist() == [3, 1, 2] and "1 row(s) without a label, first line 3" in data.notes[0]
+
+
+def test_blocks_join_and_keep_their_line_numbers(load, monkeypatch):
+    X = sparse.random_array((9000, 40), density=0.3, rng=0, format="csr")
+    dump_svmlight_file(X, np.arange(9000) % 3, file := io.BytesIO())
+    monkeypatch.setattr(_read, "_BLOCK", 100_000)
+    assert_allclose(load(file.getvalue()).X.toarray(), X.toarray(), rtol=1e-14)
+    with pytest.raises(DataError, match="line 9001: '3:x'"):
+        load(file.getvalue() + b"1 3:x\n")

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -12,13 +13,19 @@ VERSION_1 = """{"version": 1, "format": "table", "width": 3, "columns": [
   "spellings": [[-1, "-1"], [1, "+1"]]}"""
 
 
-def test_frozen_sample(load):
+def test_version_1_opens_and_reads_as_it_did(load):
     schema = load("a;b;y\n1,5;u;+1\n2,5;v;-1\n").schema
-    assert Schema.from_dict(json.loads(VERSION_1)) == schema
-    assert json.loads(json.dumps(schema.to_dict())) == json.loads(VERSION_1)
+    assert Schema.from_dict(json.loads(VERSION_1)) == dataclasses.replace(schema, merges_spellings=False)
+    old = Schema.from_dict(json.loads(VERSION_1.replace('["u", "v"]', '["2020-01-01", "\\u00e9"]')))
+    assert load("a,b\n1,2020-01-01\n2,e\u0301\n3,É\n", schema=old).X.tolist() == [[1, 1, 0], [2, 0, 0], [3, 0, 1]]
 
 
-@pytest.mark.parametrize(("change", "cause"), [({"version": 2}, "version 2"), ({"columns": [{}]}, "lacks")])
+def test_a_schema_goes_through_json(load):
+    schema = load("day,note,w,y\n13/01/2020,a b,1,u\n14/01/2020,cc dd,2,v\n", text="note", weight="w").schema
+    assert Schema.from_dict(json.loads(json.dumps(schema.to_dict()))) == schema
+
+
+@pytest.mark.parametrize(("change", "cause"), [({"version": 3}, "version 3"), ({"columns": [{}]}, "missing")])
 def test_foreign_schema_is_refused(change, cause):
     with pytest.raises(DataError, match=cause):
         Schema.from_dict(json.loads(VERSION_1) | change)

@@ -30,6 +30,8 @@ VARIANTS = {
     "headerless title": "My survey\n" + HEADERLESS,
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separators below the header": "size,colour,age,y\n" + HEADERLESS.replace("\n", ",\n"),
+    "aligned quotes": CLEAN.replace("red,", '"red"   ,').replace("yes", '"yes" '),
+    "row names": CLEAN[:18] + "".join(f"r{i},{row}\n" for i, row in enumerate(HEADERLESS.split())),
     "totals": CLEAN + "Total,,112,\n",
     "totals and means": CLEAN + "16,Total,112,\n4,Average,28,\n",
 }
@@ -66,8 +68,7 @@ def test_reads_what_pandas_writes(rows, dialect, header):
         (CLEAN + "1_0,red,3,no\n", "line 6, column 'size': '1_0' is not a number"),
         (CLEAN + "\n1,red,-inf,no\n", "line 7, column 'age': '-inf' is not finite"),
         (CLEAN + "1,red,1e999,no\n", "line 6, column 'age': '1e999' is not finite"),
-        (CLEAN + "1,red,3,\n", "line 6, column 'y': '' is a missing label"),
-        ("a,y\n1,2\n3,4\n5,NA\n", "line 4, column 'y': 'NA' is a missing label"),
+        ("a,y\n1,\n3,?\n", "no row has a label"),
         (CLEAN + "1,re", "line 6 .* 2 cell"),
         (CLEAN + "1,5,red,3,no\n", "line 6 .* 5 cell"),
         ("1,red\n" + HEADERLESS, "line 1 .* 2 cell"),
@@ -79,7 +80,7 @@ def test_reads_what_pandas_writes(rows, dialect, header):
         ("a,b,y\n", "no data rows"),
         (",,\n", "no data rows"),
         (" \n", "empty"),
-        ("a,y\n1,caf\xe9\n".encode("latin-1"), "line 2 is not UTF-8"),
+        ("a,y\n1,caf\xe9\n".encode("latin-1"), "line 2 is not UTF-8 text; give its --encoding"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
 )
@@ -205,3 +206,25 @@ def test_a_name_that_starts_with_total_is_data(load):
 def test_a_header_longer_than_the_rows_is_no_title(load):
     with pytest.raises(DataError, match=r"line 1 .* 3 cell"):
         load("a,b,y\n1,0\n2,1\n")
+
+
+def test_numbers_between_spaces_are_columns_though_a_tab_follows(load):
+    content = '3.5  4   20.\t"red car"\n1.5  8   39.\t"big van"\n2.5  6   29.\t"red car"\n'
+    data = load(content, label=0)
+    assert data.X.tolist() == [[4, 20, 0, 1], [8, 39, 1, 0], [6, 29, 0, 1]]
+    assert_array_equal(load(content, schema=data.schema).X, data.X)
+
+
+def test_a_blank_line_inside_quotes_is_no_blank_row(load):
+    assert "blank" not in " ".join(load('a,x,y\n"u\n\nv",1,0\nw,2,1\n').notes)
+    assert "Skipped 1 blank row(s)." in load('a,x,y\n\n"u\n\nv",1,0\n\nw,2,1\n\n').notes
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_an_encoding_is_given_once_and_remembered(load, encoding):
+    content = "café,y\nthé,1\nrosé,0\nthé,1\n".encode(encoding)
+    data = load(content, encoding=encoding, header=True)
+    assert data.schema.feature_names == ["café=rosé", "café=thé"]
+    assert_array_equal(load(content, schema=data.schema).X, data.X)
+    with pytest.raises(DataError, match="'klingon' is unknown"):
+        load(content, encoding="klingon")

@@ -78,6 +78,10 @@ def test_the_task_follows_the_labels_unless_a_flag_says_otherwise(labels, flags,
         (["--out", "nowhere/m"], "folder"),
         (["--quantile", "0.9"], "--loss quantile"),
         (["--alpha", "-1"], "alpha"),
+        (["--alpha", "auto", "--penalty", "none"], "needs a penalty"),
+        (["--holdout", "20"], "between 0 and 1"),
+        (["--offset", "size"], "for regression"),
+        (["--stream", "--holdout", "0.2"], "progressive loss"),
         (["--test", "absent.csv"], "absent.csv"),
     ],
 )
@@ -123,23 +127,59 @@ def test_a_damaged_model_is_named(damage, named):
         models.load("m")
 
 
-def test_a_frozen_count_model_opens():
-    estimator = models.load(FROZEN.with_name("model-v2.safetensors")).estimator
-    assert (estimator.loss, estimator.power) == ("tweedie", 1.2)
-    np.testing.assert_allclose(estimator.predict([[0.0], [3.0]]), [1, 8], rtol=0.01)
+def test_version_2_opens_whole():
+    """The sample was streamed, so it pins the places of hashed words and categories too."""
+    model = models.load(FROZEN.with_name("model-v2.safetensors"))
+    assert (model.estimator.loss, model.estimator.power, model.scores[0].rows) == ("tweedie", 1.2, "progressive")
+    assert [column.kind for column in model.schema.columns] == ["date", "hashed", "words", "weight", "offset", "label"]
+    Path("new.csv").write_text("day,town,note,log_years\n02/03/2024,RYE,storm,0\n02/03/2024,Ely,calm,1\n")
+    np.testing.assert_allclose(model.predict("new.csv"), [6.1605866994, 3.0446395093], rtol=1e-9)
 
 
-@pytest.mark.parametrize(("loss", "version"), [("huber", "1"), ("poisson", "2")])
-def test_a_file_has_the_oldest_version_that_holds_it(loss, version):
+def test_a_cross_validated_estimator_is_stored_at_its_alpha():
     write_table(np.exp(SCORES / 4))
     data = read("train.csv", label="outcome")
-    chosen = O2BRegressorCV(loss, alphas=3).fit(data.X, data.y)
+    chosen = O2BRegressorCV("poisson", alphas=[1, 0.01]).fit(data.X, data.y)
     models.Model(chosen, data.schema).save("m")
-    with safe_open("m", "numpy") as file:
-        assert (file.metadata()["version"], "power" in file.metadata()["model"]) == (version, version == "2")
     loaded = models.load("m").estimator
     assert loaded.alpha == chosen.alpha_
     np.testing.assert_array_equal(loaded.predict(data.X), chosen.predict(data.X))
+
+
+def test_the_description_is_not_in_the_header_and_zeros_take_no_room():
+    Path("train.csv").write_text("1 1:1\n0 2000000:1\n")
+    assert main(["fit", "train.csv", "--out", "m"]) == 0
+    with safe_open("m", "numpy") as file:
+        assert set(file.metadata()) == {"format", "version", "checksum"} and Path("m").stat().st_size < 5000
+    assert [row["prediction"] for row in predictions()] == ["1", "0"]
+
+
+def test_predict_keeps_columns_as_text_and_show_describes(capsys):
+    write_table(np.where(SCORES > 0, "yes", "no"))
+    assert fit("--holdout", "0.25", "--standardize") == 0
+    Path("new.csv").write_text("ref,size,colour\n007,700,red\n=A1,300,blue\n")
+    assert main(["predict", "m", "new.csv", "--keep", "ref", "--keep", "colour", "--out", "p.csv"]) == 0
+    lines = Path("p.csv").read_text().splitlines()
+    assert [line.split(",")[:3] for line in lines] == [
+        ["ref", "colour", "prediction"],
+        ["007", "red", "yes"],
+        ["'=A1", "blue", "no"],
+    ]
+    capsys.readouterr()
+    assert main(["show", "m", "--top", "2"]) == main(["show", str(FROZEN)]) == 0
+    printed = capsys.readouterr().out
+    assert all(
+        words in printed for words in ("alpha=0.0001", "certified gap", "Holdout AUC", "2 categories", "colour=red")
+    )
+
+
+def test_labels_that_training_never_saw_are_named(capsys):
+    write_table(np.where(SCORES > 0, "yes", "no"))
+    Path("test.csv").write_text("outcome,size,colour\nyes.,700,red\n")
+    assert fit("--test", "test.csv") == 1 and "never saw: 'yes.'" in capsys.readouterr().err and not Path("m").exists()
+    Path("test.csv").write_text("outcome,size,colour\nyes.,700,red\nYES,700,red\n,1,red\n")
+    assert fit("--test", "test.csv") == 0
+    assert "never saw: 'yes.'" in (printed := capsys.readouterr().out) and "Test accuracy 0.5000" in printed
 
 
 def test_what_a_file_cannot_hold_is_refused():

@@ -31,7 +31,8 @@ def assert_same_readings(result, frozen, name):
 
 
 def test_every_public_name_takes_the_arguments_that_it_took(frozen):
-    now = cases.signatures()
+    # A default that is a domain prints its new setting too.
+    now = {name: [each.replace(", axis=None)", ")") for each in given] for name, given in cases.signatures().items()}
     for name, earlier in json.loads((frozen / "signatures.json").read_text()).items():
         positional = [parameter for parameter in earlier if not parameter.endswith("*")]
         assert now[name][: len(positional)] == positional, name

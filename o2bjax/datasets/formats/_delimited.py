@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from o2bjax.datasets._cells import NO_NUMBER, Table
-from o2bjax.datasets._options import Options
+from o2bjax.datasets._cells import NO_NUMBER, RawTable
+from o2bjax.datasets._options import ReadingOptions
 from o2bjax.datasets._schema import Schema
 from o2bjax.datasets.formats._layout import filled_rows, find_grid, find_separator, split_lines, stack
 from o2bjax.datasets.formats._text import Text
@@ -20,22 +20,22 @@ _USUAL_NO_NUMBERS = sorted({spell(marker) for marker in NO_NUMBER for spell in (
 class Delimited:
     """A text file that holds a table. Call `first_table` once, and then `later_tables` for whatever it left."""
 
-    def __init__(self, text: Text, options: Options, schema: Schema | None) -> None:
+    def __init__(self, text: Text, options: ReadingOptions, schema: Schema | None) -> None:
         self._text, self._options, self._schema = text, options, schema
         self._separator = options.separator or find_separator(text.head, schema)
         self._long: set[int] = set()
 
-    def _table(self, arrays: list[np.ndarray], lines: object, notes: list[str], may_end_in_totals: bool) -> Table:
+    def _table(self, arrays: list[np.ndarray], lines: object, notes: list[str], may_end_in_totals: bool) -> RawTable:
         arrays = list(itertools.compress(arrays, self._used))
         rest = {"notes": notes, "separator": self._separator, "may_end_in_totals": may_end_in_totals}
-        return Table.of(self._header, arrays, lines, "line", **rest)
+        return RawTable.of(self._header, arrays, lines, "line", **rest)
 
-    def first_table(self, most_cells: int | None = None) -> Table:
+    def first_table(self, most_cells: int | None = None) -> RawTable:
         rows = filled_rows(split_lines(self._text.lines(), self._separator))
         self._header, self._used, cells, lines, notes = find_grid(rows, self._options, self._schema, most_cells)
         return self._table(list(cells.T), lines, notes, True)
 
-    def later_tables(self, schema: Schema, size: int) -> Iterator[Table]:
+    def later_tables(self, schema: Schema, size: int) -> Iterator[RawTable]:
         """Chunks of about `size` characters. pandas reads those that are plain, and the rest go row by row."""
         text = self._text
         for block, first in text.blocks(size):

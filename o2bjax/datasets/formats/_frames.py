@@ -10,8 +10,8 @@ import pandas as pd
 from scipy import sparse
 from scipy.io import arff
 
-from o2bjax.datasets._cells import Table, as_text
-from o2bjax.datasets._options import Options
+from o2bjax.datasets._cells import RawTable, as_text
+from o2bjax.datasets._options import ReadingOptions
 from o2bjax.datasets._schema import DataError, Dataset, Schema, listed
 from o2bjax.datasets.formats._layout import filled_rows, find_grid
 
@@ -29,13 +29,13 @@ def is_typed_file(path: Path) -> bool:
     return path.suffix.lower() in _FORMATS
 
 
-def table_of_frame(frame: pd.DataFrame, may_end_in_totals: bool) -> Table:
+def table_of_frame(frame: pd.DataFrame, may_end_in_totals: bool) -> RawTable:
     """Columns that are only numbered 0, 1, 2, … have no names. The index is no part of the table."""
     if frame.empty:
         raise DataError(f"the table has no {'data rows' if frame.shape[1] else 'columns'}")
     header = None if frame.columns.equals(pd.RangeIndex(frame.shape[1])) else list(map(_name, frame.columns))
     arrays = [_array(column) for _, column in frame.items()]
-    return Table.of(header, arrays, frame.index, "row", notes=[], may_end_in_totals=may_end_in_totals)
+    return RawTable.of(header, arrays, frame.index, "row", notes=[], may_end_in_totals=may_end_in_totals)
 
 
 def _array(column: pd.Series) -> Any:
@@ -64,12 +64,12 @@ def _reading(path: Path) -> Iterator[str]:
         raise DataError(f"it cannot be read as {kind}: {str(error) or 'it ends too soon'}") from None
 
 
-def _numbered(frame: pd.DataFrame, first_row: int) -> Table:
+def _numbered(frame: pd.DataFrame, first_row: int) -> RawTable:
     frame = frame.reset_index(drop=None in frame.index.names)  # A named index was a column before it was saved.
     return table_of_frame(frame.set_axis(frame.index + first_row), may_end_in_totals=False)
 
 
-def read_typed_file(path: Path, options: Options, schema: Schema | None) -> Table:
+def read_typed_file(path: Path, options: ReadingOptions, schema: Schema | None) -> RawTable:
     with _reading(path) as kind:
         if options.separator:
             raise DataError(f"{kind} files have no --separator")
@@ -78,7 +78,7 @@ def read_typed_file(path: Path, options: Options, schema: Schema | None) -> Tabl
         return _numbered(pd.read_parquet(path) if kind == "Parquet" else _arff_frame(path, options, schema), 1)
 
 
-def parquet_tables(path: Path, cells: int) -> Iterator[Table]:
+def parquet_tables(path: Path, cells: int) -> Iterator[RawTable]:
     """A Parquet file in chunks of about this many cells."""
     with _reading(path) as kind:
         if kind != "Parquet":
@@ -93,7 +93,7 @@ def parquet_tables(path: Path, cells: int) -> Iterator[Table]:
             raise DataError("the table has no data rows")
 
 
-def _arff_frame(path: Path, options: Options, schema: Schema | None) -> pd.DataFrame:
+def _arff_frame(path: Path, options: ReadingOptions, schema: Schema | None) -> pd.DataFrame:
     with path.open(encoding=options.encoding or (schema and schema.encoding) or "utf-8-sig") as file:
         try:
             rows, attributes = arff.loadarff(file)
@@ -103,16 +103,19 @@ def _arff_frame(path: Path, options: Options, schema: Schema | None) -> pd.DataF
     return pd.DataFrame(rows).astype(dict.fromkeys(nominal, "category"))
 
 
-def _first_sheet(path: Path, options: Options, schema: Schema | None) -> Table:
+def _first_sheet(path: Path, options: ReadingOptions, schema: Schema | None) -> RawTable:
     with pd.ExcelFile(path) as book:
-        sheet, names = book.parse(header=None, dtype=object, keep_default_na=False, na_values=[""]), book.sheet_names
+        sheet, names = (
+            pd.read_excel(book, header=None, dtype=object, keep_default_na=False, na_values=[""]),
+            book.sheet_names,
+        )
     rows = enumerate((list(map(as_text, row)) for row in sheet.to_numpy()), 1)
     header, used, _, lines, notes = find_grid(filled_rows(rows), options, schema)
     if len(names) > 1:
         notes.append(f"Read the first sheet, {names[0]!r}, and not {listed(names[1:])}.")
     columns = sheet.iloc[np.array(lines) - 1, np.flatnonzero(used)].infer_objects()
     arrays = [_array(column) for _, column in columns.items()]
-    return Table.of(header, arrays, lines, "row", notes=notes)
+    return RawTable.of(header, arrays, lines, "row", notes=notes)
 
 
 def libsvm_of_frame(frame: pd.DataFrame, schema: Schema) -> Dataset:

@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from o2bjax.datasets._cells import TEXT, name_key
+from o2bjax.datasets._cells import TEXT, name_key, spelling_key
 from o2bjax.datasets._dates import is_date
 from o2bjax.datasets._names import NEEDED_KINDS
 from o2bjax.datasets._numbers import is_number, is_word
-from o2bjax.datasets._options import Options
+from o2bjax.datasets._options import ReadingOptions
 from o2bjax.datasets._schema import DataError, Schema
 
 _SAMPLE_ROWS = 100
 _CHUNK_CELLS = 100_000  # No more cells than this are held as Python strings at once.
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     line: int
     cells: list[str]
     blank_rows_above: int = 0
@@ -42,7 +42,9 @@ class Grid(NamedTuple):
     notes: list[str]
 
 
-def find_grid(rows: Iterator[Row], options: Options, schema: Schema | None, most_cells: int | None = None) -> Grid:
+def find_grid(
+    rows: Iterator[TextRow], options: ReadingOptions, schema: Schema | None, most_cells: int | None = None
+) -> Grid:
     """Reads the rows from the top of a table, and stops after about `most_cells`."""
     sample = list(itertools.islice(rows, _SAMPLE_ROWS))
     if not sample:
@@ -68,7 +70,7 @@ def find_grid(rows: Iterator[Row], options: Options, schema: Schema | None, most
         header = first.cells
         if not used[len(header) :].any():  # Only the data rows end in a separator.
             header = header + [""] * (width - len(header))
-        header = _fitted(Row(first.line, [header[0].removeprefix("# "), *header[1:]]), width)
+        header = _fitted(TextRow(first.line, [header[0].removeprefix("# "), *header[1:]]), width)
         used |= [bool(name) for name in header]
         header = list(itertools.compress(header, used))
     elif schema and width <= len(schema.columns):
@@ -80,7 +82,7 @@ def find_grid(rows: Iterator[Row], options: Options, schema: Schema | None, most
     return Grid(header, used, cells, lines, notes)
 
 
-def stack(rows: Iterator[Row], width: int, notes: list[str]) -> tuple[np.ndarray, list[int]]:
+def stack(rows: Iterator[TextRow], width: int, notes: list[str]) -> tuple[np.ndarray, list[int]]:
     """The rows as an array of text, and their lines."""
     blocks: list[np.ndarray] = [np.empty((0, width), TEXT)]
     lines, blank = list[int](), 0
@@ -93,11 +95,11 @@ def stack(rows: Iterator[Row], width: int, notes: list[str]) -> tuple[np.ndarray
     return np.concatenate(blocks), lines
 
 
-def filled_rows(rows: Iterable[tuple[int, list[str]]]) -> Iterator[Row]:
+def filled_rows(rows: Iterable[tuple[int, list[str]]]) -> Iterator[TextRow]:
     blank = 0
     for line, cells in rows:
         if any(cells):
-            yield Row(line, cells, blank)
+            yield TextRow(line, cells, blank)
         blank = 0 if any(cells) else blank + 1
 
 
@@ -161,7 +163,7 @@ def _lacks_a_name_for_row_names(cells: list[str], below: list[list[str]], width:
     return is_short and len({row[0] for row in below}) == len(below) and not any(map(is_date, cells))
 
 
-def _fitted(row: Row, width: int) -> list[str]:
+def _fitted(row: TextRow, width: int) -> list[str]:
     line, cells, _ = row
     if len(cells) < width or any(cells[width:]):
         raise DataError(
@@ -204,7 +206,7 @@ def _is_training_header(cells: list[str], schema: Schema) -> bool:
     return any(map(is_word, cells[:-1] or cells)) and not keys & known and not any(map(_is_value, cells))
 
 
-def _is_header(first: Row, body: list[list[str]], options: Options, schema: Schema | None) -> bool:
+def _is_header(first: TextRow, body: list[list[str]], options: ReadingOptions, schema: Schema | None) -> bool:
     line, cells, _ = first
     if schema:
         return _is_training_header(cells, schema)
@@ -228,7 +230,7 @@ def _is_header(first: Row, body: list[list[str]], options: Options, schema: Sche
             return False
     elif repeated:
         return False
-    elif not columns or any(2 * len(set(below)) <= len(below) for _, below in columns):
+    elif not columns or any(2 * len(set(map(spelling_key, below))) <= len(below) for _, below in columns):
         return True
     raise DataError(
         f"line {line} could be column names or data (see {(above_numbers or cells)[0][:40]!r}); "

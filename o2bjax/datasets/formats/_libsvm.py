@@ -16,14 +16,15 @@ from scipy import sparse
 from o2bjax.datasets._cells import TEXT, Cells
 from o2bjax.datasets._labels import Labels, read_labels
 from o2bjax.datasets._numbers import parse_numbers
-from o2bjax.datasets._options import Options
+from o2bjax.datasets._options import ReadingOptions
 from o2bjax.datasets._schema import MAX_FEATURES, DataError, Dataset, Doubt, Schema
 
 # Narrow enough that a table with a column of clock times does not match.
 _ROW = re.compile(r"[-+]?[\d.,]+\s+(qid|-?\d+):[^\s:]*(\s+\S*:\S*)*|([^\s,;|:]+\s+)?\d+:[-+.\w]+(\s+\d+:[-+.\w]+)*")
 _IGNORED = re.compile(r"#.*|\bqid:\S*")
-_LINE_START = re.compile(r"\n[ \t]*([^\s:]++(?!:)|)")
+_LINE_START = re.compile(rb"\n[ \t]*([^\s:]++(?!:)|)")
 _ONE_A_LINE = bytes.maketrans(b" \t", b"\n\n")
+_LONGEST_LABEL = 256  # The longest label sets the width of them all.
 _PAIR = {0: np.int64, 1: np.float64}
 
 
@@ -49,26 +50,28 @@ class _Block(NamedTuple):
 def _parse_block(text: str, first_line: int) -> _Block:
     """pandas reads the pairs as a table with one on each line, several times as fast as scikit-learn reads rows."""
     plain = _IGNORED.sub("", text) if "#" in text or "qid:" in text else text
-    parts = _LINE_START.split("\n" + plain.removesuffix("\n"))
-    labels = np.array(parts[1::2], TEXT)
+    parts = _LINE_START.split(b"\n" + plain.encode().removesuffix(b"\n"))
+    if max(map(len, parts[1::2])) > _LONGEST_LABEL:
+        _raise_first_fault(text, first_line, f"a label has more than {_LONGEST_LABEL} bytes")
+    labels = np.array(parts[1::2], bytes)
     try:
         # Each line begins with a pair of its own, by whose negative index it is found again.
-        pairs = io.BytesIO("\n-1:0 ".join(parts[::2]).encode().translate(_ONE_A_LINE))
+        pairs = io.BytesIO(b"\n-1:0 ".join(parts[::2]).translate(_ONE_A_LINE))
         table = pd.read_csv(pairs, sep=":", header=None, dtype=_PAIR, na_filter=False, quoting=csv.QUOTE_NONE)
         indices, values = table[0].to_numpy(), table[1].to_numpy()
         starts = np.flatnonzero(~(is_entry := indices >= 0))
         if len(starts) != len(labels) or indices.max() > MAX_FEATURES or not np.isfinite(values).all():
             raise ValueError("an index or a value is out of range")
         ends = np.append(starts, len(indices)) - np.arange(len(starts) + 1)
-        rows = np.flatnonzero((np.diff(ends) > 0) | (labels != ""))
+        rows = np.flatnonzero((np.diff(ends) > 0) | (labels != b""))
         arrays = values[is_entry], indices[is_entry].astype(np.int32), np.append(ends[rows], ends[-1]).astype(np.int32)
         X = sparse.csr_array(arrays, (len(rows), MAX_FEATURES + 1))
         X.sort_indices()
-        if not X.has_canonical_format or (np.strings.find(labels, ",") >= 0).any():
+        if not X.has_canonical_format or (np.strings.find(labels, b",") >= 0).any():
             raise ValueError("a row is malformed")
     except (ValueError, OverflowError) as error:
         _raise_first_fault(text, first_line, str(error))
-    return _Block(labels[rows], first_line + rows, X)
+    return _Block(labels[rows], (first_line + rows).astype(np.min_scalar_type(first_line + len(labels))), X)
 
 
 def _joined(blocks: Iterable[tuple[str, int]]) -> _Block:
@@ -89,14 +92,17 @@ def _joined(blocks: Iterable[tuple[str, int]]) -> _Block:
     )
 
 
-def read_libsvm(blocks: Iterable[tuple[str, int]], options: Options, schema: Schema | None) -> Dataset:
+def read_libsvm(blocks: Iterable[tuple[str, int]], options: ReadingOptions, schema: Schema | None) -> Dataset:
     """Reads some blocks of text, each with the number of its first line."""
     texts, lines, X = _joined(blocks)
     if not len(lines) and not (schema and options.streams):
         raise DataError("the file has no data rows")
     notes, labels = list[str](), Labels()
     if options.labelled:
-        labels = read_labels(Cells("the label", texts, lines), parse_numbers(texts, "."), schema, options, notes)
+        cells = Cells("the label", texts, lines)
+        labels = read_labels(
+            cells, parse_numbers(np.array(cells.distinct, TEXT), ".")[cells.codes], schema, options, notes
+        )
     if schema is None:
         if X.nnz == 0:
             raise DataError("no row has an index:value pair")

@@ -10,7 +10,7 @@ from o2bjax.datasets._cells import MISSING, Cells, spelling_key, usual_spellings
 from o2bjax.datasets._dates import holds_dates, parse_dates
 from o2bjax.datasets._hashing import commonest, commonest_words
 from o2bjax.datasets._numbers import check_numbers, holds_numbers
-from o2bjax.datasets._options import Options
+from o2bjax.datasets._options import ReadingOptions
 from o2bjax.datasets._schema import Column
 
 OR_CATEGORICAL = ", or name the column in --categorical"
@@ -27,7 +27,7 @@ _COUNTER = re.compile(
 
 
 def learn_column(
-    name: str, cells: Cells, values: np.ndarray, role: str | None, options: Options, notes: list[str]
+    name: str, cells: Cells, values: np.ndarray, role: str | None, options: ReadingOptions, notes: list[str]
 ) -> tuple[Column, np.ndarray]:
     """Returns the column's description, and its numbers or its dates' seconds."""
     if role == "numeric" or (role is None and holds_numbers(cells, values)):
@@ -69,7 +69,7 @@ def _mean(values: np.ndarray) -> float:
     return float(np.sum(present / len(present)))
 
 
-def _origin(values: np.ndarray, options: Options) -> float:
+def _origin(values: np.ndarray, options: ReadingOptions) -> float:
     """A stream learns slowly from a column that lies far from 0, and cannot shift it as a fit does."""
     return mean if options.streams and abs(mean := _mean(values)) > np.nanstd(values) else 0.0
 
@@ -78,7 +78,7 @@ def _mean_words(cells: Cells, filled: np.ndarray) -> float:
     return float(np.array([len(cell.split()) for cell in cells.distinct])[cells.codes[filled]].mean())
 
 
-def _date_column(name: str, cells: Cells, options: Options, notes: list[str]) -> tuple[Column, np.ndarray]:
+def _date_column(name: str, cells: Cells, options: ReadingOptions, notes: list[str]) -> tuple[Column, np.ndarray]:
     seconds, order = parse_dates(cells, options.dates, remedy=OR_CATEGORICAL)
     present = seconds[~np.isnan(seconds)]
     unit, origin = "days" if np.ptp(present) >= DAY or not (present % DAY).any() else "minutes", float(present.min())

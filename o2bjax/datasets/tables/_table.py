@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from o2bjax.datasets._cells import Cells, Table
+from o2bjax.datasets._cells import Cells, RawTable
 from o2bjax.datasets._dates import parse_dates
 from o2bjax.datasets._labels import Labels, read_labels
 from o2bjax.datasets._names import choose, match, refuse_duplicates, roles_by_position
 from o2bjax.datasets._numbers import check_numbers, parse_columns
-from o2bjax.datasets._options import Options
+from o2bjax.datasets._options import ReadingOptions
 from o2bjax.datasets._schema import FEATURE_KINDS, MAX_FEATURES, Column, DataError, Dataset, Schema, listed
 from o2bjax.datasets.tables._columns import (
     OR_CATEGORICAL,
@@ -35,11 +35,13 @@ class _Rows(NamedTuple):
         return _Rows([each.take(rows) for each in self.cells], [each[rows] for each in self.values])
 
 
-def read_table(table: Table, options: Options, schema: Schema | None) -> Dataset:
+def read_table(table: RawTable, options: ReadingOptions, schema: Schema | None) -> Dataset:
     return _training_table(table, options) if schema is None else _later_table(table, options, schema)
 
 
-def _data_rows(table: Table, numeric: set[int], options: Options, schema: Schema | None) -> tuple[_Rows, str | None]:
+def _data_rows(
+    table: RawTable, numeric: set[int], options: ReadingOptions, schema: Schema | None
+) -> tuple[_Rows, str | None]:
     """The rows above any totals, and the decimal mark."""
     positions, count = sorted(numeric), len(table.columns[0].places)
     parsed, decimal = parse_columns([table.columns[at] for at in positions], options.decimal, table.separator, schema)
@@ -49,7 +51,9 @@ def _data_rows(table: Table, numeric: set[int], options: Options, schema: Schema
     return rows.take(slice(end) if end < count else None), decimal
 
 
-def _labels(table: Table, rows: _Rows, position: int | None, options: Options, schema: Schema | None) -> Labels:
+def _labels(
+    table: RawTable, rows: _Rows, position: int | None, options: ReadingOptions, schema: Schema | None
+) -> Labels:
     if position is None:
         return Labels()
     table.notes.append(f"The label is column {table.names[position]!r}.")
@@ -57,7 +61,7 @@ def _labels(table: Table, rows: _Rows, position: int | None, options: Options, s
     return read_labels(rows.cells[position], rows.values[position], schema, options, table.notes, remedy)
 
 
-def _training_table(table: Table, options: Options) -> Dataset:
+def _training_table(table: RawTable, options: ReadingOptions) -> Dataset:
     names, notes = table.names, table.notes
     roles, label = roles_by_position(options, names)
     refuse_duplicates(names, set(names))
@@ -92,7 +96,7 @@ def _training_table(table: Table, options: Options) -> Dataset:
     return _dataset(table, rows, found, labels, options, dataclasses.replace(schema, **labels.facts or {}))
 
 
-def _identifiers(table: Table, rows: _Rows, roles: dict[int, str], label: int | None) -> list[int]:
+def _identifiers(table: RawTable, rows: _Rows, roles: dict[int, str], label: int | None) -> list[int]:
     """The columns that only number or name the rows. A file sorted by its labels would give them away through these."""
     free = [at for at in range(len(table.names)) if at != label and at not in roles]
     if len(free) + sum(role in ("categorical", "numeric", "text") for role in roles.values()) < 2:
@@ -121,7 +125,7 @@ def _width(columns: tuple[Column, ...], hashed: int) -> int:
     return width
 
 
-def _later_table(table: Table, options: Options, schema: Schema) -> Dataset:
+def _later_table(table: RawTable, options: ReadingOptions, schema: Schema) -> Dataset:
     positions = match(schema, table)
     label = positions.get(schema.label or "") if options.labelled else None
     label = label if options.label is None else choose(options.label, table.names, "label")
@@ -148,7 +152,7 @@ def _later_table(table: Table, options: Options, schema: Schema) -> Dataset:
 
 
 def _dataset(
-    table: Table, rows: _Rows, found: list[Found], labels: Labels, options: Options, schema: Schema
+    table: RawTable, rows: _Rows, found: list[Found], labels: Labels, options: ReadingOptions, schema: Schema
 ) -> Dataset:
     X = encode([each for each in found if each.column.kind in FEATURE_KINDS], schema, table.notes)
     kept = {table.names[at]: rows.cells[at].text for at in (choose(each, table.names, "keep") for each in options.keep)}

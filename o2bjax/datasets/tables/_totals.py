@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from o2bjax.datasets._cells import Table
+from o2bjax.datasets._cells import RawTable
 from o2bjax.datasets._schema import Schema
 
 _TOTAL = re.compile(r"(grand |sub-? ?)?totals?:?|sum:?", re.IGNORECASE)
@@ -13,7 +13,7 @@ _SUMMARY = re.compile(r"totals? .*|(average|mean|avg):?", re.IGNORECASE)
 _MAX_SUMMARY_ROWS = 3
 
 
-def count_data_rows(table: Table, values: list[np.ndarray], schema: Schema | None) -> int:
+def count_data_rows(table: RawTable, values: list[np.ndarray], schema: Schema | None) -> int:
     """Returns the number of rows above the closing totals, and notes any suspect that stays."""
     known = {category for column in schema.columns for category in column.categories} if schema else set()
     first = table.columns[0]

@@ -10,8 +10,8 @@ _TINY = 1 << 17  # Up to this many entries, sorting the rows costs next to nothi
 _CHEAP_TO_COPY = 1 << 22  # Up to this many entries, a float64 copy costs less memory than starting JAX does.
 _DENSE_OVERHEAD = 32  # With more dense entries than this for each stored one, sparse products are quicker.
 _OFFSET_SAMPLE = 1000  # This many rows show which columns lie far from 0.
-_FAR = {np.dtype(np.float64): 1.0, np.dtype(np.float32): 30.0}
-"""A column is shifted if its mean is this many deviations from 0. Float32 must be widened for that, so it waits."""
+_FAR = 1.0  # A column is shifted if its mean is this many deviations from 0,
+_VERY_FAR = 30.0  # or this many if that takes a large copy: of float32 in float64, or of a large sparse matrix.
 
 
 def as_csr(X: Matrix) -> scipy.sparse.csr_array:
@@ -78,7 +78,8 @@ def without_offsets(X: Matrix) -> tuple[Matrix, np.ndarray]:
     Such a column is mostly stored already, so a sparse matrix stays sparse.
     """
     sample = X[:: max(X.shape[0] // _OFFSET_SAMPLE, 1)].astype(np.float64)
-    means, far = sample.mean(axis=0), _FAR[X.dtype] ** 2
+    is_costly = X.dtype == np.float32 or (scipy.sparse.issparse(X) and X.size > _CHEAP_TO_COPY)
+    means, far = sample.mean(axis=0), (_VERY_FAR if is_costly else _FAR) ** 2
     offsets = np.where((1 + far) * means**2 > far * (sample**2).mean(axis=0), means, 0.0)
     if not offsets.any():
         return X, offsets

@@ -15,6 +15,8 @@ Answer = TypeVar("Answer")
 _CHUNK_ENTRIES = 1 << 16  # This many numbers are handled at once, so that they stay in the cache.
 _SHARED_ENTRIES = 1 << 19  # A smaller product is over before a thread has started.
 _PRODUCT_CHUNK = 1 << 19  # A dense product takes this many, or the threads would queue for the interpreter.
+_SPARSE_CHUNK = 1 << 20  # A sparse product takes this many, which bounds the copy of their squares,
+_ENTRIES_A_COLUMN = 16  # or this many for each column, since a chunk's transposed product costs by the columns too.
 _GRAM_CHUNK = 1 << 19  # This many entries are weighted at once, which bounds the copy.
 _SPARSE_OPERATION = 200  # One product of two sparse entries takes about as long as this many dense ones.
 
@@ -75,7 +77,10 @@ class Products:
         rows, is_large = X.shape[0], self.entries > _SHARED_ENTRIES
         count = min(thread_count(), rows) if is_large else 1
         shares = [[share] for share in _even_shares(rows, count)]
-        if is_large and not self.is_sparse:
+        if is_large and self.is_sparse:
+            entries = max(_SPARSE_CHUNK, _ENTRIES_A_COLUMN * X.shape[1])
+            shares = [row_chunks(share, self.entries // rows, entries) for (share,) in shares]
+        elif is_large:
             shares = [row_chunks(share, X.shape[1], _PRODUCT_CHUNK) for (share,) in shares]
         self._shares = [[_Piece(X, chunk) for chunk in share] for share in shares]
 
@@ -147,10 +152,18 @@ def gram_cost(X: Matrix) -> float:
 def gram_matrix(X: Matrix, weights: np.ndarray) -> np.ndarray:
     """`Xᵀ diag(weights) X`, with a last column of ones added to X."""
     (rows, columns), is_sparse = X.shape, scipy.sparse.issparse(X)
+
+    def of_sparse_rows(chunk: slice) -> np.ndarray:
+        part, own = _Piece(X, chunk).X, weights[chunk]
+        weighted = _view(
+            type(part), part.shape, part.data * np.repeat(own, np.diff(part.indptr)), part.indices, part.indptr
+        )
+        sums = part.T @ own
+        return np.block([[(part.T @ weighted).toarray(), sums[:, None]], [sums, own.sum()]])
+
     if is_sparse and gram_cost(X) < rows * columns**2:
-        weighted = _view(type(X), X.shape, X.data * np.repeat(weights, np.diff(X.indptr)), X.indices, X.indptr)
-        sums = X.T @ weights
-        return np.block([[(X.T @ weighted).toarray(), sums[:, None]], [sums, weights.sum()]])
+        chunks = row_chunks(rows, X.size // rows, max(_GRAM_CHUNK, columns**2))
+        return sum(map(of_sparse_rows, chunks))  # type: ignore[return-value]
 
     def of_share(share: slice) -> np.ndarray:
         gram = np.zeros((columns + 1,) * 2)
