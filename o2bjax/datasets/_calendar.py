@@ -12,7 +12,7 @@ _LEAST_CYCLES = 1.5  # Over fewer cycles than this, a season cannot be told from
 _ROWS_A_LEVEL = 3  # With fewer rows than this for each value of a part, its coefficients would be noise.
 
 
-class _Part(NamedTuple):
+class _CalendarPart(NamedTuple):
     levels: Sequence[str]
     cycle: float
     attribute: str
@@ -20,9 +20,9 @@ class _Part(NamedTuple):
 
 
 PARTS = {
-    "hour": _Part([f"{hour:02}" for hour in range(24)], DAY, "hour"),
-    "weekday": _Part(["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"], 7 * DAY, "day_of_week"),
-    "month": _Part("Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(), 365 * DAY, "month", 1),  # noqa: SIM905
+    "hour": _CalendarPart([f"{hour:02}" for hour in range(24)], DAY, "hour"),
+    "weekday": _CalendarPart(["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"], 7 * DAY, "day_of_week"),
+    "month": _CalendarPart("Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(), 365 * DAY, "month", 1),  # noqa: SIM905
 }
 
 
@@ -41,7 +41,7 @@ def supported_parts(seconds: np.ndarray, is_sample: bool) -> tuple[str, ...]:
     # Monthly or yearly figures fall on any weekday, which then means nothing.
     usual_gap = np.median(gaps) if len(gaps := np.diff(np.unique(seconds))) else np.inf
 
-    def is_supported(name: str, part: _Part) -> bool:
+    def is_supported(name: str, part: _CalendarPart) -> bool:
         if is_sample:
             return bool((seconds % DAY).any() if name == "hour" else not is_time_of_day)
         repeats = is_time_of_day or np.ptp(seconds) >= _LEAST_CYCLES * part.cycle
