@@ -28,6 +28,7 @@ def test_coverage_of_the_populations_risk_by_simulation():
     assert runs.certificate.holds == "with probability" and np.median(gaps[:, -1]) < 0.15
 
 
+@pytest.mark.slow
 def test_it_is_the_bound_that_a_sampler_of_the_same_rows_gets():
     draw = lambda step: jax.random.uniform(jax.random.fold_in(jax.random.key(3), step))
     sampled = run(jax.random.uniform, FRESH.replace(fresh_rows=False), sampling="iid", key=jax.random.key(3), steps=500)
@@ -42,6 +43,7 @@ def test_the_second_pass_claims_nothing():
     assert "no longer fresh" in result.certificate.reason
 
 
+@pytest.mark.slow
 def test_a_stream_repeats_no_row_and_may_go_on_with_new_ones(tmp_path):
     options = {"certificate": FRESH, "batch_size": 3}
     with pytest.warns(RuntimeWarning, match="unused 1 rows"):

@@ -53,6 +53,7 @@ def test_best_settings_and_paired_intervals_are_those_of_scipy(table):
         table.best("accuracy")
 
 
+@pytest.mark.slow
 def test_files_keep_names_as_text(table, tmp_path):
     for suffix, start in ("png", b"\x89PNG"), ("PDF", b"%PDF"), ("svg", b"<?xml"):
         figure = table.plot(tmp_path / f"figure.{suffix}")

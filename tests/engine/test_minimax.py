@@ -49,6 +49,7 @@ def test_optimists_close_a_matrix_game_as_one_over_t():
 
 
 @given(seed=st.integers(0, 1000), steps=st.integers(1, 300), scale=st.sampled_from([1e-6, 1, 1e6]))
+@pytest.mark.slow
 def test_the_gap_on_sampled_rows_holds_always(seed, steps, scale):
     payoffs = np.float32(scale * np.random.default_rng(seed).normal(size=(7, 4, 5)))
     game = play(payoffs, steps=steps)
@@ -56,6 +57,7 @@ def test_the_gap_on_sampled_rows_holds_always(seed, steps, scale):
     assert game.certificate.holds == "always" and truth <= game.certificate.gap <= truth + 1e-3 * scale
 
 
+@pytest.mark.slow
 def test_under_a_sampler_the_gap_holds_in_expectation():
     # The learners barely move, so that the best responses, and not the regrets, carry the noise.
     payoff, learner = np.float32(np.random.default_rng(0).normal(size=(4, 5))), L.OGD(0.01, Simplex())

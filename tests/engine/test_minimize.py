@@ -164,6 +164,7 @@ def test_bad_arguments_are_named(options, named):
         run(**options)
 
 
+@pytest.mark.slow
 def test_large_arrays_give_the_same_rows_and_derivatives():
     long_x, long_y = np.tile(X[:, :4], (1400, 1)), np.tile(Y, 1400)
 

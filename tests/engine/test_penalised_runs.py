@@ -92,6 +92,7 @@ def test_regret_and_certificates_include_the_penalty(convert):
         assert np.all(truth <= certificate.gap) and certificate.gap[-1] < 0.2
 
 
+@pytest.mark.slow
 def test_an_l2_penalty_lets_the_lower_model_do_without_a_domain():
     options = {"steps": 50_000, "key": KEY, "sampling": "shuffle", "certificate": LowerModel()}
     run = o2b.minimize(loss, X0, (X, Y), o2b.classic(L.OGD(0.002)), penalty=ElasticNet(0.2, 0.5), **options)

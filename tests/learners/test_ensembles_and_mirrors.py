@@ -64,6 +64,7 @@ def test_a_mirror_map_of_ones_own_conforms():
     check_learner(L.MirrorDescent(0.1, Entropy()), np.array([0.2, 0.3, 0.5]), rounds=100, skip="far_start")
 
 
+@pytest.mark.slow
 def test_metagrad_has_logarithmic_regret_on_curved_losses_and_is_not_told_so():
     targets = np.random.default_rng(0).choice([-0.3, 0.7], size=(16_000, 2))
     best = targets.mean(axis=0)

@@ -69,6 +69,7 @@ def test_scale_free_learners_ignore_the_scale_of_the_gradients(straight, factor)
         np.testing.assert_allclose(iterates[name], straight[1][name], rtol=1e-5, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_gradient_above_the_bound_is_clipped():
     _, at_bound, _ = run(NOISE / np.linalg.norm(NOISE, axis=1, keepdims=True))
     _, above, _ = run(1e25 * NOISE)

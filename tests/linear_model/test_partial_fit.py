@@ -81,6 +81,7 @@ def rare_columns(rows, bits=20):
     return X, rng.random(rows) < 1 / (1 + np.exp(2 + scores.mean() - scores))
 
 
+@pytest.mark.slow
 def test_rare_columns_do_not_overfit_and_chunks_share_a_program(compilations):
     X, y = rare_columns(30_000, bits=18)
     model = O2BClassifier("log_loss", penalty=None)

@@ -39,6 +39,7 @@ def test_it_comes_close_to_the_certified_fit(capsys):
     assert progressive.constant == pytest.approx(best.constant) and {"year", "town=t7"} < set(names)
 
 
+@pytest.mark.slow
 def test_a_class_that_comes_late_gets_its_place(capsys):
     FRAME.assign(y=[*FRAME["y"][:-1], "maybe"]).to_csv("rows.csv", index=False)
     assert stream() == 0 and "goes on to 'maybe'" in capsys.readouterr().out

@@ -95,7 +95,8 @@ def _counts_rows(values: np.ndarray) -> bool:
 
 def is_numeric_identifier(name: str, values: np.ndarray, is_first_and_unnamed: bool) -> bool:
     """Whether a column of numbers names the rows. Its values alone cannot show that, since a time counts up too."""
-    if len(values) < 2 or not np.isfinite(values).all() or (values != np.floor(values)).any():
+    rows, values = len(values), values[np.isfinite(values)]
+    if len(values) < max(2, _NEARLY_ALL * rows) or (values != np.floor(values)).any():
         return False
     if _IDENTIFIER.search(name):
         return len(pd.unique(values)) > _NEARLY_ALL * len(values)

@@ -64,6 +64,7 @@ def test_a_sweep_in_groups_agrees_with_the_cpus(budget):
 
 
 @pytest.mark.parametrize("budget", [{}, {"memory_budget": 1 << 26}], ids=["default", "64 MiB"])
+@pytest.mark.slow
 def test_a_large_sweep_keeps_its_budget(budget):
     sampler, squares = (lambda key: jax.random.normal(key, (300,))), lambda w, row: (row @ w - row[0]) ** 2
     options = {"steps": 5000, "seeds": 8192, "loop": "accelerator"} | budget
