@@ -1,5 +1,6 @@
 """Read tables and LIBSVM files into arrays."""
 
+from o2bjax.datasets._calendar import spelt_time as spelt_time
 from o2bjax.datasets._options import ReadingOptions as ReadingOptions
 from o2bjax.datasets._read import read
 from o2bjax.datasets._read import read_chunks as read_chunks

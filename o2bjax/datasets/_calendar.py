@@ -49,3 +49,9 @@ def supported_parts(seconds: np.ndarray, is_sample: bool) -> tuple[str, ...]:
         return bool(repeats and usual_gap < 2 * part.cycle and 1 < count <= len(seconds) / _ROWS_A_LEVEL)
 
     return tuple(name for name, part in PARTS.items() if is_supported(name, part))
+
+
+def spelt_time(seconds: float) -> str:
+    """A date, a time of day, or both."""
+    date, clock = str(pd.Timestamp(round(seconds), unit="s")).split()
+    return date if clock == "00:00:00" else clock if date == "1970-01-01" else f"{date} {clock}"

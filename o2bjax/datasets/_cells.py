@@ -23,8 +23,9 @@ def name_key(name: str) -> str:
 
 
 def spelling_key(text: str) -> str:
-    """What all the spellings of one value share, composed and decomposed accents included."""
-    return unicodedata.normalize("NFC", " ".join(text.casefold().split()))
+    """What all the spellings of one value share, such as composed and decomposed accents, or 4 and 4.0."""
+    key = unicodedata.normalize("NFC", " ".join(text.casefold().split()))
+    return key[:-2] if key.endswith(".0") and key[:-2].lstrip("-").isdecimal() else key
 
 
 def as_text(value: Any) -> str:

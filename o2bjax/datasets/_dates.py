@@ -6,21 +6,26 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from o2bjax.datasets._cells import NO_NUMBER, Cells
+from o2bjax.datasets._cells import NO_NUMBER, Cells, spelling_key
 
-_CLOCK = r"\d\d?:\d\d(:\d\d([.,]\d+)?)?( ?[ap]\.?m\.?)?"
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_CLOCK = r"\d\d?:\d\d(:\d\d([.,]\d+)?)?(\ ?[ap]\.?m\.?)?"
+_MONTH = r"((jan|febr?)(uary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|(sept?|nov|dec)(ember)?|oct(ober)?)\.?"
 _DAY = r"\d\d?(st|nd|rd|th|\.)?"
+_YEAR, _MONTH_NUMBER = r"(1[89]|2[01])\d\d", r"(0[1-9]|1[0-2])"
 _DATE = re.compile(
     rf"""((mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\ )?
-    (   \d{{4}}[-/.]\d\d?[-/.]\d\d?
+    (   (?P<whole>\d{{4}}[-/.]\d\d?[-/.]\d\d? | {_YEAR}{_MONTH_NUMBER}(0[1-9]|[12]\d|3[01])
+            | {_YEAR}[-\ /]{_MONTH}[-\ /]\d\d?)
     |   (?!\d\.\d\d?\.\d\d$|\d\d\.\d\.\d\d$)  # These are version numbers.
         (?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)(?P=mark)(?P<year>\d{{4}}|\d\d)
-    |   (?P<named>{_DAY}[-\ /]{_MONTH},?[-\ /]|{_MONTH}\ {_DAY},?\ )(?P<named_year>\d{{4}}|\d\d)
+    |   (?P<named>{_DAY}[-\ /]?{_MONTH},?[-\ /]?
+            | {_MONTH}[-\ /]{_DAY},?[-\ /]({_CLOCK}\ )?)(?P<named_year>\d{{4}}|\d\d)
     )
-    (?P<time>(T|,?\ +){_CLOCK.replace(" ", "[ ]")}(\ ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?))?)?
-    |   (1[89]|2[01])\d\d[-/](0[1-9]|1[0-2])  |  {_MONTH}[-\ ]\d{{4}}
-    |   (?P<clock>(?=([01]?\d|2[0-3]):[0-5]){_CLOCK.replace(" ", "[ ]")})""",
+    ((T|,?\ )(?P<time>{_CLOCK})(\ ?[A-Z]{{1,5}})?(\ ?[-+]\d\d(:?\d\d)?)?)?
+    |   (?P<period>{_YEAR}([-/]{_MONTH_NUMBER} | [-\ /]{_MONTH} | [-\ ]?Q[1-4])
+            | ({_MONTH_NUMBER}/ | {_MONTH}[-\ ]){_YEAR})
+    |   (?P<month>{_MONTH})-(?P<month_year>\d\d)  # This is how a spreadsheet shows a month.
+    |   (?P<clock>(?=([01]?\d|2[0-3]):[0-5]){_CLOCK})""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
 _SAMPLE = 200  # This many different cells show whether a column holds dates.
@@ -35,11 +40,17 @@ class Dates(NamedTuple):
 
 
 def _match(cell: str) -> re.Match[str] | None:
-    return _DATE.fullmatch(" ".join(cell.split()))
+    return _DATE.fullmatch(spelling_key(cell).upper())
 
 
 def is_date(cell: str) -> bool:
     return _match(cell) is not None
+
+
+def are_compact_dates(values: np.ndarray) -> bool:
+    """Whether some numbers are all of the form 20250213."""
+    present = values[~np.isnan(values)]
+    return bool(present.min() > 1e7) and all(is_date(f"{value:.15g}") for value in pd.unique(present))
 
 
 def holds_dates(cells: Cells) -> bool:
@@ -56,14 +67,18 @@ def _full_year(digits: str) -> str:
 
 
 def _unambiguous(match: re.Match[str], order: str | None) -> str:
-    """The cell with a year of four digits, and in the order of ISO 8601 if it is all numbers."""
-    time = match["time"] or ""
+    """The cell with a year of four digits and no zone, and in the order of ISO 8601 if it is all numbers."""
+    time = f" {match['time']}" if match["time"] else ""
     if match["first"] and order:
         fields = dict(zip(order, match.group("first", "second", "year"), strict=True))
         return f"{_full_year(fields['y'])}-{fields['m']:0>2}-{fields['d']:0>2}{time}"
     if match["named"]:
         return match["named"] + _full_year(match["named_year"]) + time
-    return f"1970-01-01 {match[0]}" if match["clock"] else match[0]
+    if match["month"]:
+        return f"{match['month']} {_full_year(match['month_year'])}"
+    if match["period"]:
+        return re.sub(r"[- ]?Q(\d)", lambda quarter: f"-{3 * int(quarter[1]) - 2:02}", match["period"])
+    return f"1970-01-01 {match['clock']}" if match["clock"] else match["whole"] + time
 
 
 def _order(cells: Cells, matches: list[re.Match[str] | None], usual: str | None) -> str | None:
@@ -89,7 +104,7 @@ def _order(cells: Cells, matches: list[re.Match[str] | None], usual: str | None)
 
 
 def parse_dates(cells: Cells, order: str | None, usual: str | None = None, remedy: str = "") -> Dates:
-    """Times with a zone are converted to UTC, and the others are taken as they stand.
+    """Times are taken as the clock showed them, whatever their zone, since hours and weekdays matter locally.
 
     Args:
         cells: The column.
@@ -100,7 +115,7 @@ def parse_dates(cells: Cells, order: str | None, usual: str | None = None, remed
     matches = list(map(_match, cells.distinct))
     order = order or _order(cells, matches, usual)
     texts = pd.Index([match and _unambiguous(match, order) for match in matches], dtype=object)
-    times = pd.to_datetime(texts, format="mixed", errors="coerce", utc=True).as_unit("us")
+    times = pd.to_datetime(texts, format="mixed", errors="coerce").as_unit("us")
     seconds = np.where(times.isna(), np.nan, times.asi8 / 1e6)[cells.codes]
     if (faults := np.isnan(seconds) & ~cells.among(NO_NUMBER)).any():
         expected = f"a date in the order {order}" if order else "a date"

@@ -53,7 +53,7 @@ def read_labels(
         notes.append(f"The labels are not used: {error}.")
         return Labels()
     if missing.all() and not (schema and options.streams):
-        raise DataError(f"no row has a label: {cells.title} is empty")
+        raise DataError(f"no row has a label: {cells.title} is empty{' in the first chunk' * options.streams}")
     if missing.any():
         notes.append(f"Left out {missing.sum()} row(s) without a label, first {cells.place(int(missing.argmax()))}.")
         cells, values = cells.take(~missing), values[~missing]
@@ -87,11 +87,7 @@ def _classes(cells: Cells, schema: Schema | None, options: ReadingOptions, notes
         usual = {spelling_key(name): name for name in schema.classes}
         names = [usual.setdefault(spelling_key(name), name) for name in names]
     classes = tuple(sorted(set(names)))
-    facts = {
-        "text_labels": True,
-        "classes": classes if len(classes) <= _MOST_REMEMBERED else (),
-        "boolean_labels": len(names) <= 2 and isinstance(next(iter(cells.values), None), bool | np.bool_),
-    }
+    facts = {"text_labels": True, "classes": classes if len(classes) <= _MOST_REMEMBERED else ()}
     return np.array(names, object)[cells.codes], facts
 
 

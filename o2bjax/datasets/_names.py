@@ -44,7 +44,7 @@ def roles_by_position(options: ReadingOptions, names: list[str]) -> tuple[dict[i
     return roles, may_be_label[-1] if options.labelled and may_be_label else None
 
 
-def match(schema: Schema, table: RawTable) -> dict[str, int]:
+def match(schema: Schema, table: RawTable, options: ReadingOptions) -> dict[str, int]:
     """Returns the position in this table of each training column that it has."""
     names, wanted = table.names, [column.name for column in schema.columns]
     needed = [column.name for column in schema.columns if column.kind in NEEDED_KINDS]
@@ -70,6 +70,7 @@ def match(schema: Schema, table: RawTable) -> dict[str, int]:
             positions[name] = spare[spelling_key(name)].pop()
     if absent := [name for name in needed if name not in positions]:
         raise DataError(f"missing the training column(s) {listed(absent)}; the header has {listed(names)}")
-    if extra := [names[position] for group in spare.values() for position in group]:
+    kept = {choose(choice, names, "keep") for choice in options.keep}
+    if extra := [names[position] for group in spare.values() for position in group if position not in kept]:
         table.notes.append(f"Ignored column(s) that training did not have: {listed(extra)}.")
     return positions

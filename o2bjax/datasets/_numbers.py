@@ -10,6 +10,7 @@ from o2bjax.datasets._cells import NO_NUMBER, Cells
 from o2bjax.datasets._schema import Schema
 
 _PLAIN = str.maketrans({"−": "-", **dict.fromkeys("'’\u00a0\u202f", " "), **dict.fromkeys("$€£¥")})
+_DURATION = re.compile(r"-?\d{1,5} days( \+?\d\d:\d\d:\d\d(\.\d+)?)?", re.ASCII)  # This is how pandas writes one.
 _NUMBER = {
     mark: re.compile(
         rf"[-+]?(([1-9]\d{{0,2}}([ {group}]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)(e[-+]?\d+)?"
@@ -23,7 +24,7 @@ _NUMBER = {
 def _parse_number(cell: str, mark: str) -> float:
     digits = cell.translate(_PLAIN).removesuffix("%").strip()
     if not _NUMBER[mark].fullmatch(digits):
-        return np.nan
+        return pd.Timedelta(cell) / pd.Timedelta(days=1) if _DURATION.fullmatch(cell) else np.nan
     value = float(digits.replace(" ", "").replace("," if mark == "." else ".", "").replace(",", "."))
     return value / 100 if cell.endswith("%") else value
 

@@ -2,8 +2,9 @@
 
 import dataclasses
 import io
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Container, Sequence
+from numbers import Integral
+from typing import Any, Literal
 
 from o2bjax.datasets._schema import MAX_FEATURES, DataError
 
@@ -45,7 +46,12 @@ class ReadingOptions:
     def __post_init__(self) -> None:
         for name in _LISTS:
             given = getattr(self, name)
-            setattr(self, name, (given,) if isinstance(given, Choice) else tuple(given))
+            setattr(
+                self, name, () if given is None else (given,) if isinstance(given, str | Integral) else tuple(given)
+            )
+        for role, choice in [*self.roles(), *(("keep", each) for each in self.keep), ("label", self.label)]:
+            if not isinstance(choice, str | Integral | None):
+                raise TypeError(f"{role} takes the name or the position of a column, not a {type(choice).__name__}")
         if self.decimal not in (None, ".", ","):
             raise DataError(f"--decimal must be '.' or ',', not {self.decimal!r}")
         if self.separator is not None:
@@ -67,3 +73,13 @@ class ReadingOptions:
         """Each role that was given to a column other than the label, with that column."""
         given = {role: getattr(self, role) if role in _LISTS else [getattr(self, role)] for role in _ROLES}
         return [(role, choice) for role, choices in given.items() for choice in choices if choice is not None]
+
+    def with_numbers_as_names(self, names: Container[object]) -> "ReadingOptions":
+        """For a frame whose columns are labelled by whole numbers: one that is a label is no position."""
+
+        def named(given: Any) -> Any:
+            if isinstance(given, tuple):
+                return tuple(map(named, given))
+            return str(given) if isinstance(given, Integral) and given in names else given
+
+        return dataclasses.replace(self, **{name: named(getattr(self, name)) for name in ("label", "keep", *_ROLES)})

@@ -12,10 +12,11 @@ from typing import Literal
 import pandas as pd
 
 from o2bjax.datasets._options import Choice, ReadingOptions
-from o2bjax.datasets._schema import DataError, Dataset, Schema
+from o2bjax.datasets._schema import DataError, Dataset, Schema, listed
 from o2bjax.datasets.formats import (
     Delimited,
     is_libsvm,
+    is_numbered,
     is_typed_file,
     libsvm_of_frame,
     open_text,
@@ -135,8 +136,17 @@ def _read_frame(frame: pd.DataFrame, options: ReadingOptions, schema: Schema | N
         raise DataError(f"{given[0]} applies only to files")
     if schema and schema.format == "libsvm":
         return libsvm_of_frame(frame, schema)
+    indexes = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    if wanted := [column.name for column in schema.columns if column.name in indexes] if schema else []:
+        frame = pd.concat([frame.index.to_frame()[wanted], frame], axis=1)
+    if schema and not schema.header and frame.columns.dtype.kind == "i" and not is_numbered(frame):
+        # These labels are the training table's positions, and so survive a selection of its columns.
+        frame, schema = frame.add_prefix("column_"), dataclasses.replace(schema, header=True)
     # Each row of a frame gets its own prediction, whatever it holds.
-    return read_table(table_of_frame(frame, may_end_in_totals=schema is None), options, schema)
+    table = table_of_frame(frame, may_end_in_totals=schema is None)
+    if indexes and schema is None:
+        table.notes.append(f"The index, {listed(indexes)}, is not used; reset_index() makes it a column.")
+    return read_table(table, options.with_numbers_as_names(frame.columns), schema)
 
 
 def _check_format(found: str, options: ReadingOptions, schema: Schema | None) -> None:

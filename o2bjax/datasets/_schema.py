@@ -89,7 +89,6 @@ class Schema:
         encoding: The encoding that was given for the training file.
         merges_spellings: Whether text that differs only in letter case or in how accents are coded is one value.
         classes: The text labels, if there are at most 1,000.
-        boolean_labels: Whether those came from a column of booleans.
         hashed: The size of the block of hashed features, which comes last. LIBSVM indices wrap around at it.
     """
 
@@ -105,7 +104,6 @@ class Schema:
     encoding: str | None = None
     merges_spellings: bool = False
     classes: tuple[str, ...] = ()
-    boolean_labels: bool = False
     hashed: int = 0
 
     @property

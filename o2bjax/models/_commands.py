@@ -70,7 +70,7 @@ def predict_file(model_path: Path, path: Path, out: Path, reading: dict[str, Any
             _say(f"Among the file's own labels, {cause}.")
         for score in () if is_fatal else scores_of(model.estimator, data, "On the file's own labels:"):
             _say(score)
-    _say(f"Wrote {out}")
+    _say(f"Wrote {out}" + ", as CSV text" * (out.suffix.lower() in (".xlsx", ".parquet")))
 
 
 def _answers(model: Model, data: Dataset) -> dict[str, list[Any]]:

@@ -14,13 +14,21 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_random_state
 
 from o2bjax.datasets import Dataset, Schema, read
-from o2bjax.linear_model import Estimator, O2BClassifier, O2BClassifierCV, O2BRegressor, O2BRegressorCV, unscale
+from o2bjax.linear_model import (
+    Estimator,
+    O2BClassifier,
+    O2BClassifierCV,
+    O2BRegressor,
+    O2BRegressorCV,
+    log_link_power,
+    unscale,
+)
 from o2bjax.models._model import Model, Source
 from o2bjax.models._scores import Score, scores_of, why_unscorable
 from o2bjax.models._task import Recipe, Say, Task, choose_task
 
 _FOLDS = 5
-_DIALECT = "header", "decimal", "separator", "dates"
+_WIDEST_LOG_OFFSETS = 30.0  # Exposures that differ by more than the exponential of this were never made logarithms.
 _READING = inspect.signature(read).parameters.keys() - {"path", "schema", "labelled", "keep"}
 _SETTINGS = O2BClassifier().get_params().keys() | O2BRegressor().get_params().keys()
 
@@ -66,13 +74,15 @@ def fit(
         raise TypeError(f"fit has no option {min(unknown)!r}; it has {', '.join(sorted(_READING | _SETTINGS))}")
     reading = {name: value for name, value in options.items() if name in _READING}
     settings = {"alpha": alpha, "random_state": 0} | {name: options[name] for name in options.keys() - _READING}
-    recipe = Recipe(task, loss, settings, standardize, holdout)
-    rows = read(data, label=label, **reading)
+    recipe, rows = Recipe(task, loss, settings, standardize, holdout), read(data, label=label, **reading)
+    if isinstance(data, pd.DataFrame) and not (task or loss):
+        label_type = data.dtypes.iloc[[column.kind for column in rows.schema.columns].index("label")]
+        recipe = dataclasses.replace(recipe, task="classification" if label_type == "category" else None)
     return train(rows, None if test is None else read_test(test, rows.schema, reading), recipe, lambda _: None)
 
 
 def read_test(source: Source, schema: Schema, reading: dict[str, Any]) -> Dataset:
-    shared = ("decimal", "dates") if isinstance(source, pd.DataFrame) else _DIALECT
+    shared = ("decimal", "dates") if isinstance(source, pd.DataFrame) else ("header", "decimal", "dates")
     data = read(source, schema=schema, labelled="only", **{name: reading[name] for name in shared if name in reading})
     if data.y is None:
         raise ValueError("the test rows have no label column to score the model on")
@@ -86,6 +96,12 @@ def check_test(task: Task, test: Dataset | None, say: Say) -> None:
         raise ValueError(f"the test rows cannot be scored: {cause}")
     if cause:
         say(f"In the test rows, {cause}. Those rows count as wrong answers.")
+
+
+def check_offsets(task: Task, data: Dataset) -> None:
+    if data.offsets is not None and log_link_power(task.estimator) and np.ptp(data.offsets) > _WIDEST_LOG_OFFSETS:
+        span = f"{data.offsets.min():g} to {data.offsets.max():g}"
+        raise ValueError(f"the offset runs from {span}; under this loss it must be the logarithm of the exposure")
 
 
 def train(data: Dataset, test: Dataset | None, recipe: Recipe, show: Say) -> Model:
@@ -102,6 +118,7 @@ def train(data: Dataset, test: Dataset | None, recipe: Recipe, show: Say) -> Mod
         data = data if data.weights.all() else _take(data, data.weights > 0)
     task = choose_task(np.unique(np.asarray(data.y)), data.schema, recipe, say)
     check_test(task, test, say)
+    check_offsets(task, data)
     scores: tuple[Score, ...] = ()
     if recipe.holdout is not None:
         is_held = _held_out(task, data, recipe.holdout)

@@ -51,7 +51,7 @@ class Model:
         return rows
 
     def _as_given(self, labels: np.ndarray) -> np.ndarray:
-        return labels == "True" if self.schema.boolean_labels else labels
+        return labels == "True" if self.schema.classes == ("False", "True") else labels
 
     def predict(self, data: Source, **reading: Any) -> np.ndarray:
         """A class or a number for each row. It warns of categories that training never saw.

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from o2bjax.datasets import Column, Schema, listed
+from o2bjax.datasets import Column, Schema, listed, spelt_time
 from o2bjax.linear_model import log_link_power
 from o2bjax.models._file import settings_of
 from o2bjax.models._model import Model
@@ -56,7 +56,10 @@ def _meaning(column: Column) -> str:
     if column.kind == "text":
         return f"{len(column.categories):,} categories: {listed(column.categories)}"
     if column.kind == "date":
-        return f"date, in {column.unit}" + f", with its {' and '.join(column.parts)}" * bool(column.parts)
+        return (
+            f"date, in {column.unit} since {spelt_time(column.origin)}"
+            + f", with its {' and '.join(column.parts)}" * bool(column.parts)
+        )
     others = {"number": f"number, mean {column.fill:.6g}", "words": "hashed words", "hashed": "hashed categories"}
     return (_ROLES | others)[column.kind]
 

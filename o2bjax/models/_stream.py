@@ -16,7 +16,7 @@ from scipy import stats
 from o2bjax._prefetch import Prefetch
 from o2bjax.datasets import Dataset, ReadingOptions, Schema, listed, read_chunks
 from o2bjax.linear_model import expect_many_rows
-from o2bjax.models._fit import check_test, read_test
+from o2bjax.models._fit import check_offsets, check_test, read_test
 from o2bjax.models._model import Model
 from o2bjax.models._scores import Score, scores_of
 from o2bjax.models._task import MOST_CLASSES, Recipe, Say, Task, choose_task, infer_task
@@ -31,6 +31,12 @@ class _NewLabels(Exception):
 def _labels(chunk: Dataset) -> np.ndarray:
     assert chunk.y is not None
     return chunk.y
+
+
+def _uncentred(schema: Schema) -> Schema:
+    """The stream learns from centred numbers, and the saved model takes them as they are."""
+    columns = (dataclasses.replace(each, origin=0.0) if each.kind == "number" else each for each in schema.columns)
+    return dataclasses.replace(schema, columns=tuple(columns))
 
 
 class _Pass:
@@ -78,7 +84,9 @@ class _Pass:
         estimator = self._task.name_classes(copy.copy(self._task.estimator))
         notes = [*self._notes, f"Streamed {self.rows:,} rows, and left out {self._unlabelled:,} without a label."]
         score = Score("progressive", "loss", float(estimator.progressive_loss_), self._constants_loss())
-        return Model(estimator, self._schema, tuple(notes), (score,))
+        origins = [each.origin * (each.kind == "number") for each in self._schema.columns for _ in range(each.width)]
+        estimator.intercept_ = estimator.intercept_ - estimator.coef_[..., : len(origins)] @ np.array(origins)
+        return Model(estimator, _uncentred(self._schema), tuple(notes), (score,))
 
 
 @contextlib.contextmanager
@@ -154,8 +162,9 @@ def _stream(
         values, facts = surveyed or (values, {})
         schema = dataclasses.replace(first.schema, **facts)
         task = choose_task(values, schema, recipe, say)
-        test_rows = None if test is None else read_test(test, schema, reading)
+        test_rows = None if test is None else read_test(test, _uncentred(schema), reading)
         check_test(task, test_rows, say)
+        check_offsets(task, first)
         run = _Pass(task, schema, notes)
         try:
             _learn_all(run, itertools.chain([first], chunks), out, show)

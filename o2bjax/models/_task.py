@@ -39,6 +39,8 @@ class Recipe:
             raise ValueError(f"--loss {self.loss} is for {self.implied_task}, but --task is {self.task}")
         if self.holdout is not None and not 0 < self.holdout < 1:
             raise ValueError(f"--holdout must be a share of the rows between 0 and 1, such as 0.2, not {self.holdout}")
+        if isinstance(alpha := self.settings.get("alpha"), str) and not self.chooses_alpha:
+            raise ValueError(f"alpha must be a number or 'auto', not {alpha!r}")
         if self.chooses_alpha and self.settings.get("penalty", "l2") is None:
             raise ValueError("--alpha auto needs a penalty")
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from o2bjax.datasets import DataError, read
 
 FORMATS = ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%Y/%m/%d", "%d-%b-%y", "%b %d, %Y", "%A, %d %B %Y"]
+FORMATS += ["%Y%m%d", "%d%b%Y", "%b-%d-%Y", "%Y-%b-%d"]
 CLOCKS = " %H:%M", " %H:%M:%S", " %I:%M %p"
 
 
@@ -41,6 +42,7 @@ def test_day_and_month_are_never_guessed():
 
 def test_later_rows_take_the_training_order_unless_they_show_their_own():
     schema = read(frame(["31/01/2024", "29/02/2024"])).schema
+    assert "order mdy, where training had dmy" in read(frame(["02/13/2024"]), schema=schema).notes[-1]
     assert [read(frame([cell]), schema=schema).X[0, 0] for cell in ("01/02/2024", "02/13/2024", "2024-02-02")] == [
         1,
         13,
@@ -76,6 +78,15 @@ def test_the_span_decides_the_calendar_parts(step, count, parts):
 
 def test_clock_times_zones_gaps_and_lookalikes():
     assert read(frame(["9:00", "10:30", "1:00 pm", "NA"])).X[:, 0].tolist() == [0, 90, 240, 110]
-    assert read(frame(["2024-01-01T10:00:00+02:00", "2024-01-01T09:00:00Z"])).X[:, 0].tolist() == [0, 60]
-    for cells in ["1.2.10", "1.3.11"], ["May", "June"], ["10-19", "20-29"], ["2019-20", "2020-21"]:
+    zoned = ["2024-01-01T10:00:00+02:00", "2024-01-01T09:00:00Z", "2024-01-01 9:30 PM EST", "Mon Jan 1 09:05:00 2024"]
+    assert read(frame(zoned)).X[:, 0].tolist() == [60, 0, 750, 5]
+    months = ["2021-01", "Apr-21", "04/2021", "2021 Apr", "April 2021", "2021 Q2"]
+    assert read(frame(months)).X[:, 0].tolist() == [0] + [90] * 5
+    for cells in (
+        ["1.2.10", "1.3.11"],
+        ["May", "June"],
+        ["10-19", "20-29"],
+        ["2019-20", "2020-21"],
+        ["Mark-12", "Mark-13"],
+    ):
         assert read(frame(cells)).schema.columns[0].kind == "text"

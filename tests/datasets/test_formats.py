@@ -62,17 +62,19 @@ def test_a_damaged_file_names_its_format(load, name, kind):
         load("x,y\n1,2\n", name)
 
 
-def test_types_that_frames_have():
+def test_types_that_frames_have(tmp_path):
     frame = pd.DataFrame(
         {
             "count": pd.array([1, None, 3], "Int64"),
             "zip": pd.Categorical([10, 20, 10]),
-            "wait": pd.to_timedelta([1, 2, 3], "min"),
+            "wait": pd.to_timedelta([60, 120, 180], "D"),
             "mixed": [1, "2.5", None],
             "y": [0.0, 1.0, 0.0],
         }
     )
     assert read(frame).X.tolist() == [[1, 1, 0, 60, 1], [2, 0, 1, 120, 2.5], [3, 1, 0, 180, 1.75]]
+    (tmp_path / "a.csv").write_text(frame.astype({"zip": float}).to_csv(index=False))
+    assert read(tmp_path / "a.csv", schema=read(frame).schema).X.tolist() == read(frame).X.tolist()
     with pytest.raises(DataError, match="column 'mixed' holds neither"):
         read(frame.assign(mixed=[[1], [2], [3]]))
 
@@ -103,3 +105,19 @@ def test_a_late_fault_has_its_line(tmp_path, small_chunks, row, cause):
     )
     with pytest.raises(DataError, match=f"line 20002.* {cause}"):
         list(read_chunks(path, ReadingOptions()))
+
+
+def test_whole_numbers_label_a_frames_columns():
+    frame = pd.DataFrame([[1.5, 2.5, 0], [3.5, 4.5, 1]])
+    schema = read(frame).schema
+    assert read(frame[[2, 1, 0]], schema=schema).X.tolist() == [[1.5, 2.5], [3.5, 4.5]]
+    with pytest.raises(DataError, match="missing the training column"):
+        read(frame[[1, 2]], schema=schema)
+    data = read(frame.set_axis([1, 2, 3], axis=1), label=1, drop=2)
+    assert (data.y.tolist(), data.schema.feature_names) == ([1.5, 3.5], ["3"])
+
+
+def test_a_named_index_is_reported_and_serves_a_model_that_needs_it():
+    indexed, clean = FRAME[:50].set_index("day"), read(FRAME[:50])
+    assert "reset_index()" in read(indexed).notes[0]
+    assert (read(indexed, schema=clean.schema).X != clean.X).nnz == 0

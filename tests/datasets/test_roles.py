@@ -59,6 +59,7 @@ def test_free_text_has_the_geometry_of_its_words():
         ("id", range(1, 31), "unused"),
         ("PassengerId", range(500, 800, 10), "unused"),
         ("Sample No.", range(30), "unused"),
+        ("customerid", range(1001, 1031), "unused"),
         ("store_id", [1, 2, 3] * 10, "number"),
         ("paid", range(30), "number"),
         ("year", range(1990, 2020), "number"),

@@ -67,8 +67,8 @@ def test_a_holdout_exposes_overfitting_and_cross_validation_mends_it():
 
 
 def test_a_class_of_one_row_survives_the_holdout_and_the_folds():
-    frame = FEATURES[:21].assign(y=["u", "v"] * 10 + ["w"])
-    assert models.fit(frame, holdout=0.5, alpha="auto").coefficients().columns.tolist() == ["u", "v", "w"]
+    frame = FEATURES[:21].assign(y=pd.Categorical([4, 6] * 10 + [8]))
+    assert models.fit(frame, holdout=0.5, alpha="auto").coefficients().columns.tolist() == [4, 6, 8]
 
 
 def test_booleans_class_weights_and_notes_are_stored(tmp_path):
@@ -103,6 +103,10 @@ def test_a_frame_suits_a_model_of_any_file(tmp_path):
 def test_mistakes():
     with pytest.raises(TypeError, match="no option 'lable'"):
         models.fit(FEATURES, lable="a")
+    with pytest.raises(TypeError, match="weight takes the name"):
+        models.fit(FEATURES, weight=FEATURES["a"])
+    with pytest.raises(ValueError, match="logarithm of the exposure"):
+        models.fit(FEATURES.assign(y=1), loss="poisson", offset="b")
     with pytest.raises(TypeError, match="DataFrame or the path"):
         models.fit(np.eye(3))
     with pytest.raises(ValueError, match=r"missing the training column.*'a'"):

@@ -36,6 +36,7 @@ def test_it_comes_close_to_the_certified_fit(capsys):
     model, best = models.load("m"), models.fit(FRAME).scores[1]
     (progressive, _, loss, _), names = model.scores, model.coefficients().index
     assert best.value - 0.002 < loss.value < progressive.value < best.value + 0.02
+    assert model.estimator.intercept_ / model.estimator.coef_[0, 0] == pytest.approx(-2005, abs=2)
     assert progressive.constant == pytest.approx(best.constant) and {"year", "town=t7"} < set(names)
 
 

@@ -2,6 +2,7 @@
 
 from o2bjax.datasets.formats._delimited import Delimited
 from o2bjax.datasets.formats._frames import (
+    is_numbered,
     is_typed_file,
     libsvm_of_frame,
     parquet_tables,
@@ -14,6 +15,7 @@ from o2bjax.datasets.formats._text import open_text
 __all__ = [
     "Delimited",
     "is_libsvm",
+    "is_numbered",
     "is_typed_file",
     "libsvm_of_frame",
     "open_text",

@@ -29,18 +29,22 @@ def is_typed_file(path: Path) -> bool:
     return path.suffix.lower() in _FORMATS
 
 
+def is_numbered(frame: pd.DataFrame) -> bool:
+    return bool(frame.columns.equals(pd.RangeIndex(frame.shape[1])))
+
+
 def table_of_frame(frame: pd.DataFrame, may_end_in_totals: bool) -> RawTable:
     """Columns that are only numbered 0, 1, 2, … have no names. The index is no part of the table."""
     if frame.empty:
         raise DataError(f"the table has no {'data rows' if frame.shape[1] else 'columns'}")
-    header = None if frame.columns.equals(pd.RangeIndex(frame.shape[1])) else list(map(_name, frame.columns))
+    header = None if is_numbered(frame) else list(map(_name, frame.columns))
     arrays = [_array(column) for _, column in frame.items()]
     return RawTable.of(header, arrays, frame.index, "row", notes=[], may_end_in_totals=may_end_in_totals)
 
 
 def _array(column: pd.Series) -> Any:
     if column.dtype.kind == "m":
-        return column.dt.total_seconds().to_numpy()
+        return (column / pd.Timedelta(days=1)).to_numpy()
     return column.to_numpy() if isinstance(column.dtype, np.dtype) and column.dtype.kind != "M" else column.array
 
 

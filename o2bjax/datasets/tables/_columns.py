@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pandas as pd
 
-from o2bjax.datasets._calendar import DAY, UNITS, supported_parts
+from o2bjax.datasets._calendar import DAY, UNITS, spelt_time, supported_parts
 from o2bjax.datasets._cells import MISSING, Cells, spelling_key, usual_spellings
-from o2bjax.datasets._dates import holds_dates, parse_dates
+from o2bjax.datasets._dates import are_compact_dates, holds_dates, parse_dates
 from o2bjax.datasets._hashing import commonest, commonest_words
 from o2bjax.datasets._numbers import check_numbers, holds_numbers
 from o2bjax.datasets._options import ReadingOptions
@@ -21,7 +21,7 @@ _LONG_COUNT = 20  # A shorter run of 1, 2, 3, … may well be a measurement.
 _IDENTIFIER = re.compile(r"(^|[\W_])(?i:id|uuid|guid)($|[\W_])|[a-z](Id|ID)$|^(?i:unnamed: 0|row.?(names?|id))$")
 _COUNTER = re.compile(
     r"(^|[\W_])(index|idx|no|nr|number|row|obs|observation|sample|record|case|serial|key|instant|patient|subject)\W?$"
-    r"|^#$|^rownumber$",
+    r"|^#$|^rownumber$|(?<!pa)id\d*$",
     re.IGNORECASE,
 )
 
@@ -30,15 +30,20 @@ def learn_column(
     name: str, cells: Cells, values: np.ndarray, role: str | None, options: ReadingOptions, notes: list[str]
 ) -> tuple[Column, np.ndarray]:
     """Returns the column's description, and its numbers or its dates' seconds."""
+    may_be_dates = role is None and options.dates != "text"
     if role == "numeric" or (role is None and holds_numbers(cells, values)):
         check_numbers(cells, values, OR_CATEGORICAL * (role is None))
-        if not np.isnan(values).all():
-            return Column(name, "number", fill=_mean(values), origin=_origin(values, options)), values
+        if np.isnan(values).all():
+            return Column(name, "number"), values
+        if may_be_dates and are_compact_dates(values):
+            return _date_column(name, cells, options, notes)
+        return Column(name, "number", fill=_mean(values), origin=_origin(values, options)), values
     filled = ~cells.among(MISSING)
-    if not filled.any() or role == "numeric":
-        notes.append(f"Left out column {name!r}, which is empty.")
+    if not filled.any() and not (role and options.streams):
+        so_far = " in the first chunk; --numeric, --categorical or --text keeps it" * options.streams
+        notes.append(f"Left out column {name!r}, which is empty{so_far}.")
         return Column(name, "unused"), values
-    if role is None and options.dates != "text" and holds_dates(cells):
+    if may_be_dates and holds_dates(cells):
         return _date_column(name, cells, options, notes)
     count, rows = len(np.unique(cells.codes[filled])), np.count_nonzero(filled)
     if role == "text" or (role is None and 2 * count > rows and _mean_words(cells, filled) >= _PHRASE):
@@ -83,14 +88,10 @@ def _date_column(name: str, cells: Cells, options: ReadingOptions, notes: list[s
     present = seconds[~np.isnan(seconds)]
     unit, origin = "days" if np.ptp(present) >= DAY or not (present % DAY).any() else "minutes", float(present.min())
     parts = supported_parts(present, is_sample=options.streams)
-    start = str(pd.Timestamp(origin, unit="s")).removesuffix(" 00:00:00").removeprefix("1970-01-01 ")
+    start, end = spelt_time(origin), spelt_time(present.max())
     with_parts = f", and its {' and '.join(parts)}" * bool(parts)
-    notes.append(f"Column {name!r} holds dates or times, and gives the {unit} since {start}{with_parts}.")
+    notes.append(f"Column {name!r} runs from {start} to {end}, and gives the {unit} since its start{with_parts}.")
     return Column(name, "date", _mean((present - origin) / UNITS[unit]), (), origin, unit, parts, order), seconds
-
-
-def _counts_rows(values: np.ndarray) -> bool:
-    return bool(values[0] in (0, 1) and (np.diff(values) == 1).all())
 
 
 def is_numeric_identifier(name: str, values: np.ndarray, is_first_and_unnamed: bool) -> bool:
@@ -102,11 +103,11 @@ def is_numeric_identifier(name: str, values: np.ndarray, is_first_and_unnamed: b
         return len(pd.unique(values)) > _NEARLY_ALL * len(values)
     if _COUNTER.search(name):
         return len(pd.unique(values)) == len(values) >= _NEARLY_ALL * np.ptp(values)
-    return is_first_and_unnamed and might_number_the_rows(values)
+    return is_first_and_unnamed and values[0] in (0, 1) and might_number_the_rows(values)
 
 
 def might_number_the_rows(values: np.ndarray) -> bool:
-    return len(values) >= _LONG_COUNT and _counts_rows(values)
+    return len(values) >= _LONG_COUNT and bool((np.diff(values) == 1).all())
 
 
 def names_the_rows(cells: Cells, values: np.ndarray) -> bool:

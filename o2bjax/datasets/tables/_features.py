@@ -69,7 +69,7 @@ def _entries(
 def _plain_hashes(cells: np.ndarray, merges_spellings: bool) -> np.ndarray | None:
     """The hashes of cells that came as bytes, if lower case is all that `category_token` would do to them."""
     numbers = as_numbers(cells)
-    if not (text := numbers.tobytes()).isascii() or any(space in text for space in b" \t\v\f"):
+    if not (text := numbers.tobytes()).isascii() or any(mark in text for mark in b" \t\v\f."):
         return None
     lowered = category_hashes(np.frombuffer(text.lower(), numbers.dtype).reshape(numbers.shape))
     hashes = lowered if merges_spellings else category_hashes(numbers)

@@ -11,7 +11,7 @@ from o2bjax.datasets._labels import Labels, read_labels
 from o2bjax.datasets._names import choose, match, refuse_duplicates, roles_by_position
 from o2bjax.datasets._numbers import check_numbers, parse_columns
 from o2bjax.datasets._options import ReadingOptions
-from o2bjax.datasets._schema import FEATURE_KINDS, MAX_FEATURES, Column, DataError, Dataset, Schema, listed
+from o2bjax.datasets._schema import FEATURE_KINDS, MAX_FEATURES, Column, DataError, Dataset, Doubt, Schema, listed
 from o2bjax.datasets.tables._columns import (
     OR_CATEGORICAL,
     is_numeric_identifier,
@@ -99,15 +99,14 @@ def _training_table(table: RawTable, options: ReadingOptions) -> Dataset:
 def _identifiers(table: RawTable, rows: _Rows, roles: dict[int, str], label: int | None) -> list[int]:
     """The columns that only number or name the rows. A file sorted by its labels would give them away through these."""
     free = [at for at in range(len(table.names)) if at != label and at not in roles]
-    if len(free) + sum(role in ("categorical", "numeric", "text") for role in roles.values()) < 2:
-        return []
+    has_others = len(free) + sum(role in ("categorical", "numeric", "text") for role in roles.values()) > 1
     chosen = []
     for at in free:
         name, values = table.names[at], rows.values[at]
-        if at == 0 and table.header and not table.header[0] and names_the_rows(rows.cells[0], values):
+        if has_others and at == 0 and table.header and not table.header[0] and names_the_rows(rows.cells[0], values):
             table.notes.append("Left out the unnamed first column, which numbers or names the rows.")
             chosen.append(at)
-        elif is_numeric_identifier(name, values, at == 0 and table.header is None):
+        elif has_others and is_numeric_identifier(name, values, at == 0 and table.header is None):
             table.notes.append(f"Left out column {name!r}, an identifier of the rows; --numeric keeps it.")
             chosen.append(at)
         elif might_number_the_rows(values):
@@ -126,7 +125,7 @@ def _width(columns: tuple[Column, ...], hashed: int) -> int:
 
 
 def _later_table(table: RawTable, options: ReadingOptions, schema: Schema) -> Dataset:
-    positions = match(schema, table)
+    positions = match(schema, table, options)
     label = positions.get(schema.label or "") if options.labelled else None
     label = label if options.label is None else choose(options.label, table.names, "label")
     present = [(column, positions[column.name]) for column in schema.columns if column.name in positions]
@@ -143,7 +142,10 @@ def _later_table(table: RawTable, options: ReadingOptions, schema: Schema) -> Da
         elif column.kind == "date":
             # A stream's chunks are parts of one file, so they cannot differ in their order.
             order = None if options.dates == "text" else options.dates or (column.order if options.streams else None)
-            values = parse_dates(cells, order, column.order).seconds
+            values, shown = parse_dates(cells, order, column.order)
+            if not order and column.order and shown not in (None, column.order):
+                change = f"has the order {shown}, where training had {column.order}"
+                table.notes.append(Doubt(f"Column {column.name!r} {change}. If a date is mistyped, correct it."))
         elif column.kind == "weight" and options.labelled != "only" and not (values >= 0).all():
             table.notes.append(f"The weights in {cells.title} are incomplete, and are not used.")
             continue
