@@ -86,10 +86,17 @@ def _noise(run: Snapshot, totals: _GameSums) -> Array:
     """In expectation, a bound on what the best responses gain by depending on the samples.
 
     That is at most `D E|Σα(g − Eg)| ≤ D √(E S)` for `S = Σα²|g|²`, and `√(E S) ≤ (E S/c + c)/2` for any c that is fixed
-    beforehand. Here c is what √S would be with the gradients of the start.
+    beforehand. Here c is what √S would be with the gradients at the start or at two corners, whichever are largest.
     """
-    gradients = jax.jacrev(run.objective.probe_losses)(run.origin)
-    typical = nx.norm(gradients) / len(jax.tree.leaves(gradients)[0]) ** 0.5
+
+    def typical_at(point: PyTree) -> Array:
+        gradients = jax.jacrev(run.objective.probe_losses)(nx.cast_like(point, run.origin))
+        return nx.norm(gradients) / len(jax.tree.leaves(gradients)[0]) ** 0.5
+
+    ones = jax.tree.map(jnp.ones_like, run.origin)
+    corners = (run.method.feasible_set.extreme_point(nx.scale(sign, ones)) for sign in (-1.0, 1.0))
+    sizes = jnp.stack([typical_at(point) for point in (run.origin, *corners)])
+    typical = jnp.where(jnp.isfinite(sizes), sizes, 0).max()
     guess = jnp.where(typical > 0, typical, 1) * jnp.sqrt(totals.squared_weights)
     root = (totals.squared_gradients / guess + guess) / 2
     return run.method.feasible_set.diameter(run.origin) * root / totals.losses.weight

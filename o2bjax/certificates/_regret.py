@@ -149,7 +149,8 @@ def theorem_terms(run: Snapshot, round_: Round) -> LinearLosses:
     weight = run.method.theorem_weight(run.state)
     if weight is None:
         raise ValueError(
-            f"the conversion theorem does not cover {type(run.method).__name__}, so its regret gives no certificate. "
+            f"the conversion theorem does not cover {repr(run.method).partition('(')[0]}, so its regret gives no "
+            "certificate. "
             "A method of your own that it does cover says so by writing theorem_weight."
         )
     iterate = run.method.learner.iterate(run.state.learner)

@@ -1,5 +1,6 @@
 """`compare`: one sweep for each method, on the same seeds."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,16 @@ class _ObjectiveRecord(Settings):
     def __call__(self, x: PyTree) -> dict[str, Array]:
         penalty = self.objective.penalty
         return {"objective": self.objective.value(x) + (0 if penalty is None else penalty.value(x))}
+
+
+class _InWrittenOrder(Settings):
+    """JAX would sort the keys of a record, whose first is the default metric."""
+
+    record: Callable[..., PyTree]
+
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        values = self.record(*arguments)
+        return OrderedDict(values) if type(values) is dict else values
 
 
 def compare(
@@ -74,7 +85,11 @@ def compare(
         raise TypeError('methods must be a dict from names to methods or grids, such as {"OGD": [first, second]}')
     if "resume" in options:
         raise TypeError("compare cannot resume. Each of its results can, in sweep.")
-    if record is None and not isinstance(loss, BatchLoss):
+    if "key" in options:
+        raise TypeError("compare takes seeds in place of a key")
+    if callable(record):
+        record = _InWrittenOrder(record)
+    elif record is None and not isinstance(loss, BatchLoss):
         record = _objective_record(loss, data, options.get("penalty"))
     if record is None:
         options.setdefault("record_at", DEFAULT_RECORDS)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -35,6 +36,10 @@ class Run(NamedTuple):
         return setting_label(self.setting)
 
 
+def more_is_better(metric: str) -> bool:
+    return bool(re.search(r"accuracy|(\b|_)(acc|auc)(\b|_)", metric, re.IGNORECASE))
+
+
 def setting_label(setting: dict[str, Any]) -> str:
     return ", ".join(f"{name}={value:{'.8g' * isinstance(value, float)}}" for name, value in setting.items())
 
@@ -66,7 +71,8 @@ class Comparison:
             raise ValueError(f"a record cannot be called {clashes.pop()!r}, since the table has such a column already")
 
     def __repr__(self) -> str:
-        return f"The best setting of each method, by {self.metrics[0]} at the last record:\n{self.best().to_string()}"
+        aim = f"the {'highest' if more_is_better(self.metrics[0]) else 'lowest'} {self.metrics[0]}"
+        return f"Each method's setting with {aim} at the last record:\n{self.best().to_string()}"
 
     def _column_of(self, setting: str) -> str:
         return f"setting {setting}" if setting in (*_KEYS, *self.metrics) else setting
@@ -96,7 +102,9 @@ class Comparison:
             raise ValueError(f"there is no metric {metric!r}; the table has {', '.join(map(repr, self.metrics))}")
         return metric or self.metrics[0]
 
-    def best(self, metric: str | None = None, *, maximize: bool = False, confidence: float = 0.95) -> "pd.DataFrame":
+    def best(
+        self, metric: str | None = None, *, maximize: bool | None = None, confidence: float = 0.95
+    ) -> "pd.DataFrame":
         """Each method's best setting by the mean at its last record, in a row under its name, the best method first.
 
         A setting on which any seed failed is chosen only if all are such. Choosing on the seeds that are then
@@ -104,17 +112,18 @@ class Comparison:
 
         Args:
             metric: The column to judge by.
-            maximize: Whether more is better, as for an accuracy.
+            maximize: Whether more is better. By default it is if the name has `accuracy` or `AUC` in it.
             confidence: The level of the intervals, which are Student's.
 
         Returns:
             `mean`, `low` and `high` are over the seeds. `difference`, `difference_low` and `difference_high` are of
             each seed's value less that of the best method on the same seed. `on_edge` says that a chosen number is
-            the least or the greatest of its grid, which should then be widened.
+            the least or the greatest of its grid, and not 0, which should then be widened.
         """
         import pandas as pd
 
-        metric, sign = self._metric(metric), -1 if maximize else 1
+        metric = self._metric(metric)
+        sign = -1 if (more_is_better(metric) if maximize is None else maximize) else 1
 
         def rank(values: pd.Series) -> float:
             return np.nan_to_num(sign * values.mean(skipna=False), nan=np.inf, posinf=np.inf)
@@ -148,14 +157,14 @@ class Comparison:
         settings = self._settings(method)
         grids = {name: [each[name] for each in settings.values()] for name in settings[label]}
         ends = {name: (min(grid), max(grid)) for name, grid in grids.items() if min(grid) != max(grid)}
-        return any(settings[label][name] in pair for name, pair in ends.items())
+        return any(settings[label][name] in set(pair) - {0} for name, pair in ends.items())
 
     def plot(
         self,
         path: str | os.PathLike[str] | None = None,
         metric: str | None = None,
         *,
-        maximize: bool = False,
+        maximize: bool | None = None,
         title: str = "",
     ) -> "Figure":
         """Draws each method's best setting against the steps, and the last record against each varied number.
@@ -163,7 +172,7 @@ class Comparison:
         Args:
             path: A file to write, which ends in .png, .pdf or .svg.
             metric: The column to draw and to judge by.
-            maximize: Whether more is better.
+            maximize: As in `best`.
             title: A line above the figure.
         """
         from o2bjax.comparison._figure import draw, panels_of
@@ -177,7 +186,7 @@ class Comparison:
             write_atomically(path, figure_bytes(figure, suffix))
         return figure
 
-    def _runs_and_best(self, metric: str, maximize: bool) -> tuple[list[Run], dict[str, dict[str, Any]]]:
+    def _runs_and_best(self, metric: str, maximize: bool | None) -> tuple[list[Run], dict[str, dict[str, Any]]]:
         labels = self.best(metric, maximize=maximize)["setting"]
         methods = dict.fromkeys(run.method for run in self._runs)
         return self._runs, {method: self._settings(method)[labels[method]] for method in methods}

@@ -18,7 +18,7 @@ Axis: TypeAlias = int | tuple[int, ...] | None
 
 def require_axis(owner: Any, axis: Axis) -> None:
     axes = axis if isinstance(axis, tuple) else (axis,)
-    if axis is not None and not all(isinstance(each, int) and not isinstance(each, bool) for each in axes):
+    if axis is not None and not all(isinstance(each, int | np.integer) and not isinstance(each, bool) for each in axes):
         raise TypeError(f"{type(owner).__name__}: axis must be a whole number, a tuple of them or None, got {axis!r}")
 
 

@@ -65,7 +65,8 @@ def _differences_in_kind(first: Any, second: Any, path: Path = ()) -> Iterator[s
     if layout == other_layout and list(map(np.shape, ours)) == list(map(np.shape, theirs)):  # type: ignore[operator]
         return
     parts, other_parts = _parts(first), _parts(second)
-    if type(first) is type(second) and parts is not None and other_parts is not None:
+    is_one_kind = type(first) is type(second) and (bool(path) or _described(first) == _described(second))
+    if is_one_kind and parts is not None and other_parts is not None:
         for name in parts | other_parts:
             one, other = parts.get(name), other_parts.get(name)
             if _parts(one) is not None or any(one is leaf for leaf in ours):
@@ -76,10 +77,11 @@ def _differences_in_kind(first: Any, second: Any, path: Path = ()) -> Iterator[s
 
 
 def _sentence(path: Path, first: Any, second: Any) -> str:
-    name, one, other = ".".join(path) or "the conversion", _described(first), _described(second)
+    name, one, other = ".".join(path) or "the method", _described(first), _described(second)
     if one == "a finished Optax optimiser":
         return (
-            f"each {name} is built anew; write from_optax(optax.adam, learning_rate=...) so that its numbers can vary"
+            f"each {name} is built anew; give from_optax the function that builds it and that function's numbers, "
+            "as in from_optax(optax.adam, learning_rate=...)"
         )
     if one == other:
         return f"each has another {name} ({one}); bind a function's numbers with jax.tree_util.Partial"

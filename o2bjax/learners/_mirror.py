@@ -134,11 +134,18 @@ class MirrorDescent(Learner):
     def iterate(self, state: MirrorDescentState) -> PyTree:
         return state.x
 
+    def _is_steep(self, like: PyTree) -> Array:
+        """Whether ∇ψ is infinite on the boundary, as the entropy's is. A step then never runs into the boundary."""
+        domain, downward = self.feasible_set, jax.tree.map(lambda leaf: -jnp.ones_like(leaf), like)
+        edge = domain.extreme_point(downward) if domain.bounded else domain.project(downward)
+        return ~nx.all_finite(self.mirror_map.to_dual(edge))
+
     def update(self, state: MirrorDescentState, grad: PyTree, weight: Scalar = 1.0) -> MirrorDescentState:
         dual = nx.add_scaled(state.dual, -self.step_size * weight, grad)
         x = self.mirror_map.to_primal(dual)
         if not isinstance(self.feasible_set, Unconstrained):
-            dual = self.mirror_map.to_dual(x)  # The next step leaves from the projected point.
+            # The next step leaves from the projected point, unless that is the same step and x may have underflowed.
+            dual = nx.select(self._is_steep(x), dual, nx.cast_like(self.mirror_map.to_dual(x), dual))
         return nx.cast_like(MirrorDescentState(state.step + 1, x, dual), state)
 
     def bound_terms(self, state: MirrorDescentState, grad: PyTree, weight: Scalar, x0: PyTree) -> Array:

@@ -100,10 +100,12 @@ class AdaHedge(_ExponentialWeights):
         return nx.divide(self._gap(state).value, -jnp.log(_smallest(state.prior)))
 
     def _masses(self, state: ExponentialWeightsState, temperature: Array) -> PyTree:
+        # A fused multiply-add can leave the leader a rounding away from a lag of 0.
+        least = _smallest(state.lag)
+
         def mass(prior: Array, lag: Array) -> Array:
-            return prior * jnp.where(
-                temperature > 0, jnp.exp(-nx.divide(lag, temperature)), (lag == 0).astype(lag.dtype)
-            )
+            leads = (lag <= least).astype(lag.dtype)
+            return prior * jnp.where(temperature > 0, jnp.exp(-nx.divide(lag, temperature)), leads)
 
         return nx.cast_like(jax.tree.map(mass, state.prior, state.lag), state.prior)
 
@@ -114,7 +116,8 @@ class AdaHedge(_ExponentialWeights):
         after, temperature = super().update(state, grad, weight), self._temperature(state)
         growth = nx.sum_all(self._masses(after, temperature)) / nx.sum_all(self._masses(state, temperature))
         # The change in the lags is the gradient up to a constant, which the gap does not depend on.
-        gap = nx.dot(self.iterate(state), nx.subtract(after.lag, state.lag)) + temperature * jnp.log(growth)
+        gap = nx.dot(self.iterate(state), nx.subtract(after.lag, state.lag))
+        gap += temperature * jnp.log(jnp.where(temperature > 0, growth, 1))
         return after._replace(mixability_gap=self._gap(state).add(jnp.maximum(gap, 0)))
 
     def regret_bound(self, state: ExponentialWeightsState, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array:

@@ -106,6 +106,10 @@ class Directed(Method):
     interpolation: Scalar
     direction: Direction
 
+    def __repr__(self) -> str:
+        name = "schedule_free_muon" if isinstance(self.direction, Orthogonalised) else "schedule_free_adamw"
+        return f"{name}({self.learner!r}, b1={self.interpolation!r}, {self.direction!r})"
+
     @property
     def conversion(self) -> Interpolated:
         return Interpolated(self.learner, self.weights, self.interpolation, average_only=True)

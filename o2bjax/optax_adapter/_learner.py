@@ -51,10 +51,14 @@ class OptaxLearner(Learner):
         return state.x
 
     def update(self, state: OptaxLearnerState, grad: PyTree, weight: Scalar = 1.0) -> OptaxLearnerState:
-        with nx.promoting():
-            move, opt_state = self.optimiser.update(
-                nx.cast_like(nx.scale(weight, grad), state.x), state.opt_state, state.x
-            )
+        weighted = nx.cast_like(nx.scale(weight, grad), state.x)
+        try:
+            with nx.promoting():
+                move, opt_state = self.optimiser.update(weighted, state.opt_state, state.x)
+        except TypeError as error:
+            if "required keyword-only" not in str(error):
+                raise
+            raise TypeError("this Optax optimiser needs the loss's values, and a learner gets only gradients") from None
         return OptaxLearnerState(state.step + 1, self.feasible_set.project(nx.add_scaled(state.x, 1, move)), opt_state)
 
 
@@ -96,12 +100,16 @@ def _from_factory(factory: Callable[..., Any], domain: Domain | None, arguments:
     numbers, fixed = {}, {}
     for name, value in arguments.items():
         declared = signature.parameters.get(name)
-        is_count = declared is not None and (type(declared.default) is int or name.endswith("steps"))
-        if isinstance(value, float | np.floating) or (type(value) is int and not is_count):
+        is_count = declared is not None and (type(declared.default) is int or name.endswith(("steps", "key", "seed")))
+        if name == "learning_rate" and isinstance(value, str | list | tuple):
+            raise TypeError(f"from_optax: learning_rate must be one number or a schedule, got {value!r}")
+        if is_count and name.endswith("steps") and isinstance(value, float) and value.is_integer():
+            fixed[name] = int(value)
+        elif isinstance(value, float | np.floating) or (type(value) is int and not is_count):
             if not np.isfinite(value) or (name == "learning_rate" and value < 0):
                 raise ValueError(f"from_optax: {name} must be finite, and no rate may be negative; got {value!r}")
             numbers[name] = float(value)
-        elif isinstance(value, jax.Array | np.ndarray | Settings) or is_traced(value):
+        elif isinstance(value, jax.Array | np.ndarray | Settings | jax.tree_util.Partial) or is_traced(value):
             numbers[name] = value
         else:
             fixed[name] = value

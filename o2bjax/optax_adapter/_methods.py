@@ -21,6 +21,9 @@ class WrappedState(NamedTuple):
 class Wrapped(Method):
     """Runs an Optax optimiser that has one of o2bjax's somewhere inside, and answers with that one's average."""
 
+    def __repr__(self) -> str:
+        return "an Optax chain"
+
     def init(self, x0: PyTree) -> WrappedState:
         state = self.learner.init(x0)
         if not holds_average(state.opt_state):

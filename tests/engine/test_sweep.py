@@ -74,7 +74,7 @@ def descent(*settings, conversion=o2b.classic, **options):
         ([descent(0.1), descent(0.2, o2b.domains.Ball())], "learner.domain is None in one and Ball in another"),
         ([descent(0.1), descent(0.2, average_only=True)], "average_only is False in one and True in another"),
         ([descent(lambda t: 0.1), descent(lambda t: 0.2)], "another learner.step_size .the function"),
-        ([descent(0.1), descent(0.1, conversion=o2b.last_iterate)], "conversion is classic in one and last_iterate"),
+        ([descent(0.1), descent(0.1, conversion=o2b.last_iterate)], "method is classic in one and last_iterate"),
         ([o2b.classic(o2b.from_optax(optax.sgd(rate))) for rate in (1, 2)], "from_optax.optax.adam, learning_rate="),
         ([o2b.classic(o2b.from_optax(each, learning_rate=1)) for each in (optax.sgd, optax.adam)], "sgd in one"),
     ],

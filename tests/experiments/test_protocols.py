@@ -79,8 +79,8 @@ OWN = """
 import jax.numpy as jnp
 import o2bjax as o2b
 
-def quartic(prediction, label):
-    return (prediction - label) ** 4
+def quartic(x, example):
+    return (example[0] @ x - example[1]) ** 4
 
 def gentle(step_size):
     return o2b.learners.AdaGrad(step_size)
@@ -94,7 +94,7 @@ def test_a_module_is_imported_only_with_the_flag(run, monkeypatch):
     write_table("train.csv")
     config = """horizons = 1
         problem = { data = "train.csv", loss = "own_parts:quartic", intercept = true }
-        methods = [{ learner = { name = "own_parts:gentle", step_size = "10 / T**0.25" } }]"""
+        methods = [{ learner = { name = "own_parts:gentle", step_size = "3 / T**0.25" } }]"""
     status, _, errors = run(*SHORT, config=config)
     assert status == 1 and "--allow-imports" in errors and "own_parts" not in sys.modules
     assert run(*SHORT, "--allow-imports", config=config)[0] == 0

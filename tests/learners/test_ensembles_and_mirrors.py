@@ -59,6 +59,13 @@ def test_mirror_descent_holds_the_familiar_learners(mirror_map, twin):
     assert np.all(ours.linearised_regret <= ours.bound) and ours.bound[-1] < 4.1 * theirs.bound[-1]
 
 
+def test_an_entry_that_underflowed_under_the_entropy_comes_back():
+    losses = np.repeat(np.eye(2), [150, 600], axis=0)
+    learners = L.MirrorDescent(1.0, Entropy()), L.ExponentiatedGradient(1.0)
+    ours, theirs = (o2b.play(jnp.dot, np.full(2, 0.5), losses, each).linearised_regret for each in learners)
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
 @pytest.mark.slow
 def test_a_mirror_map_of_ones_own_conforms():
     check_learner(L.MirrorDescent(0.1, Entropy()), np.array([0.2, 0.3, 0.5]), rounds=100, skip="far_start")

@@ -40,7 +40,9 @@ class ConfigError(ValueError):
 def _as_table(part: Any) -> Any:
     table = {"name": part} if isinstance(part, str) else part
     if not isinstance(table, dict) or not isinstance(table.get("name"), str):
-        raise ValueError('must be a name, or a table with a name and settings, such as { name = "Ball", radius = 2 }')
+        raise ValueError(
+            'must be a name, or a table with a name and settings, in the form { name = "...", setting = 2 }'
+        )
     return table
 
 

@@ -134,7 +134,8 @@ class LinearProblem(ExperimentProblem):
             return {}  # Nothing says how a user's own function predicts.
         scores = table.features @ x
         if self._task != "numbers":
-            return {"accuracy": float(np.mean(_margins(scores, table.labels) > 0))}
+            chosen, true = (each > 0 if each.ndim == 1 else each.argmax(axis=1) for each in (scores, table.labels))
+            return {"accuracy": float(np.mean(chosen == true))}
         predictions = np.exp(scores) if isinstance(self._bare_loss, losses.Tweedie) else scores
         return {"rmse": float(np.sqrt(np.mean((predictions - table.labels) ** 2)))}
 
