@@ -1,6 +1,5 @@
 """Prodigy: Adam's direction with a step size that it finds for itself."""
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -47,7 +46,7 @@ class Prodigy(Learner):
 
     scale: Scalar = 2.0
     initial_step_size: Scalar = 1e-6
-    max_step_size: Scalar = math.inf
+    max_step_size: Scalar = 1e6
     growth: Scalar = 0.03
     b2: Scalar = 0.999
     eps: Scalar = 1e-8

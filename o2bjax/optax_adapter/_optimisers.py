@@ -1,7 +1,5 @@
 """Ready-made optimisers for networks."""
 
-import math
-
 import optax
 from jax import Array
 
@@ -138,7 +136,7 @@ def schedule_free_prodigy(
     *,
     scale: Scalar = 2.0,
     initial_step_size: Scalar = 1e-6,
-    max_step_size: Scalar = math.inf,
+    max_step_size: Scalar = 1e6,
     growth: Scalar = 0.03,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
@@ -154,7 +152,7 @@ def schedule_free_prodigy(
     Args:
         scale: Multiplies the step size that it estimates.
         initial_step_size: The first step size. Keep it well below a good learning rate.
-        max_step_size: A cap on the step size.
+        max_step_size: A cap on the step size. The default keeps a loss with no minimum from overflowing float32.
         growth: The share by which a step size of 0.01 or more may grow in one update. Smaller ones grow faster.
         b1: The average's share in the query point, from 0 to 1. It acts like momentum.
         b2: The decay of the squared gradients.

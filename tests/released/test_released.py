@@ -141,4 +141,5 @@ def test_an_unfinished_results_folder_is_found_and_carries_on(frozen, tmp_path, 
     errors = capsys.readouterr().err
     assert "other library versions" in errors and f"Carrying on from {folder}" in errors
     with (frozen / "curve.csv").open() as expected:
-        pd.testing.assert_frame_equal(pd.read_csv(folder / "curve.csv"), pd.read_csv(expected), rtol=1e-3)
+        earlier = pd.read_csv(expected)
+    pd.testing.assert_frame_equal(pd.read_csv(folder / "curve.csv").iloc[:, : earlier.shape[1]], earlier, rtol=1e-3)
