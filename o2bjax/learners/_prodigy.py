@@ -35,7 +35,7 @@ class Prodigy(Learner):
     Attributes:
         scale: Multiplies the estimate of d. The paper has 1.
         initial_step_size: The first d. It never falls, so start well below a good learning rate.
-        max_step_size: A cap on d.
+        max_step_size: A cap on d. The default keeps a loss with no minimum from overflowing float32.
         growth: In one update d grows by at most this share, or by `(0.01/d)^⅓` times as much while it is below 0.01.
             That serves as a warm-up of fifty to a hundred steps. The paper has infinity.
         b2: The decay of the squared gradients.

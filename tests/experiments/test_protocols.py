@@ -97,7 +97,7 @@ def test_a_module_is_imported_only_with_the_flag(run, monkeypatch):
         methods = [{ learner = { name = "own_parts:gentle", step_size = "30 / T**0.25" } }]"""
     status, _, errors = run(*SHORT, config=config)
     assert status == 1 and "--allow-imports" in errors and "own_parts" not in sys.modules
-    assert run("--steps", 20_000, "--seeds", 1, "--allow-imports", config=config)[0] == 0
+    assert run("--steps", 20_000, "--seeds", 1, "--out", "out", "--allow-imports", config=config)[0] == 0
     assert 0 < optimum() < 1e-3 and summary()["methods"][0]["x"] == pytest.approx([2, 0, 0, 3], abs=0.5)
 
 
