@@ -23,7 +23,7 @@ class DataError(ValueError):
 
 
 class Doubt(str):
-    """A note about cells that a model can make nothing of."""
+    """A note that matters even where the others are not shown."""
 
 
 def listed(names: Sequence[Any]) -> str:

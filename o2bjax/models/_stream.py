@@ -14,7 +14,7 @@ import pandas as pd
 from scipy import stats
 
 from o2bjax._prefetch import Prefetch
-from o2bjax.datasets import Dataset, ReadingOptions, Schema, listed, read_chunks
+from o2bjax.datasets import Dataset, Doubt, ReadingOptions, Schema, listed, read_chunks
 from o2bjax.linear_model import expect_many_rows
 from o2bjax.models._fit import check_offsets, check_test, read_test
 from o2bjax.models._model import Model
@@ -54,6 +54,7 @@ class _Pass:
         (estimator, classes), y = self._task, _labels(chunk)
         weights = np.ones(len(y)) if chunk.weights is None else chunk.weights
         self._unlabelled += chunk.unlabelled
+        self._notes += [note for note in chunk.notes if isinstance(note, Doubt) and note not in self._notes]
         if not weights.any():
             return
         if classes is None:
@@ -149,15 +150,10 @@ def _stream(
             show(line)
 
         if surveyed is None:
-            show(
-                "\n  ".join(
-                    [f"{path}: {first.schema.width:,} features, from its first {len(_labels(first)):,} rows", *notes]
-                )
-            )
-        if (
-            len(values) < 2
-            and (recipe.task or recipe.implied_task or infer_task(values, first.schema)[0]) != "regression"
-        ):
+            heading = f"{path}: {first.schema.width:,} features, from its first {len(_labels(first)):,} rows"
+            show("\n  ".join([heading, *notes]))
+        likely_task = recipe.task or recipe.implied_task or infer_task(values, first.schema)[0]
+        if len(values) < 2 and likely_task == "classification":
             surveyed = surveyed or _survey(path, reading, "its first rows have just one label", show)
         values, facts = surveyed or (values, {})
         schema = dataclasses.replace(first.schema, **facts)
@@ -165,7 +161,7 @@ def _stream(
         test_rows = None if test is None else read_test(test, _uncentred(schema), reading)
         check_test(task, test_rows, say)
         check_offsets(task, first)
-        run = _Pass(task, schema, notes)
+        run, shown = _Pass(task, schema, notes), len(notes)
         try:
             _learn_all(run, itertools.chain([first], chunks), out, show)
         except (KeyboardInterrupt, ValueError, FloatingPointError):
@@ -174,7 +170,7 @@ def _stream(
                 show(f"Stopped early. Wrote the model of the first {run.rows:,} rows to {out}")
             raise
     model = run.model()
-    show(model.notes[-1])
+    show("\n".join(model.notes[shown:]))
     scores = () if test_rows is None else scores_of(model.estimator, test_rows, "test")
     return dataclasses.replace(model, scores=model.scores + scores)
 

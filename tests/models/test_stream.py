@@ -31,8 +31,9 @@ def stream(*flags, file="rows.csv"):
 
 
 def test_it_comes_close_to_the_certified_fit(capsys):
-    FRAME.to_csv("rows.csv", index=False)
-    assert stream("--test", "rows.csv") == 0 and "progressive loss" in capsys.readouterr().out
+    Path("rows.csv").write_text(FRAME.to_csv(index=False) + f"Total,{YEARS.sum()},\n")
+    assert stream("--test", "rows.csv") == 0
+    assert "progressive loss" in (printed := capsys.readouterr().out) and "line 12002, a totals row" in printed
     model, best = models.load("m"), models.fit(FRAME).scores[1]
     (progressive, _, loss, _), names = model.scores, model.coefficients().index
     assert best.value - 0.002 < loss.value < progressive.value < best.value + 0.02

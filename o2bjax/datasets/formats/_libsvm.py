@@ -111,16 +111,17 @@ def read_libsvm(blocks: Iterable[tuple[str, int]], options: ReadingOptions, sche
         width = hashed or int(X.indices.max()) + 1 - base
         schema = Schema("libsvm", width, index_base=base, encoding=options.encoding, hashed=hashed)
         schema = dataclasses.replace(schema, merges_spellings=not options.exact_text, **labels.facts or {})
-    X = _on_training_indices(X if labels.rows is None else X[labels.rows], schema, notes)
+    X = _on_training_indices(X if labels.rows is None else X[labels.rows], schema, options.streams, notes)
     return Dataset(X, labels.y, schema, tuple(notes), unlabelled=labels.left_out)
 
 
-def _on_training_indices(X: sparse.csr_array, schema: Schema, notes: list[str]) -> sparse.csr_matrix:
+def _on_training_indices(X: sparse.csr_array, schema: Schema, streams: bool, notes: list[str]) -> sparse.csr_matrix:
     """Changes the arrays of `X` in place."""
     X.indices -= schema.index_base
     is_inside = X.indices.min(initial=0) >= 0 and X.indices.max(initial=0) < schema.width
     if not is_inside and schema.hashed:
-        notes.append(f"Indices from {schema.hashed:,} on wrap around and share features; --hash-bits gives more room.")
+        wrapping = f"Indices from {schema.hashed:,} on wrap around and share features; --hash-bits gives more room."
+        notes.extend([Doubt(wrapping)] * streams)
         X.indices %= schema.hashed
     elif not is_inside:
         outside, last = (X.indices < 0) | (X.indices >= schema.width), schema.index_base + schema.width - 1

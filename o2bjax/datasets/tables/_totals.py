@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from o2bjax.datasets._cells import RawTable
-from o2bjax.datasets._schema import Schema
+from o2bjax.datasets._schema import Doubt, Schema
 
 _TOTAL = re.compile(r"(grand |sub-? ?)?totals?:?|sum:?", re.IGNORECASE)
 # These could be data ("Total Recall"), so they count only where the numbers agree.
@@ -34,7 +34,7 @@ def count_data_rows(table: RawTable, values: list[np.ndarray], schema: Schema | 
     sums = _rows_of_sums([column[:end] for column in values], end)
     if schema is None and sums[-1]:
         end -= 1
-    table.notes.extend(f"Left out {first.place(row)}, a totals row." for row in range(end, count))
+    table.notes.extend(Doubt(f"Left out {first.place(row)}, a totals row.") for row in range(end, count))
     suspects = sums[:end]
     if first.numbers is None:
         suspects |= first.take(slice(end)).where(lambda cell: cell not in known and _TOTAL.fullmatch(cell))
