@@ -93,8 +93,16 @@ def step_loops(exported):
             comparison = list(loop.regions[0].blocks[0])[-1].operands[0].owner
             return getattr(comparison.operands[1].owner, "name", "an argument")
 
+        def is_settled(operation):
+            """Before jax 0.12, a choice of platform is left as a case with one branch or with a constant index."""
+            if operation.name != "stablehlo.case":
+                return False
+            return (
+                len(operation.regions) == 1 or getattr(operation.operands[0].owner, "name", "") == "stablehlo.constant"
+            )
+
         innermost = [loop for loop in loops(functions["main"]) if not loops(loop)]
-        return [(bound(loop), [each.name for each in inside(loop)]) for loop in innermost]
+        return [(bound(loop), [each.name for each in inside(loop) if not is_settled(each)]) for loop in innermost]
 
 
 def marked(w, example):
