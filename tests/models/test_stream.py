@@ -69,7 +69,11 @@ def test_libsvm_indices_wrap_around_and_numbers_are_learnt():
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
 def test_a_signal_leaves_a_usable_model_even_while_a_pipe_waits(ending, status):
     command = [sys.executable, "-m", "o2bjax", "fit", "/dev/stdin", "--stream", "--out", "m"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
+    # A background job of a shell ignores Ctrl-C, and its children inherit that unless it has a handler.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    job = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, earlier)
+    with job:
         job.stdin.write(pd.concat([FRAME] * 16).to_csv(index=False))
         job.stdin.flush()
         next(line for line in job.stdout if "progressive loss" in line)

@@ -13,13 +13,14 @@ from o2bjax._settings import PyTree
 
 MEMORY_BUDGET = 1 << 29
 """The bytes that the temporaries of a sweep may take on each device, unless the user says otherwise."""
+_COPIES = 2  # XLA may copy a value to change its layout or to carry it around a loop, which the estimate cannot see.
 
 
 def in_groups(task: Callable[[PyTree, PyTree], PyTree], shared: PyTree, each: PyTree, budget: int) -> PyTree:
     """`vmap` of `task` over `each`, for as many inputs at a time as fit in `budget` bytes."""
     count, together = len(jax.tree.leaves(each)[0]), functools.partial(jax.vmap(task, (None, 0)), shared)
     one_run = jax.make_jaxpr(task)(shared, jax.tree.map(lambda leaf: leaf[0], each))
-    groups = math.ceil(count / max(budget // max(_peak_bytes(one_run.jaxpr), 1), 1))
+    groups = math.ceil(count / max(budget // max(_COPIES * _peak_bytes(one_run.jaxpr), 1), 1))
     if groups == 1:
         return together(each)
     # Repeating the last input fills the last group, which then needs no program of its own.
