@@ -15,6 +15,8 @@ __all__ = ["FromFunction", "Polynomial", "PolynomialDecay", "Suffix", "Uniform",
 
 # Above this, the weights of a run's first thousand steps span more than float32 can hold.
 _MAX_POWER = 20
+# Shrinking by this share keeps a product that should be whole, such as 0.3 × 10, from being rounded up.
+_PRODUCT_ROUNDING = 2e-7
 
 
 class Weights(Settings, abc.ABC):
@@ -106,8 +108,7 @@ class Suffix(Weights):
         self._require("fraction", lambda f: (f > 0) & (f <= 1), "above 0 and at most 1")
 
     def __call__(self, step: ArrayLike) -> Array:
-        # The nudge keeps a product that should be whole, such as 0.3 × 10, from being rounded up.
-        averaged = jnp.ceil(self.fraction * self.steps * (1 - 2e-7))
+        averaged = jnp.ceil(self.fraction * self.steps * (1 - _PRODUCT_ROUNDING))
         return jnp.greater(step, jnp.asarray(self.steps - averaged).astype(int)).astype(float)
 
 

@@ -117,6 +117,12 @@ def test_a_constant_zero_projects_to_zero_under_jit():
     np.testing.assert_array_equal(jax.jit(lambda: Ball().project(np.zeros(40, np.float32)))(), 0)
 
 
+@pytest.mark.parametrize(("radius", "length"), [(1e-3, 1e36), (1e3, 1e-37)])
+def test_a_balls_support_survives_a_direction_of_any_length(radius, length):
+    for support in Ball.support, jax.jit(Ball.support):
+        np.testing.assert_allclose(support(Ball(radius), jnp.array([length, 0.0])), radius * length, rtol=1e-5)
+
+
 def test_a_free_part_stays_free():
     domain = Product({"w": Ball(1.0), "b": None})
     projected = domain.project({"w": jnp.array([3.0, 4.0]), "b": jnp.array(7.0)})
@@ -137,6 +143,7 @@ def test_a_free_part_stays_free():
         (lambda: Ball("2"), "radius"),
         (lambda: Box(1.0, np.array([2.0, 0.0])), "empty"),
         (lambda: Product({"w": 2.0}), "domains"),
+        (lambda: run_on(Product({"w": Ball()}), {"w": np.ones(2), "b": 0.0}), "for each part of the point"),
         (lambda: o2b.learners.OGD(-0.1), "step_size"),
         (lambda: o2b.schedule_free(o2b.learners.OGD(0.1), interpolation=2), "interpolation"),
         (lambda: o2b.weights.Polynomial(50), "power"),

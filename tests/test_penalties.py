@@ -59,12 +59,19 @@ def test_the_prox_is_the_minimiser_and_the_planes_lie_below(penalty, seed, step)
     assert shortfalls(penalty, drawn(), drawn(), step, others).max() < 1e-4
 
 
+@pytest.mark.parametrize("x", [0.0, 1.0])
+def test_a_smooth_penalty_has_the_same_derivatives_at_zero_as_elsewhere(x):
+    assert jax.grad(L2(1.0).prox)(x) == 0.5
+    assert jax.grad(lambda x: L2(1.0).minorant(x, 0.0, 1.0).slope)(x) == 0.5
+
+
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
         (lambda: L1(-1), ValueError, "at least 0"),
         (lambda: ElasticNet(0.1, np.nan), ValueError, "l2 must be"),
         (lambda: GroupL1(1.0, axis="rows"), TypeError, "axis must be"),
+        (lambda: GroupL1(1.0, axis=True), TypeError, "axis must be"),
         (lambda: GroupL1(1.0, axis=1).value(POINT), ValueError, r"shape \(2,\) has no axis 1"),
         (lambda: L1(np.ones(3)).value(POINT), ValueError, "match the shapes"),
         (lambda: as_penalty({"w": L1(1.0)}).value(POINT), ValueError, "for each part of the point"),

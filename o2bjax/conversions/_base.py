@@ -118,6 +118,7 @@ class Conversion(Method):
         """The part of `update` that only every `PERIOD`-th step needs."""
 
     def settle(self, state: Any) -> Any:
+        """Recentres at multiples of `PERIOD`, in the way that is cheapest on the platform."""
         copies_at_a_branch = jax.__version_info__ < (0, 12) and not is_cheap_to_copy(state.average)
         on_cpu = _settled_by_looping if copies_at_a_branch else _settled_by_branching
         return jax.lax.platform_dependent(self, state, cpu=on_cpu, default=_settled_by_selecting)
@@ -139,7 +140,7 @@ _settled_by_looping.defjvp(lambda primals, tangents: jax.jvp(_settled_by_branchi
 
 
 def _settled_by_selecting(method: Conversion, state: Any) -> Any:
-    """An accelerator would wait for the host at a branch, in every update of an Optax loop."""
+    """Computes both outcomes, because an accelerator would wait for the host at a branch in every Optax update."""
     is_due = state.step % PERIOD == 0
     return jax.tree.map(
         lambda new, old: old if new is old else jnp.where(is_due, new, old), method.recentre(state), state

@@ -20,6 +20,8 @@ from o2bjax.weights import FromFunction, Uniform, Weights
 WeightsLike: TypeAlias = Weights | Callable[[Array], ArrayLike] | None
 Hint: TypeAlias = bool | Callable[[PyTree], PyTree]
 
+_FIRST_PIVOT = 32  # The geometric middle of the first period, so that its weights neither overflow nor underflow.
+
 
 class InterpolatedState(NamedTuple):
     step: Array
@@ -91,7 +93,7 @@ class Interpolated(Conversion):
         return jax.tree.map(lambda a, b: beta * a + (1 - beta) * b, mean, nx.widen(x))
 
     def reach(self, state: InterpolatedState) -> Array:
-        """How many times as far from the iterate the average is as the query point. It is 0 if that is undefined."""
+        """The k for which `average − iterate = k (query − iterate)`, or 0 if the query ignores the average."""
         total, beta = state.average.total, self._interpolation(state)
         with nx.promoting():
             return nx.divide(total.add(self._average_weight(state)).value, total.value * (0 if beta is None else beta))
@@ -123,11 +125,12 @@ class Interpolated(Conversion):
         return state._replace(average=state.average.rescaled(self._unit_ratio(state)))
 
     def _advance_alone(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
-        """Outside the scan, fixing the order of the work would only force XLA to store what it could have fused."""
+        """`advance` outside the scan, where fixing the order of the work would make XLA store what it could fuse."""
         require_shaped_like("grad", grad, state.average.anchor)
         return self._advance(state, grad, lambda tree: tree)
 
     def _advance(self, state: InterpolatedState, grad: PyTree, first: Callable[[PyTree], PyTree]) -> InterpolatedState:
+        """Adds the iterate to the average and updates the learner. `first` may fix the order of that work."""
         grad = first(grad)
         played = nx.widen(self.learner.iterate(state.learner))
         if self.learner.hides_non_finite:
@@ -153,9 +156,9 @@ class Interpolated(Conversion):
 
 
 def _pivot(step: Array) -> Array:
-    """A power of two near `step`, which changes only at multiples of `PERIOD`."""
+    """The step whose weight is the average's unit: a power of two that changes only at multiples of `PERIOD`."""
     rounded_down = 1 << (jnp.iinfo(step.dtype).bits - 1 - jax.lax.clz(step | 1))
-    return jnp.where(step < PERIOD, 32, rounded_down)
+    return jnp.where(step < PERIOD, _FIRST_PIVOT, rounded_down)
 
 
 def as_weights(weights: WeightsLike) -> Weights:

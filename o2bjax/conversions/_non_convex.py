@@ -85,12 +85,12 @@ class NonConvex(Conversion):
         """All of space, since the learner's domain limits the steps and not the points."""
         return Unconstrained()
 
-    def _reach(self, state: NonConvexState) -> Array:
-        """How far along the learner's step the gradient is taken."""
+    def _fraction(self, state: NonConvexState) -> Array:
+        """The gradient is taken this many times the learner's step from the position."""
         return _draws_now(state)[0]
 
     def _wide_query(self, state: NonConvexState) -> PyTree:
-        return nx.add_scaled(_tally.totals(state.position), self._reach(state), self.learner.iterate(state.learner))
+        return nx.add_scaled(_tally.totals(state.position), self._fraction(state), self.learner.iterate(state.learner))
 
     def _prepare(self, state: NonConvexState) -> tuple[PyTree, Average]:
         """The move that this round makes, and the average that its query joins."""
@@ -137,11 +137,11 @@ class Exponentiated(NonConvex):
         super().__post_init__()
         self._require("discount", lambda beta: (beta > 0) & (beta < 1), "between 0 and 1")
 
-    def _reach(self, state: NonConvexState) -> Array:
-        return -jnp.log1p(-super()._reach(state))
+    def _fraction(self, state: NonConvexState) -> Array:
+        return -jnp.log1p(-super()._fraction(state))
 
     def _prepare(self, state: NonConvexState) -> tuple[PyTree, Average]:
-        move = nx.scale(self._reach(state), self.learner.iterate(state.learner))
+        move = nx.scale(self._fraction(state), self.learner.iterate(state.learner))
         return move, state.average.recentre(self.discount)
 
     def _learn(self, state: NonConvexState, grad: PyTree) -> Any:
@@ -162,6 +162,16 @@ class DiscountedOGD(OGD):
         shrink = self.discount / (1 + step_size_at(self.step_size, state.step) * self.penalty)
         shrunk = nx.cast_like(nx.scale(shrink, state.x), state.x)
         return super().update(state._replace(x=shrunk), grad, shrink * weight)
+
+    @property
+    def coordinatewise(self) -> bool:
+        """False, since the point shrinks in a round with a zero gradient too."""
+        return False
+
+    @property
+    def has_regret_bound(self) -> bool:
+        """False, since the discount voids the bound of `OGD`."""
+        return False
 
 
 def _draws(key_data: Array, step: Array) -> Array:

@@ -59,7 +59,9 @@ class Ball(Domain):
 
     def extreme_point(self, direction: PyTree) -> PyTree:
         def stretched(part: PyTree) -> PyTree:
-            return nx.scale(nx.divide(self.radius, nx.norm(part)), part)
+            # As in `project`, dividing first keeps radius / length from underflowing or overflowing.
+            length = nx.norm(part)
+            return nx.scale(self.radius, jax.tree.map(lambda leaf: nx.divide(leaf, length), part))
 
         return self._shift(on_slices(stretched, direction, self.axis), 1)
 
@@ -135,6 +137,7 @@ class NuclearBall(Domain):
 
 
 def _diameter(ball: Ball | L1Ball | NuclearBall, like: PyTree, axis: Axis) -> Array:
+    """`2 radius √n`, for a product of n balls."""
     return 2 * sum(count for count, _ in slice_sizes(like, axis)) ** 0.5 * jnp.asarray(_one_radius(ball))
 
 

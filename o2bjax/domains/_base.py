@@ -12,7 +12,7 @@ from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings
 
 _MEMBERSHIP_ROUNDING = 1e-5  # A point that was rounded or projected may lie outside by this share of its norm.
-_MOST_AXES = 1 << 10  # Testing a set along every axis would take a time that is quadratic in the dimension.
+_MOST_AXES = 1 << 10  # `encloses` tests at most this many axes, since testing all would take quadratic time.
 _FAR = 1e15  # A move this long stands for an infinite one, and its square still fits float32.
 
 

@@ -32,6 +32,7 @@ class Box(Domain):
         self._require("upper", lambda value: value > -np.inf, "a number above minus infinity")
         self._set("_finite", all(is_traced(end) or np.isfinite(end).all() for end in jax.tree.leaves(self)))
         if not is_traced(self):
+            # One end may be a number that stands for a whole subtree of the other.
             finer = max(self.lower, self.upper, key=_count_nodes)
             lower, upper = (jax.tree.leaves(nx.match_prefix(end, finer)) for end in (self.lower, self.upper))
             if any(np.any(np.asarray(a) > np.asarray(b)) for a, b in zip(lower, upper, strict=True)):
@@ -121,7 +122,15 @@ class Product(Domain):
         return self._each("project", x)
 
     def check_start(self, x0: PyTree) -> None:
-        self._each("check_start", x0)
+        try:
+            pairs = nx.paired(self.domains, x0, _is_domain)
+        except ValueError:
+            raise ValueError(
+                "Product: domains must have a domain or None for each part of the point, "
+                f"{jax.tree.map(jnp.shape, x0)}; got {self.domains}"
+            ) from None
+        for part, block in pairs:
+            part.check_start(block)
 
     def sides(self, like: PyTree) -> PyTree:
         return self._each("sides", like)

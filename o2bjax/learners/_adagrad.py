@@ -36,6 +36,7 @@ class _AdaGrad(Learner):
         return self.feasible_set.bounded
 
     def _scale(self, diameter: Array) -> Scalar:
+        """c, for a set or an interval of this diameter."""
         if self.step_size is not None:
             return self.step_size
         return jnp.where(jnp.isfinite(diameter), diameter / 2**0.5, 1)
@@ -76,7 +77,7 @@ class AdaGradNorm(_AdaGrad):
 
 
 class AdaGrad(_AdaGrad):
-    """Diagonal AdaGrad (Duchi, Hazan and Singer 2011): `AdaGradNorm` on each coordinate alone.
+    """Diagonal AdaGrad (Duchi, Hazan and Singer 2011): `x_i ← Π(x_i − c g_i/√Σ g_i²)` on each coordinate.
 
     On a box with sides D_i the regret is at most `Σ_i (D_i²/(2c) + c) √Σ g_i²`. Without one there is no bound.
 

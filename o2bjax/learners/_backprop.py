@@ -11,11 +11,11 @@ from o2bjax._settings import PyTree, Scalar
 from o2bjax.domains import Domain
 from o2bjax.learners._base import Learner
 
-_FIRST_UNIT = 1e-8
+_FIRST_UNIT = 1e-8  # L starts here, so that a coordinate with no gradient yet is not divided by 0.
 
 
 class Ledger(NamedTuple):
-    """One leaf's bettors. All but `unit`, the largest absolute gradient so far, is in that unit."""
+    """One leaf's bettors: L, and then −Σg, Σ|g| and the reward R, each divided by L."""
 
     unit: Array
     coin_sum: Array
@@ -32,11 +32,15 @@ class BackpropState(NamedTuple):
 class COCOBBackprop(Learner):
     """The variant of `COCOB` for neural networks (Orabona and Tommasi 2017), which Optax also offers.
 
+    On each coordinate, with L the largest |g| so far and a reward R that starts at 0:
+
+        R ← max(R − g (x − x0), 0),   x = x0 − Σg (L + R)/(L max(Σ|g| + L, α L))
+
     It needs no gradient bound, and it has no known regret bound.
 
     Attributes:
-        caution: The paper's α. The first move of each coordinate is its reciprocal.
-        max_wealth: The cap on the reward, which keeps the iterate finite.
+        caution: α. The first move of each coordinate has the length 1/α.
+        max_wealth: The cap on R/L, which keeps the iterate finite.
         domain: Must be left out; see `Constrained`.
     """
 

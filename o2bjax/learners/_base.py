@@ -28,11 +28,14 @@ class Learner(Settings, abc.ABC):
     a regret bound, write `regret_bound` too. A learner with a field named `domain` stays in that set.
     The built-in learners keep their state and their iterate in float32 or wider, whatever `x0` is.
     `o2bjax.testing.check_learner` tests a new one.
+
+    In the learners' formulas, x is the iterate, x0 the first one and u the comparator. The gradient g includes its
+    weight, unless a weight α is shown. Π projects on the domain, and T counts the rounds.
     """
 
     def __post_init__(self) -> None:
         if getattr(self, "domain", None) is not None:
-            self._require_type("domain", Domain, "a set from o2bjax.domains, such as Ball(radius=1.0)")
+            self._require_domain()
 
     @abc.abstractmethod
     def init(self, x0: PyTree) -> Any:
@@ -111,7 +114,7 @@ class Learner(Settings, abc.ABC):
         """A bound on the linearised regret against moving points of the domain, or None if none is known.
 
         Args:
-            state: As in `regret_bound`, like `totals` and `x0`.
+            state: The state after the last update.
             totals: The totals of `bound_terms`.
             x0: The first iterate.
             first: The comparator of the first round.
@@ -154,6 +157,9 @@ class Learner(Settings, abc.ABC):
         """Whether the bound controls the linearised regret itself, which is what a combinator builds on."""
         return self.has_regret_bound and type(self).bounded_regret is Learner.bounded_regret
 
+    def _require_domain(self) -> None:
+        self._require_type("domain", Domain, "a set from o2bjax.domains, such as Ball(radius=1.0)")
+
     def _require_no_domain(self) -> None:
         if not isinstance(self.feasible_set, Unconstrained):
             name = type(self).__name__
@@ -162,9 +168,9 @@ class Learner(Settings, abc.ABC):
                 f"its guarantee. Use Constrained({name}(...), domain)."
             )
 
-    def _require_step_size(self, name: str = "step_size") -> None:
-        if not callable(getattr(self, name)):
-            self._require_positive(name)
+    def _require_step_size(self) -> None:
+        if not callable(vars(self)["step_size"]):
+            self._require_positive("step_size")
 
 
 def _is_learner(node: Any) -> bool:
@@ -175,6 +181,7 @@ def step_size_at(step_size: StepSize, count: Array) -> Array:
     """The step size after `count` updates. A schedule that has turned negative gives NaN, which fails the run."""
     if not callable(step_size):
         return jnp.asarray(step_size)
+    # A schedule that decays to 0 may end a rounding below it. An earlier value says how large that can be.
     size, earlier = (jnp.asarray(_scheduled(step_size, each)) for each in (count, count // 2))
     return jnp.where(size < -_SCHEDULE_ROUNDING * jnp.abs(earlier), jnp.nan, jnp.maximum(size, 0))
 
@@ -193,6 +200,6 @@ def schedule_rises(step_size: StepSize, count: Array) -> Largest:
     return Largest(jnp.asarray(step_size_at(step_size, count) > lowest * (1 + _SCHEDULE_ROUNDING), float))
 
 
-def regularisation_cost(penalty: Array, step_size: Array, rose: Array) -> Array:
-    """`penalty / step_size` in a follow-the-leader bound, which is void once the step size has risen."""
-    return jnp.where(rose > 0, jnp.inf, jnp.where(penalty == 0, 0, penalty / step_size))
+def regularisation_cost(divergence: Array, step_size: Array, rose: Array) -> Array:
+    """`divergence / step_size` in a follow-the-leader bound, which is void once the step size has risen."""
+    return jnp.where(rose > 0, jnp.inf, jnp.where(divergence == 0, 0, divergence / step_size))

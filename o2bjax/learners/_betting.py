@@ -15,6 +15,10 @@ from o2bjax.learners._wealth import Bet, BettingState, Bettor, Purse, VectorBett
 class KT(VectorBettor):
     """Krichevsky–Trofimov coin betting (Orabona and Pál 2016): bet the mean of the coins `−g/G` so far.
 
+    In round t, with the coin `c = −g/G` and a wealth W that starts at ε:
+
+        β = Σc/t,   x = x0 + β W,   W ← W (1 + ⟨β, c⟩)
+
     With `r = |u − x0|`, the regret is at most `G (ε + r √(2T ln(1 + e r T/ε)))`.
 
     Attributes:
@@ -32,7 +36,6 @@ class KT(VectorBettor):
         return purse._replace(memory=jnp.zeros_like(purse.unit, int))
 
     def _bet(self, purse: Purse) -> Bet:
-        """β = Σc/t."""
         t = (purse.memory + 1).astype(purse.unit.dtype)
         return Bet(nx.scale(1 / t, purse.coin_sum), purse.log_wealth)
 
@@ -47,8 +50,12 @@ class KT(VectorBettor):
 class COCOB(Bettor):
     """Continuous coin betting (Orabona and Tommasi 2017), with one bettor on each coordinate.
 
-    It adapts to small gradients. With `r = |u − x0|` and `B = 2 + Σ|g|/G`, each coordinate adds
-    `G (ε + r √(B ln(1 + B²r²/ε²)))` to the bound.
+    With the coin `c = −g/G`, `B = 2 + Σ|c|` and a wealth W that starts at ε:
+
+        β = tanh(Σc/B),   x = x0 + β W,   W ← W (1 + β c)
+
+    It adapts to small gradients. With `r = |u − x0|`, each coordinate adds `G (ε + r √(B ln(1 + B²r²/ε²)))` to
+    the bound.
 
     Attributes:
         gradient_bound: G, a number or shaped like the point. Larger weighted gradients are clipped, as in `KT`.
@@ -58,11 +65,10 @@ class COCOB(Bettor):
     """
 
     def _open(self, purse: Purse) -> Purse:
-        """The memory is B − 1, where B = 2 + Σ|c|."""
+        """The memory is B − 1."""
         return purse._replace(memory=self._blocks.running_sum(purse.coin_sum, 1.0))
 
     def _bet(self, purse: Purse) -> Bet:
-        """β = tanh(Σc/B)."""
         return Bet(jnp.tanh(purse.coin_sum / (purse.memory.value + 1)), purse.log_wealth)
 
     def _toss(self, purse: Purse, coin: Array, size: Array) -> Purse:
@@ -76,7 +82,12 @@ class COCOB(Bettor):
 class ONSBetting(Bettor):
     """Betting whose fraction is learnt by online Newton steps (Cutkosky and Orabona 2018), on each coordinate.
 
-    With `r = |u − x0|` and `V = Σg²/G²`, each coordinate adds `G (ε + r (2√(VΛ) + 4Λ))` to the bound, where Λ is
+    With the coin `c = −g/G`, a fraction β that starts at 0 and a wealth W that starts at ε:
+
+        x = x0 + β W,   W ← W (1 + β c)
+        z = c/(1 + β c),   β ← clip(β + 2z/((2 − ln 3)(1 + Σz²)), −½, ½)
+
+    With `r = |u − x0|` and `V = Σc²`, each coordinate adds `G (ε + r (2√(VΛ) + 4Λ))` to the bound, where Λ is
     logarithmic in r, V and 1/ε. Its form for whole vectors is `MagnitudeDirection()`.
 
     Attributes:
@@ -87,14 +98,14 @@ class ONSBetting(Bettor):
     """
 
     def _open(self, purse: Purse) -> Purse:
-        """The memory is the fraction β and the curvature A = 1 + Σz²."""
+        """The memory is the fraction β and the curvature 1 + Σz²."""
         return purse._replace(memory=(nx.zeros_like(purse.coin_sum), self._blocks.running_sum(purse.coin_sum, 1.0)))
 
     def _bet(self, purse: Purse) -> Bet:
         return Bet(purse.memory[0], purse.log_wealth)
 
     def _toss(self, purse: Purse, coin: Array, size: Array) -> Purse:
-        """A Newton step on β up the logarithm of the wealth, whose slope is z."""
+        """z is the slope of ln W in β, so this is a Newton step that raises ln W."""
         beta, curvature = purse.memory
         z = coin / (1 + coin * beta)
         curvature = curvature.add(z * z)
@@ -110,10 +121,13 @@ class ONSBetting(Bettor):
 class ScInOL2(Bettor):
     """Scale-invariant learning for linear models (Kempka, Kotłowski and Warmuth 2019), on each coordinate.
 
+    With the coin `c = −g/M`, `s² = 1 + Σc²` and a wealth W that starts at ε/M:
+
+        β = clip(Σc/s, −1, 1)/(2s),   x = x0 + β W,   W ← W (1 + β c)
+
     Rescaling a feature together with its entry of `gradient_bound` leaves the predictions unchanged. The paper
     takes these maxima from the samples, the current one included, which the conversion theorem forbids. Here
-    they are set beforehand. With `r = M |u − x0|` and `s² = 1 + Σg²/M²`, each coordinate adds
-    `ε + 2rs (ln(3rs³/ε) − 1)` to the bound.
+    they are set beforehand. With `r = M |u − x0|`, each coordinate adds `ε + 2rs (ln(3rs³/ε) − 1)` to the bound.
 
     Attributes:
         gradient_bound: M, the largest absolute value in each column times the largest slope of the loss: a number,
@@ -128,13 +142,12 @@ class ScInOL2(Bettor):
         self._require_non_negative("gradient_bound")
 
     def _open(self, purse: Purse) -> Purse:
-        """The memory is s² = 1 + Σc². The wealth ε, which is a loss, becomes the distance ε/M."""
+        """The memory is s². The wealth ε, which is a loss, becomes the distance ε/M."""
         unit = jnp.where(purse.unit == 0, 1, purse.unit)
         memory = self._blocks.running_sum(purse.coin_sum, 1.0)
         return Purse(unit, purse.coin_sum, purse.log_wealth - jnp.log(unit), memory)
 
     def _bet(self, purse: Purse) -> Bet:
-        """β = clip(Σc/s, −1, 1)/(2s)."""
         inverse_s = jax.lax.rsqrt(purse.memory.value)
         return Bet(jnp.clip(purse.coin_sum * inverse_s, -1, 1) * inverse_s / 2, purse.log_wealth)
 
@@ -152,8 +165,12 @@ _SMALLEST_VARIANCE = 1e-18  # FreeGrad squares its Q, which must not underflow w
 class FreeGrad(VectorBettor):
     """FreeGrad (Mhammedi and Koolen 2020), which adapts to small gradients and accepts a growing bound on them.
 
-    With `r = |u − x0|` and `Q = 1 + Σ|g|²/G²`, the regret is at most
-    `G (ε + max(2r √(Q ln₊(2rQ/ε)), 4r ln₊(4r √Q/ε)))`. When G is unknown, use `Clipped(FreeGrad())`.
+    With the coin `c = −g/G`, `s = |Σc|` and `Q = 1 + Σ|c|²`:
+
+        β = Σc (2Q + s)/(2 (Q + s)²),   W = ε exp(s²/(2 (Q + s)))/√Q,   x = x0 + β W
+
+    With `r = |u − x0|`, the regret is at most `G (ε + max(2r √(Q ln₊(2rQ/ε)), 4r ln₊(4r √Q/ε)))`.
+    When G is unknown, use `Clipped(FreeGrad())`.
 
     Attributes:
         gradient_bound: G. Larger weighted gradients are clipped, as in `KT`. Inside `Clipped` it is ignored.
@@ -164,11 +181,10 @@ class FreeGrad(VectorBettor):
     """
 
     def _open(self, purse: Purse) -> Purse:
-        """The memory is Q = 1 + Σ|c|². The wealth has a closed form, so the purse keeps only its factor ε."""
+        """The memory is Q. The wealth has a closed form, so the purse keeps only its factor ε."""
         return purse._replace(memory=self._blocks.running_sum(purse.coin_sum, 1.0))
 
     def _bet(self, purse: Purse) -> Bet:
-        """With s = |Σc|, β = Σc (2Q + s)/(2 (Q + s)²) and W = ε exp(s²/(2 (Q + s)))/√Q."""
         coin_sum, q = purse.coin_sum, purse.memory.value
         s = jnp.abs(coin_sum) if self.per_coordinate else nx.sqrt(nx.dot(coin_sum, coin_sum))
         log_wealth = purse.log_wealth + (s * s / (q + s) - jnp.log(q)) / 2
@@ -189,6 +205,8 @@ class FreeGrad(VectorBettor):
         return True
 
     def _expect(self, state: BettingState, bound: Array) -> BettingState:
+        """Restates each purse with `bound` as its G, so that the coins so far count in the new unit."""
+
         def rescale(block: PyTree, purse: Purse) -> Purse:
             ratio = jnp.where(state.step == 0, 1, purse.unit / bound)
             log_ratio = jnp.log(jnp.maximum(ratio, jnp.finfo(ratio.dtype).tiny))

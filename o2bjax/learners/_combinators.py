@@ -16,6 +16,8 @@ from o2bjax.learners._base import Learner
 from o2bjax.learners._betting import ONSBetting
 from o2bjax.learners._blocks import divided
 
+_PROJECTION_ROUNDINGS = 32  # Rounding alone may move a projected point by this many machine epsilons of its norm.
+
 
 class _Combinator(Learner):
     @property
@@ -46,8 +48,8 @@ class _Combinator(Learner):
         return any(part.has_penalty for part in self._parts.values())
 
     def check_start(self, x0: PyTree) -> None:
-        for name, part in self._parts.items():
-            part.check_start(0.0 if name == "magnitude" else x0)
+        for part in self._parts.values():
+            part.check_start(x0)
 
     @property
     def has_regret_bound(self) -> bool:
@@ -59,7 +61,8 @@ class _Combinator(Learner):
         return self._combined_bound(state, totals, x0, nx.widen(comparator))
 
     @abc.abstractmethod
-    def _combined_bound(self, state: Any, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array: ...
+    def _combined_bound(self, state: Any, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array:
+        """`regret_bound`, once every part is known to bound its linearised regret."""
 
 
 class SumState(NamedTuple):
@@ -69,14 +72,14 @@ class SumState(NamedTuple):
 
 
 class Sum(_Combinator):
-    """Adds two learners' moves from the start (Cutkosky 2019). Both get every gradient.
+    """Adds two learners' moves from the start (Cutkosky 2019): play `x0 + (a − x0) + (b − x0)`.
 
-    The bound is the better learner's plus the other's bound against the start. For a bettor that is only its
-    initial wealth, so a sum of bettors is as good as the best of them.
+    Both get every gradient. The bound is the better learner's plus the other's bound against the start. For a
+    bettor that is only its initial wealth, so a sum of bettors is as good as the best of them.
 
     Attributes:
-        first: A learner without a domain.
-        second: Another.
+        first: Plays a. It must have no domain.
+        second: Plays b. It must have no domain.
     """
 
     first: Learner
@@ -156,6 +159,10 @@ class MagnitudeDirection(_Combinator):
     def _parts(self) -> dict[str, Learner]:
         return {"magnitude": self.magnitude, "direction": self.direction}
 
+    def check_start(self, x0: PyTree) -> None:
+        self.magnitude.check_start(0.0)
+        self.direction.check_start(x0)
+
     def init(self, x0: PyTree) -> MagnitudeDirectionState:
         magnitude = self.magnitude.init(jnp.zeros((), nx.wide_dtype(x0)))
         return MagnitudeDirectionState(nx.zero_count(), nx.widen(x0), magnitude, self.direction.init(nx.zeros_like(x0)))
@@ -198,7 +205,8 @@ class MagnitudeDirection(_Combinator):
 
 def _rounding_at(point: PyTree) -> Array:
     """A distance that projecting a point near `point` may produce by rounding alone."""
-    return 32 * jnp.finfo(nx.wide_dtype(point)).eps * jnp.sqrt(jax.lax.stop_gradient(nx.dot(point, point)))
+    length = jnp.sqrt(jax.lax.stop_gradient(nx.dot(point, point)))
+    return _PROJECTION_ROUNDINGS * jnp.finfo(nx.wide_dtype(point)).eps * length
 
 
 def _without_outward_push(grad: PyTree, proposed: PyTree, played: PyTree) -> PyTree:
@@ -217,8 +225,9 @@ class ConstrainedState(NamedTuple):
 class Constrained(_Combinator):
     """Keeps any learner in a domain, and keeps its bound (Cutkosky and Orabona 2018; Cutkosky 2020).
 
-    It plays the projection of the learner's point, and hides from the learner the part of a gradient that
-    pushes that point further out. This never lengthens a gradient, nor on a box any of its entries.
+    It plays `x = Π(z)` for the learner's point z. With n the unit vector along `z − x`, the learner gets
+    `g − min(⟨g, n⟩, 0) n`, which is g without the part that pushes z further out. On a box each coordinate is
+    treated alone. This never lengthens a gradient, nor on a box any of its entries.
 
     Attributes:
         learner: It may have a domain of its own, which must enclose `domain`.
@@ -230,7 +239,7 @@ class Constrained(_Combinator):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_type("domain", Domain, "a set from o2bjax.domains, such as Ball(radius=1.0)")
+        self._require_domain()
 
     @property
     def _parts(self) -> dict[str, Learner]:
@@ -303,7 +312,7 @@ class ClippedState(NamedTuple):
 class Clipped(_Combinator):
     """Removes the need to know a gradient bound (Cutkosky 2019).
 
-    Each weighted gradient is clipped to h, the largest norm before it, and the learner is told h in advance.
+    The learner is told h before the round and gets `g min(1, h/|g|)`. Then `h ← max(h, |g|)`.
     The bound is the learner's plus `(h − h_1) max|x_t − u|`. On all of space that maximum is measured and not
     guaranteed, unless `growing_ball` is set.
 

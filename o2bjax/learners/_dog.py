@@ -12,6 +12,8 @@ from o2bjax._settings import PyTree, Scalar
 from o2bjax.domains import Domain, Unconstrained
 from o2bjax.learners._base import Learner
 
+_FIRST_DISTANCE = 1e-6  # The authors' default. As a share of 1 + |x0|, it should be below the distance to the optimum.
+
 
 class DistanceState(NamedTuple):
     step: Array
@@ -21,8 +23,9 @@ class DistanceState(NamedTuple):
     projected: PyTree
     """The iterate, if there is a domain: adding the offset to the start could round to a point outside."""
     distance: Array
-    """The largest offset so far."""
+    """r, the largest norm of the offset so far."""
     root: nx.CompensatedSum
+    """√v."""
 
 
 class _DistanceOverGradients(Learner):
@@ -42,7 +45,7 @@ class _DistanceOverGradients(Learner):
 
     def init(self, x0: PyTree) -> DistanceState:
         start, dtype = self.feasible_set.project(nx.widen(x0)), nx.wide_dtype(x0)
-        distance = 1e-6 * (1 + nx.norm(start)) if self.initial_distance is None else self.initial_distance
+        distance = _FIRST_DISTANCE * (1 + nx.norm(start)) if self.initial_distance is None else self.initial_distance
         projected = None if isinstance(self.feasible_set, Unconstrained) else nx.widen(start)
         return DistanceState(
             nx.zero_count(),
@@ -57,21 +60,22 @@ class _DistanceOverGradients(Learner):
         return nx.add_scaled(state.start, 1, state.offset) if state.projected is None else state.projected
 
     def update(self, state: DistanceState, grad: PyTree, weight: Scalar = 1.0) -> DistanceState:
-        reach = jnp.minimum(state.distance, self.max_distance)
-        weight = weight * self._gradient_weight(reach)
+        r = jnp.minimum(state.distance, self.max_distance)
+        weight = weight * self._gradient_weight(r)
         root = state.root.add_in_quadrature(weight * nx.norm(grad))
-        offset, projected = nx.add_scaled(state.offset, -reach * nx.divide(weight, root.value), grad), None
+        offset, projected = nx.add_scaled(state.offset, -r * nx.divide(weight, root.value), grad), None
         if state.projected is not None:
             free = nx.add_scaled(state.start, 1, offset)
             projected = self.feasible_set.project(free)
             moved = nx.subtract(projected, state.start)
+            # An entry that the projection left alone keeps its exact offset.
             offset = jax.tree.map(jnp.where, jax.tree.map(jnp.equal, projected, free), offset, moved)
         distance = jnp.maximum(state.distance, nx.norm(offset))
         return DistanceState(state.step + 1, state.start, offset, projected, distance, root)
 
     def bound_terms(self, state: DistanceState, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
-        reach = jnp.minimum(state.distance, self.max_distance)
-        weighted = nx.scale(weight * reach * self._gradient_weight(reach), grad)
+        r = jnp.minimum(state.distance, self.max_distance)
+        weighted = nx.scale(weight * r * self._gradient_weight(r), grad)
         return {"suffered": nx.dot(weighted, state.offset), "grad": weighted}
 
     def regret_bound(self, state: DistanceState, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array:

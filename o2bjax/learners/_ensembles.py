@@ -11,7 +11,7 @@ from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Scalar, require_count, static
 from o2bjax.domains import Domain
 from o2bjax.learners._base import Learner
-from o2bjax.learners._newton import OnlineNewtonStep
+from o2bjax.learners._newton import OnlineNewtonStep, square_terms, sum_of_squares
 from o2bjax.learners._ogd import OGD
 from o2bjax.learners._simplex import AdaHedge
 
@@ -24,6 +24,7 @@ class EnsembleState(NamedTuple):
     experts: Any
     """The experts' states, stacked along a leading axis."""
     master: Any
+    """What mixes the experts: an `AdaHedge` state in Ader, and each expert's total surrogate loss in MetaGrad."""
 
 
 class _Ensemble(Learner):
@@ -32,7 +33,7 @@ class _Ensemble(Learner):
     experts: int = static(default=12)
 
     def __post_init__(self) -> None:
-        self._require_type("domain", Domain, "a set from o2bjax.domains, such as Ball(radius=1.0)")
+        self._require_domain()
         self._require_positive("gradient_bound")
         self._set("experts", require_count(f"{type(self).__name__}: experts", self.experts))
         if not self.domain.bounded:
@@ -84,7 +85,7 @@ class Ader(_Ensemble):
         return 2 * self._diameter(like) / self.gradient_bound * self._halvings(like)
 
     def init(self, x0: PyTree) -> EnsembleState:
-        master = AdaHedge().init(0 * self._halvings(x0))
+        master = AdaHedge().init(jnp.zeros(self.experts, nx.wide_dtype(x0)))
         return EnsembleState(nx.zero_count(), self._stacked(OGD(1.0, self.domain).init(x0)), master)
 
     def iterate(self, state: EnsembleState) -> PyTree:
@@ -119,9 +120,11 @@ class MetaGrad(_Ensemble):
     """Adapts to curvature without being told of it (van Erven, Koolen and van der Hoeven 2021).
 
     With `r(u) = ⟨g, u − x⟩`, an `OnlineNewtonStep` runs on the surrogate `ηr + (ηr)²` for each η in `1/2GD`, `1/4GD`, …
-    It plays their mean under exponential weights that are tilted by η. With `V = Σr(u)²`, the regret is at most
-    the least over the grid of `ηV + (ln experts + that Newton step's bound)/η`, which is of the order
-    `√(V d ln T) + d ln T`. So the true regret is logarithmic on exp-concave losses, whatever their constant.
+    It plays the mean of their points, weighted by `η exp(−that expert's total surrogate loss)`.
+
+    With `V = Σr(u)²`, the regret is at most the least over the grid of
+    `ηV + (ln experts + that Newton step's bound)/η`, which is of the order `√(V d ln T) + d ln T`. So the true
+    regret is logarithmic on exp-concave losses, whatever their constant.
 
     Attributes:
         domain: A bounded set, of diameter D. Memory is d² for each expert, so it suits few dimensions.
@@ -161,12 +164,11 @@ class MetaGrad(_Ensemble):
     def bound_terms(self, state: EnsembleState, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
         rates, _, factors = self._surrogates(state, grad, weight)
         g = weight * nx.flat(grad)
-        loss = nx.dot(g, nx.flat(nx.subtract(self.iterate(state), x0)))
         # Beyond the gradient bound, a surrogate bends less than the Newton step assumes.
         shortfall = jnp.maximum(_SURROGATE_CURVATURE * factors**2 / 2 - 1, 0)
         projections = jax.vmap(lambda expert: self._expert.bound_terms(expert, grad, weight, x0)["projection"])
         return {
-            "squares": (loss * loss, loss * g, jnp.outer(g, g)),
+            "squares": square_terms(g, nx.flat(nx.subtract(self.iterate(state), x0))),
             "shortfall": shortfall * (rates * nx.norm(g) * self._diameter(x0)) ** 2,
             "projection": projections(state.experts),
         }
@@ -175,10 +177,9 @@ class MetaGrad(_Ensemble):
         def newton_bound(expert: Any, projection: PyTree) -> Array:
             return self._expert.regret_bound(expert, {"projection": projection}, x0, comparator)
 
-        u, (constant, linear, quadratic) = nx.flat(nx.subtract(comparator, x0)), totals["squares"]
+        u, (constant, _, quadratic) = nx.flat(nx.subtract(comparator, x0)), totals["squares"]
         size = constant + nx.dot(nx.matmul(jnp.abs(quadratic), jnp.abs(u)), jnp.abs(u))
-        variance = constant + nx.dot(nx.matmul(quadratic, u) - 2 * linear, u)
-        variance += 2 * _VARIANCE_ROUNDINGS * jnp.finfo(u.dtype).eps * size
+        variance = sum_of_squares(totals["squares"], u) + 2 * _VARIANCE_ROUNDINGS * jnp.finfo(u.dtype).eps * size
         # The tilted mean keeps every expert's loss above −ln experts, unless a gradient exceeded its bound.
         mixing = jnp.maximum(math.log(self.experts), -state.master.value)
         learning = jax.vmap(newton_bound)(state.experts, totals["projection"]) + totals["shortfall"]

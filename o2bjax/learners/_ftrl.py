@@ -48,11 +48,9 @@ class FTRL(Learner):
 
     def init(self, x0: PyTree) -> FTRLState:
         start = self.feasible_set.project(nx.widen(x0))
-        root = (
-            nx.CompensatedSum.zero(dtype=nx.wide_dtype(start)).add(self.gradient_bound)
-            if self.step_size is None
-            else None
-        )
+        root = None
+        if self.step_size is None:
+            root = nx.CompensatedSum.zero(dtype=nx.wide_dtype(start)).add(self.gradient_bound)
         return FTRLState(nx.zero_count(), start, nx.zeros_like(start), root)
 
     def _step_size(self, state: FTRLState) -> Array:
@@ -79,8 +77,8 @@ class FTRL(Learner):
 
     def regret_bound(self, state: FTRLState, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array:
         last_size = self._step_size(state._replace(step=jnp.maximum(state.step - 1, 0)))
-        penalty = nx.norm(nx.subtract(comparator, x0)) ** 2 / 2
-        return regularisation_cost(penalty, last_size, totals["rose"]) + totals["stability"]
+        divergence = nx.norm(nx.subtract(comparator, x0)) ** 2 / 2
+        return regularisation_cost(divergence, last_size, totals["rose"]) + totals["stability"]
 
 
 class Moments(NamedTuple):
@@ -95,7 +93,7 @@ class ScaleFreeState(NamedTuple):
     moments: PyTree
     """One `Moments` for each block."""
     suffered: Array | None
-    """The discounted sum of `⟨g, x − x0⟩`, where a bound speaks of it."""
+    """The discounted sum of `⟨g, x − x0⟩`. Only `DiscountedFTRL` with a domain keeps it, for its bound."""
 
 
 class _ScaleFree(Learner):

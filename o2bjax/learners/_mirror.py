@@ -108,8 +108,8 @@ class MirrorDescentState(NamedTuple):
 class MirrorDescent(Learner):
     """Online mirror descent (Nemirovski and Yudin 1983): `x ← argmin η⟨g, u⟩ + B(u, x)`.
 
-    B is the Bregman divergence of a mirror map that is λ-strongly convex. The regret is at most
-    `B(u, x0)/η + (η/2λ) Σ|g|²_*`, in the map's dual norm.
+    B is the Bregman divergence of a mirror map ψ that is λ-strongly convex, so the step is
+    `x ← to_primal(∇ψ(x) − η g)`. The regret is at most `B(u, x0)/η + (η/2λ) Σ|g|²_*`, in the map's dual norm.
 
     Attributes:
         step_size: η, a number.
@@ -144,7 +144,8 @@ class MirrorDescent(Learner):
         dual = nx.add_scaled(state.dual, -self.step_size * weight, grad)
         x = self.mirror_map.to_primal(dual)
         if not isinstance(self.feasible_set, Unconstrained):
-            # The next step leaves from the projected point, unless that is the same step and x may have underflowed.
+            # The next step leaves from the projected point. Under a steep map the unprojected dual gives the same
+            # step, and it keeps the entries of x that have underflowed.
             dual = nx.select(self._is_steep(x), dual, nx.cast_like(self.mirror_map.to_dual(x), dual))
         return nx.cast_like(MirrorDescentState(state.step + 1, x, dual), state)
 

@@ -13,8 +13,8 @@ from o2bjax._settings import PyTree, Scalar
 from o2bjax.domains import Domain, Unconstrained
 from o2bjax.learners._base import Learner
 
-_LARGEST_DIMENSION = 1 << 13
-_PROJECTION_ROUNDS = 32
+_LARGEST_DIMENSION = 1 << 13  # The d × d factor then takes 256 MiB in float32.
+_PROJECTION_ROUNDS = 32  # This limits the time of a projection. The bound pays for any error that is left.
 
 
 class NewtonState(NamedTuple):
@@ -23,7 +23,7 @@ class NewtonState(NamedTuple):
     factor: Array
     """B with `B Bᵀ = ε H⁻¹`. Unlike an updated inverse, that product cannot lose definiteness."""
     log_determinant: nx.CompensatedSum
-    """Of H/ε."""
+    """ln det(H/ε)."""
     projection_error: Array
     """By how much `x` misses the optimality condition of the last projection."""
 
@@ -101,19 +101,17 @@ class OnlineNewtonStep(Learner):
 
         error = state.projection_error
         if not isinstance(self.feasible_set, Unconstrained):
+            # Scaling a norm moves no projection, and a determinant of 1 keeps the equations in range.
             balanced = factor * jnp.exp(log_determinant.value / (2 * x.size))
             target, error = _project_in_norm(lambda v: nx.flat(self.feasible_set.project(unravel(v))), balanced, target)
         return NewtonState(state.step + 1, unravel(target), factor, log_determinant, error)
 
     def bound_terms(self, state: NewtonState, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
         g, offset = weight * nx.flat(grad), nx.flat(nx.subtract(state.x, x0))
-        loss, residual = nx.dot(g, offset), state.projection_error
+        residual = state.projection_error
         if not isinstance(self.feasible_set, Unconstrained):
             residual = jnp.linalg.solve(state.factor.T, jnp.linalg.solve(state.factor, residual))
-        return {
-            "squares": (loss * loss, loss * g, jnp.outer(g, g)),
-            "projection": (nx.dot(residual, offset), residual),
-        }
+        return {"squares": square_terms(g, offset), "projection": (nx.dot(residual, offset), residual)}
 
     def regret_bound(self, state: NewtonState, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array:
         (gamma, epsilon), u = self._constants(x0), nx.flat(nx.subtract(comparator, x0))
@@ -125,8 +123,19 @@ class OnlineNewtonStep(Learner):
         self, regret: Array, state: NewtonState, totals: PyTree, x0: PyTree, comparator: PyTree
     ) -> Array:
         (gamma, _), u = self._constants(x0), nx.flat(nx.subtract(comparator, x0))
-        constant, linear, quadratic = totals["squares"]
-        return regret - gamma / 2 * (constant + nx.dot(nx.matmul(quadratic, u) - 2 * linear, u))
+        return regret - gamma / 2 * sum_of_squares(totals["squares"], u)
+
+
+def square_terms(g: Array, offset: Array) -> tuple[Array, Array, Array]:
+    """One round's `⟨g, offset − u⟩²` as a quadratic in u, which can be added up before u is known."""
+    loss = nx.dot(g, offset)
+    return loss * loss, loss * g, jnp.outer(g, g)
+
+
+def sum_of_squares(totals: tuple[Array, Array, Array], u: Array) -> Array:
+    """`Σ ⟨g, offset − u⟩²`, from the totals of `square_terms`."""
+    constant, linear, quadratic = totals
+    return constant + nx.dot(nx.matmul(quadratic, u) - 2 * linear, u)
 
 
 def _project_in_norm(project: Callable[[Array], Array], factor: Array, target: Array) -> tuple[Array, Array]:

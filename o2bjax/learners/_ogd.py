@@ -82,7 +82,7 @@ class OGD(Learner):
     def dynamic_regret_bound(
         self, state: OGDState, totals: PyTree, x0: PyTree, first: PyTree, path_length: Array
     ) -> Array | None:
-        if type(self) is not OGD or callable(self.step_size) or not self.feasible_set.bounded:
+        if not self.has_regret_bound or callable(self.step_size) or not self.feasible_set.bounded:
             return None
         moving = self.feasible_set.diameter(x0) * path_length / self.step_size
         return self.regret_bound(state, totals, x0, first) + moving

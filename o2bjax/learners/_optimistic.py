@@ -10,6 +10,8 @@ from o2bjax._settings import PyTree, Scalar
 from o2bjax.domains import Domain
 from o2bjax.learners._base import Learner
 
+_ADAPTIVE_FACTOR = 2.74  # The proof of the adaptive bound gives ½ + √5, and this rounds it up.
+
 
 class OptimisticState(NamedTuple):
     step: Array
@@ -65,7 +67,7 @@ class _Optimistic(Learner):
 
     def regret_bound(self, state: OptimisticState, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array:
         if state.error is not None:
-            return 2.74 * self._diameter(state) * self._total_error(state.error)
+            return _ADAPTIVE_FACTOR * self._diameter(state) * self._total_error(state.error)
         size = jnp.asarray(self.step_size)
         return nx.norm(nx.subtract(comparator, x0)) ** 2 / (2 * size) + size * totals / 2
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from o2bjax import _numerics as nx
@@ -52,7 +53,7 @@ class PerBlock(Learner):
         try:
             pairs = nx.paired(self.learners, x0, _is_learner)
         except ValueError:
-            ours, theirs = self._each(lambda part: type(part).__name__), jax.tree.map(jax.numpy.shape, x0)
+            ours, theirs = self._each(lambda part: type(part).__name__), jax.tree.map(jnp.shape, x0)
             raise ValueError(f"PerBlock: the learners {ours} are not laid out like the point, {theirs}") from None
         for part, block in pairs:
             part.check_start(block)

@@ -20,10 +20,13 @@ class ProdigyState(NamedTuple):
     offset: PyTree
     """The iterate less the start. The tiny first steps would be lost to rounding if they were added to the start."""
     squares: PyTree
+    """v."""
     gradient_sum: PyTree
+    """s."""
     progress: Array
-    """The discounted, weighted sum of `⟨grad, start − iterate⟩`."""
+    """r."""
     step_size: Array
+    """d."""
 
 
 class Prodigy(Learner):
@@ -31,6 +34,13 @@ class Prodigy(Learner):
 
     This is Prodigy (Mishchenko and Defazio 2023) with a limit on the growth of the step size d. Unchecked, d leaps
     to its final value within twenty steps, which can stall a transformer for good. No regret bound is known.
+    In round t, with the rate `γ = d √(1 − b2^t)`:
+
+        v ← b2 v + (1 − b2) (d g)²
+        s ← √b2 s + γ d g
+        r ← √b2 r + γ d ⟨g, x0 − x⟩
+        x ← x − γ (d g/(√v + d eps) + weight_decay x)
+        d ← max(d, scale r/|s|₁), within the limits that `growth` and `max_step_size` set
 
     Attributes:
         scale: Multiplies the estimate of d. The paper has 1.
@@ -64,10 +74,8 @@ class Prodigy(Learner):
     def init(self, x0: PyTree) -> ProdigyState:
         dtype = nx.wide_dtype(x0)
         offset, squares, gradient_sum = (nx.zeros_like(x0) for _ in range(3))
-        progress, step_size = (
-            jnp.zeros((), dtype),
-            jnp.minimum(self.initial_step_size, self.max_step_size).astype(dtype),
-        )
+        progress = jnp.zeros((), dtype)
+        step_size = jnp.minimum(self.initial_step_size, self.max_step_size).astype(dtype)
         return ProdigyState(nx.zero_count(), nx.widen(x0), offset, squares, gradient_sum, progress, step_size)
 
     def iterate(self, state: ProdigyState) -> PyTree:
@@ -80,9 +88,8 @@ class Prodigy(Learner):
     def update(self, state: ProdigyState, grad: PyTree, weight: Scalar = 1.0) -> ProdigyState:
         step, x, size = state.step + 1, self.iterate(state), state.step_size
         rate = size * jnp.sqrt(1 - self.b2 ** step.astype(size.dtype))
-        regress = nx.scale(
-            weight * size, nx.dot(grad, state.offset)
-        )  # Scaling the gradient first would make XLA store it.
+        # The product is scaled afterwards, because scaling the gradient first would make XLA store it.
+        loss = nx.scale(weight * size, nx.dot(grad, state.offset))
         grad = nx.cast_like(nx.scale(weight * size, grad), x)
         squares = jax.tree.map(lambda old, g: self.b2 * old + (1 - self.b2) * g * g, state.squares, grad)
         direction = jax.tree.map(lambda g, square: g / (nx.sqrt(square) + size * self.eps), grad, squares)
@@ -91,7 +98,7 @@ class Prodigy(Learner):
 
         discount = self.b2**0.5
         gradient_sum = nx.add_scaled(nx.scale(discount, state.gradient_sum), rate, grad)
-        progress = discount * state.progress - rate * regress
+        progress = discount * state.progress - rate * loss
         distance = nx.divide(progress, nx.sum_all(jax.tree.map(jnp.abs, gradient_sum)))
         offset = nx.add_scaled(state.offset, -rate, direction)
         growth = self.growth * jnp.maximum(_LARGE_STEP_SIZE / size, 1) ** (1 / 3)

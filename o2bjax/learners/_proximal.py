@@ -28,6 +28,13 @@ class ProximalState(NamedTuple):
 class FTRLProximal(Learner):
     """Per-coordinate FTRL-Proximal (McMahan et al. 2013), with steps `a/(b + √Σg²)` and a built-in penalty.
 
+    On each coordinate, with `κ = (b + √Σg²)/a` and σ the growth of κ in this round:
+
+        z ← z + g − σ (x − x0)
+        x = x0 − sign(z) max(|z| − k l1, 0)/(κ + k l2)
+
+    k is the total of the weights α, the coming round's included, or 1 with `penalize_once`.
+
     The penalty is `ψ(x) = l1 |x − x0|₁ + (l2/2) |x − x0|²`; leave it out of the loss. It is centred on the start,
     so start at zero to get exact zeros. They are the iterate's: an average of iterates is not sparse.
 
@@ -77,7 +84,7 @@ class FTRLProximal(Learner):
         return nx.add_scaled(state.start, 1, self._offset(state))
 
     def _grown(self, state: ProximalState, grad: PyTree) -> tuple[PyTree, PyTree]:
-        """The new roots, and the stiffness σ that the round adds, found without subtracting them."""
+        """The new roots, and the stiffness σ that the round adds. Subtracting the old roots would round σ away."""
         root = jax.tree.map(lambda r, g: nx.grow_root(r, g, state.step), state.root, grad)
         return root, jax.tree.map(lambda g, a, b: g * nx.divide(g, a + b) / self.step_size, grad, root, state.root)
 
@@ -85,6 +92,7 @@ class FTRLProximal(Learner):
         grad = nx.scale(weight, grad)
         root, stiffness = self._grown(state, grad)
         pull = jax.tree.map(lambda z, g, s, x: z + (g - s * x), state.pull, grad, stiffness, self._offset(state))
+        # The first round adds its own weight as well as the guess of the next.
         penalty_weight = state.penalty_weight.add(jnp.where(state.step == 0, 2, 1) * weight)
         return nx.cast_like(
             ProximalState(state.step + 1, state.start, pull, root, penalty_weight, jnp.asarray(weight)), state
@@ -112,6 +120,7 @@ class FTRLProximal(Learner):
         root, stiffness = self._grown(state, grad)
         pulls = jax.tree.map(jnp.multiply, stiffness, offset)
         steps = jax.tree.map(lambda g, r: self.step_size * nx.divide(g, self.smoothing + r), grad, root)
+        # The iterate was chosen with a guess of this round's weight, and the bound pays for the difference.
         misjudged = jnp.where(state.step > 0, weight - state.last_weight, 0)
         return {
             "pulls": pulls,

@@ -84,8 +84,11 @@ class ExponentiatedGradient(_ExponentialWeights):
 class AdaHedge(_ExponentialWeights):
     """Exponential weights with nothing to tune (de Rooij, van Erven, Grünwald and Koolen 2014).
 
-    The step size is K/Δ, where Δ is the mixability gap so far and `K = −ln min x0`, which is ln d from a uniform
-    start. The bound is 2Δ, which is at most `√(K Σ b_t²) + 2 max b_t` for gradients whose entries span b_t.
+    With `K = −ln min x0`, which is ln d from a uniform start, and a mixability gap Δ that starts at 0:
+
+        η = K/Δ,   x ∝ x0 exp(−η Σg),   Δ ← Δ + ⟨g, x⟩ + ln⟨x, exp(−η g)⟩/η
+
+    The bound is 2Δ, which is at most `√(K Σ b_t²) + 2 max b_t` for gradients whose entries span b_t.
     Multiplying every gradient by the same positive number changes nothing.
     """
 
@@ -97,6 +100,7 @@ class AdaHedge(_ExponentialWeights):
         return state.mixability_gap
 
     def _temperature(self, state: ExponentialWeightsState) -> Array:
+        """1/η. It is 0 while Δ is, and the learner then follows the leader."""
         return nx.divide(self._gap(state).value, -jnp.log(_smallest(state.prior)))
 
     def _masses(self, state: ExponentialWeightsState, temperature: Array) -> PyTree:

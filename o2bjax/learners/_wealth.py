@@ -89,10 +89,11 @@ class Bettor(Learner):
     def _paid_out(self, purse: Purse, coin: PyTree, memory: Any) -> Purse:
         """The purse with `Σc + c`, the wealth `W (1 + ⟨β, c⟩)`, and the given memory."""
         gain = self._blocks.dot(self._bet(purse).fraction, coin)
-        growth = jnp.log1p(jnp.maximum(gain, jnp.finfo(gain.dtype).eps - 1))  # Rounding must not ruin the bettor.
+        growth = jnp.log1p(jnp.maximum(gain, jnp.finfo(gain.dtype).eps - 1))  # Rounding must not take W to 0.
         return Purse(purse.unit, nx.add_scaled(purse.coin_sum, 1, coin), purse.log_wealth + growth, memory)
 
-    def _stake(self, purse: Purse) -> PyTree:
+    def _offset(self, purse: Purse) -> PyTree:
+        """`β min(W, max_wealth)`, which is the iterate less the start."""
         fraction, log_wealth = self._bet(purse)
         return nx.scale(jnp.exp(jnp.minimum(log_wealth, jnp.log(self.max_wealth))), fraction)
 
@@ -120,7 +121,7 @@ class Bettor(Learner):
         return BettingState(nx.zero_count(), start, blocks.map(opened, start, blocks.spread(bound, start)))
 
     def iterate(self, state: BettingState) -> PyTree:
-        return self._blocks.map(lambda x, purse: nx.add_scaled(x, 1, self._stake(purse)), state.start, state.purses)
+        return self._blocks.map(lambda x, purse: nx.add_scaled(x, 1, self._offset(purse)), state.start, state.purses)
 
     def update(self, state: BettingState, grad: PyTree, weight: Scalar = 1.0) -> BettingState:
         def tossed(g: PyTree, purse: Purse) -> Purse:
@@ -134,13 +135,14 @@ class Bettor(Learner):
         def terms(g: PyTree, purse: Purse) -> dict[str, Array]:
             length = self._blocks.norm(g)
             size, clipped = jnp.minimum(length / purse.unit, 1), jnp.maximum(length - purse.unit, 0)
+            # The initial wealth, as a loss, is charged in the first round alone. Checkpoints hold these keys.
             stake = purse.unit * jnp.exp(jnp.where(state.step == 0, purse.log_wealth, -jnp.inf))
             return {
                 "stake": stake,
                 "sizes": size,
                 "squares": size * size,
                 "clipped": clipped,
-                "clipped_bets": clipped * self._blocks.norm(self._stake(purse)),
+                "clipped_bets": clipped * self._blocks.norm(self._offset(purse)),
             }
 
         return self._blocks.map(terms, nx.scale(weight, grad), state.purses)

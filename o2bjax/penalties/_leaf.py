@@ -35,17 +35,19 @@ class LeafPenalty(NamedTuple):
         return jnp.sum(self.l1 * self.norms(x)) + jnp.sum(self.l2 * x * x) / 2
 
     def group_steps(self, step: Array) -> Array:
-        """One step length for each group, since only then has the proximal map a closed form."""
+        """The shortest step of each group. The proximal map has a closed form only if a group shares one step."""
         return step.min(self.axes, keepdims=True, initial=jnp.inf)
 
     def prox(self, x: Array, step: Array) -> Array:
         step, norms = self.group_steps(step), self.norms(x)
-        return nx.divide(x, norms) * jnp.maximum(norms - step * self.l1, 0) / (1 + step * self.l2)
+        shrunk = nx.divide(x, norms) * jnp.maximum(norms - step * self.l1, 0)
+        # Where there is no kink, a group at 0 must keep its derivative, which the division would drop.
+        return jnp.where((norms == 0) & (self.l1 == 0), x, shrunk) / (1 + step * self.l2)
 
     def clipped(self, slope: Array) -> Array:
         """The nearest slope that the norms can have, which is one with `|group| ≤ l1`."""
         norms = self.norms(slope)
-        return jnp.where(norms > self.l1, self.l1 * nx.divide(slope, norms), slope)
+        return jnp.where((norms > self.l1) | (self.l1 == 0), self.l1 * nx.divide(slope, norms), slope)
 
     def norm_slope(self, x: Array, wanted: Array) -> Array:
         """A subgradient of the norms at `x`. Where a group is 0 it is the one nearest to `wanted`."""

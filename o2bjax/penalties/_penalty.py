@@ -11,6 +11,7 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings, is_traced, static
+from o2bjax.domains import Axis, require_axis
 from o2bjax.penalties._leaf import LeafPenalty
 
 
@@ -164,11 +165,11 @@ class GroupL1(Penalty):
     """
 
     strength: PyTree
-    axis: int | tuple[int, ...] | None = static(default=None)
+    axis: Axis = static(default=None)
 
     def __post_init__(self) -> None:
         self._require_non_negative("strength")
-        self._require_type("axis", int | tuple | None, "an integer, a tuple of them or None")  # type: ignore[arg-type]
+        require_axis(self, self.axis)
 
     def _axes(self, leaf: Array) -> tuple[int, ...]:
         try:

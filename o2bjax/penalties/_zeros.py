@@ -51,7 +51,11 @@ class ZeroEvidence(NamedTuple):
         return nx.add_scaled(self, share, nx.subtract(latest, self))
 
     def applied_to(self, average: PyTree, penalty: Penalty, domain: Domain) -> PyTree:
-        """`average` with 0 for each group that coordinate descent on the estimated objective would put there."""
+        """`average` with 0 for each group that coordinate descent on the estimated objective would put there.
+
+        A group is set to 0 if its iterates rested there in most rounds, or if they wander about it. They wander if
+        the first-order gain from moving the group to 0 exceeds what the curvature takes back.
+        """
 
         def zeroed(leaf: LeafPenalty, x: Array, *means: Array) -> Array:
             _, grad, variance, covariance, norm_slope, at_zero = means

@@ -14,11 +14,18 @@ from jax.flatten_util import ravel_pytree
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings, require_count
 from o2bjax.learners import Learner
-from o2bjax.testing._games import DISTANCES, SEQUENCES, Games, Matchup, Transcript, flat
+from o2bjax.testing._games import DISTANCES, SEQUENCES, Games, Matchup, Transcript
 
 _SHORT = 8  # The checks that replay part of a game take this many rounds.
 _FAR = 1e6  # From a start this many times as far out, float32 swallows a learner's small steps.
 _TINY = 1e-10  # Gradients this much smaller fall below the constants that often guard a division.
+_VARIATION = 0.875  # The last game scales every setting by this, to expose a learner that ignores its own fields.
+
+# Float32 rounding must not fail a sound learner.
+_ITERATE_RTOL, _ITERATE_ATOL = 1e-4, 1e-6  # Two compilations of one learner may play points this far apart.
+_DOMAIN_RTOL = 1e-5  # An iterate may be outside its domain by this share of its largest entry.
+_BOUND_RTOL = 1e-4  # The regret may exceed its bound by this share of the bound,
+_TERMS_RTOL = 2e-6  # and by this share of the sizes of the terms that add up to it.
 
 
 @dataclasses.dataclass
@@ -35,7 +42,9 @@ class _Subject:
     def games(self) -> Games:
         """Each sequence from `x0` and from near the origin, then one game with other settings."""
         near_origin = jax.tree.map(lambda leaf: leaf / 16, self.x0)
-        varied = jax.tree.map(lambda leaf: leaf * 0.875 if np.asarray(leaf).dtype.kind == "f" else leaf, self.learner)
+        varied = jax.tree.map(
+            lambda leaf: leaf * _VARIATION if np.asarray(leaf).dtype.kind == "f" else leaf, self.learner
+        )
         matchups = [Matchup(name, self.learner, self.x0) for name in SEQUENCES]
         matchups += [Matchup(name, self.learner, near_origin, uneven=True) for name in SEQUENCES]
         return Games([*matchups, Matchup("biased", varied, near_origin)])
@@ -45,7 +54,10 @@ class _Subject:
         return self.games.play(self.rounds, self.gradient_norm, np.random.default_rng(self.seed))
 
     def require_always(self, holds: np.ndarray, describe: Callable[..., str]) -> None:
-        """Fails at the first false entry of `holds`, whose axes are (round, matchup, ...). The last game is exempt."""
+        """Fails at the first false entry of `holds`, whose axes are (round, matchup, ...).
+
+        The last game is exempt, because its varied settings need not make sense.
+        """
         for t, matchup, *rest in np.argwhere(~holds[:, :-1])[:1]:
             game = self.games.matchups[matchup]
             uneven = " with weights and hints" if game.uneven else ""
@@ -60,7 +72,7 @@ def _require(condition: Any, problem: str) -> None:
 
 
 def _close(a: Any, b: Any) -> np.ndarray:
-    return np.abs(a - b).max(axis=-1) <= 1e-4 * np.abs(b).max(axis=-1) + 1e-6
+    return np.abs(a - b).max(axis=-1) <= _ITERATE_RTOL * np.abs(b).max(axis=-1) + _ITERATE_ATOL
 
 
 def _layout(tree: PyTree) -> PyTree:
@@ -140,7 +152,7 @@ def _check_jit_and_vmap(subject: _Subject) -> None:
         state, unravel = learner.init(jax.tree.map(jnp.asarray, x0)), ravel_pytree(x0)[1]
         for t in range(2):
             state = learner.update(state, unravel(transcript.grads[t, matchup]))
-        plain, batched = np.asarray(flat(learner.iterate(state))), transcript.outcomes.x[1, matchup]
+        plain, batched = np.asarray(nx.flat(learner.iterate(state))), transcript.outcomes.x[1, matchup]
         _require(
             _close(batched, plain),
             f"after two updates {learner} plays {plain}, but {batched} in a compiled stack of learners. "
@@ -152,7 +164,7 @@ def _check_start(subject: _Subject) -> None:
     subject.learner.check_start(subject.x0)
     for matchup in 0, len(SEQUENCES):
         x0, first = subject.games.matchups[matchup].x0, np.asarray(subject.games.first)[matchup]
-        wanted = np.asarray(flat(subject.learner.feasible_set.project(x0)))
+        wanted = np.asarray(nx.flat(subject.learner.feasible_set.project(x0)))
         _require(_close(first, wanted), f"the first iterate is {first}, but the nearest feasible start is {wanted}")
 
 
@@ -168,7 +180,7 @@ def _check_finite(subject: _Subject) -> None:
 
 def _check_domain(subject: _Subject) -> None:
     outcomes, domain = subject.transcript.outcomes, subject.learner.feasible_set
-    is_outside = outcomes.outside > 1e-5 * np.abs(outcomes.x).max(axis=-1)
+    is_outside = outcomes.outside > _DOMAIN_RTOL * np.abs(outcomes.x).max(axis=-1)
     subject.require_always(~is_outside, lambda t, i: f"the iterate {outcomes.x[t, i]} is outside {domain}")
 
 
@@ -212,7 +224,7 @@ def _check_regret(subject: _Subject) -> None:
     played = np.linalg.norm(np.concatenate([first[None], outcomes.x[:-1]]).astype(float), axis=-1)
     terms = np.cumsum(lengths * played, axis=0)[..., None] + np.cumsum(lengths, axis=0)[..., None] * outcomes.distance
     subject.require_always(
-        outcomes.bounded <= outcomes.bound + 1e-4 * np.abs(outcomes.bound) + 2e-6 * terms,
+        outcomes.bounded <= outcomes.bound + _BOUND_RTOL * np.abs(outcomes.bound) + _TERMS_RTOL * terms,
         lambda t, i, u: (
             f"the regret {outcomes.bounded[t, i, u]:.6g} is not within the bound {outcomes.bound[t, i, u]:.6g}, "
             f"against the feasible point nearest to a move of {DISTANCES[u]:g} down the sum of the gradients"

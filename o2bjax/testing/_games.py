@@ -27,7 +27,16 @@ _jit = functools.partial(jax.jit, compiler_options=_QUICK_COMPILATION)
 
 
 class View(NamedTuple):
-    """What a sequence may look at when it chooses a gradient. Vectors are flat."""
+    """What a sequence may look at when it chooses a gradient. Vectors are flat.
+
+    Attributes:
+        step: The number of rounds played.
+        progress: Their share of the game.
+        noise: A random unit vector, new in each round.
+        drift: A random unit vector that is fixed for the game.
+        offset: The iterate less the first one.
+        grad_sum: The sum of the gradients so far.
+    """
 
     step: int
     progress: float
@@ -76,7 +85,17 @@ class GameState(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """One round's result. The last four have one entry a comparator: `bound` is the formula, and `reported` a run's."""
+    """One round's result. The last four fields have one entry for each comparator.
+
+    Attributes:
+        x: The next iterate.
+        outside: The largest change that projecting x on the domain makes to an entry.
+        finite: Whether x and the state are finite.
+        bounded: The learner's `bounded_regret`.
+        bound: Its `regret_bound`.
+        reported: The bound that a run would report, which allows for rounding.
+        distance: From the first iterate to the comparator.
+    """
 
     x: Array
     outside: Array
@@ -97,17 +116,13 @@ class Transcript(NamedTuple):
     outcomes: Any
 
 
-def flat(tree: PyTree) -> Array:
-    return ravel_pytree(nx.widen(tree))[0]
-
-
 @_jit
 @jax.vmap
 def _open(learner: Learner, x0: PyTree) -> tuple[GameState, Array]:
     state = learner.init(x0)
     first = learner.iterate(state)
     terms = jax.eval_shape(RegretTerms.of_round, learner, first, state, x0, 1.0)
-    return GameState(state, first, _tally.empty(terms), nx.zero_count()), flat(first)
+    return GameState(state, first, _tally.empty(terms), nx.zero_count()), nx.flat(first)
 
 
 @_jit
@@ -123,15 +138,15 @@ def _round(learner: Learner, game: GameState, grad: Array, weight: Array, hint: 
     def against(reach: Array) -> tuple[Any, ...]:
         if not learner.has_regret_bound:
             return (jnp.zeros(()),) * 4
-        u = domain.project(nx.add_scaled(first, -nx.divide(reach, jnp.linalg.norm(flat(losses.grad))), losses.grad))
+        u = domain.project(nx.add_scaled(first, -nx.divide(reach, jnp.linalg.norm(nx.flat(losses.grad))), losses.grad))
         with nx.promoting():
             stated = totals.as_stated(learner, first, state, u)
             reported = totals.paid_for(stated, learner, first, game.rounds + 1)
-        return stated.bounded, stated.bound, reported.bound, jnp.linalg.norm(flat(u) - flat(first))
+        return stated.bounded, stated.bound, reported.bound, jnp.linalg.norm(nx.flat(u) - nx.flat(first))
 
     x = learner.iterate(state)
-    outside = jnp.abs(flat(domain.project(x)) - flat(x)).max()
-    outcome = Outcome(flat(x), outside, nx.all_finite((state, x)), *jax.vmap(against)(jnp.array(DISTANCES)))
+    outside = jnp.abs(nx.flat(domain.project(x)) - nx.flat(x)).max()
+    outcome = Outcome(nx.flat(x), outside, nx.all_finite((state, x)), *jax.vmap(against)(jnp.array(DISTANCES)))
     return GameState(state, first, tally, game.rounds + 1), outcome
 
 

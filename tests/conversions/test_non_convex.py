@@ -54,6 +54,11 @@ def test_the_exponentiated_form_follows_its_recursion():
         assert answers[t - 1] == pytest.approx(np.average(queries[:t], weights=0.95 ** np.arange(t)[::-1]), abs=1e-9)
 
 
+def test_discounted_gradient_descent_claims_nothing_that_it_inherits():
+    learner = o2b.non_convex(OGD(0.1), discount=0.5).learner
+    assert not learner.has_regret_bound and not learner.coordinatewise
+
+
 def test_the_random_output_is_a_uniformly_chosen_finished_block():
     def run(key):
         return trace(o2b.non_convex(OGD(0.3, Ball(0.5)), block=3, output="random", key=key), -jnp.ones(13))
