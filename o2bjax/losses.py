@@ -6,7 +6,6 @@ NumPy arrays and then stay in NumPy, which is how certificates get float64.
 """
 
 import abc
-import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -80,7 +79,9 @@ class Loss(Settings, abc.ABC):
         halvings = xp.finfo(far.dtype).nmant
         if xp is jnp:
             return jax.lax.fori_loop(0, halvings, halve, (near, far))[1]
-        return functools.reduce(lambda ends, _: halve(_, ends), range(halvings), (near, far))[1]
+        for number in range(halvings):
+            near, far = halve(number, (near, far))
+        return far
 
     def _inside(self, slope: Values, label: Values, conjugate: Values) -> Values:
         lowest, highest = self.slope_range(label)
@@ -123,6 +124,7 @@ class _Piecewise(Loss):
 
 
 def _against_label(label: Values, steepest: float) -> tuple[Values, Values]:
+    """The range of slopes that have the opposite sign to the label, and at most this size."""
     xp, sign = _namespace(label), _sign(label)
     if xp is np and steepest == 1:
         return np.minimum(-sign, 0), np.maximum(-sign, 0)
@@ -282,13 +284,15 @@ class Tweedie(Loss):
         def times_log(factor: Values, of: Values) -> Values:
             return factor * xp.log(xp.where(of > 0, of, 1))
 
+        # Where the mean is near the label, plain logarithms would cancel and leave a bound that is too high.
+        positive = xp.where(label > 0, label, 1)
         if self.power == 1:
-            mean = slope + label
-            inside = times_log(mean, mean) - times_log(label, label) - slope
+            mean, is_near = slope + label, abs(slope) < label / 2
+            near = times_log(slope, mean) + label * xp.log1p(xp.where(is_near, slope, 0) / positive)
+            inside = xp.where(is_near, near, times_log(mean, mean) - times_log(label, label)) - slope
         elif self.power == 2:
-            inside = times_log(slope, label) + times_log(1 - slope, 1 - slope) + slope
+            inside = times_log(slope, label) + (1 - slope) * xp.log1p(-xp.where(slope < 1, slope, 0)) + slope
         else:
-            positive = xp.where(label > 0, label, 1)
             score = xp.log(positive) + self._score_at(slope / positive**rise)
             inside = xp.where(
                 label > 0, slope * score - self.value(score, positive), (times_log(slope, slope) - slope) / rise

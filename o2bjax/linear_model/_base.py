@@ -45,6 +45,7 @@ class Examples(NamedTuple):
 
 
 def certifiable(loss: Loss) -> Loss:
+    """A loss of the library as it is, and any other wrapped so that it runs in float64 and can be checked."""
     return loss if type(loss).__module__ == Loss.__module__ else OwnLoss(loss)
 
 
@@ -89,10 +90,11 @@ class LinearModel(BaseEstimator, abc.ABC):
         """Sets the fitted attributes, and returns what the user should be warned of."""
 
     def _doubts(self, problem: Problem, result: Fit) -> list[Warning]:
+        """The warnings that a finished fit deserves."""
         if self.tol is None or result.converged:
             return []
         epochs, _, gap = result.history[-1]
-        remedies = f"Raise {'max_iter, ' * (epochs == self.max_iter)}alpha or tol."
+        remedies = "Raise max_iter, alpha or tol." if epochs == self.max_iter else "Raise alpha or tol."
         reached = f"the certified gap is {gap:.3g}, above the {result.target:.3g} that tol={self.tol:g} asks for"
         return [ConvergenceWarning(f"After {epochs} epochs {reached}. {remedies}")]
 
@@ -129,7 +131,7 @@ class LinearModel(BaseEstimator, abc.ABC):
             weights = _check_sample_weight(sample_weight, X, **options)
         return as_csr(X) if scipy.sparse.issparse(X) else X, y, weights
 
-    def _penalised(self, alpha: float) -> tuple[float, float]:
+    def _strengths(self, alpha: float) -> tuple[float, float]:
         """The strengths of the L1 and the L2 penalty."""
         share = {"l1": 1.0, "elasticnet": self.l1_ratio}.get(self.penalty or "") or 0.0
         return (float(alpha) * share, float(alpha) * (1 - share)) if self.penalty else (0.0, 0.0)

@@ -26,9 +26,10 @@ _OWN_CONSTRAINTS = {
     "cv": ["cv_object"],
     "penalty": [StrOptions({"l2", "l1", "elasticnet"})],
 }
-_L1_RANGES = {True: 1e-2, False: 1e-4}
-"""An L1 path ends at this share of its start. With more columns than rows it soon interpolates, and so ends earlier."""
+_L1_RANGE = 1e-4  # An L1 path ends at this share of its start,
+_WIDE_L1_RANGE = 1e-2  # or at this one with more columns than rows, where the model soon interpolates.
 _MARGIN = 1 + 1e-9  # It starts just where all the coefficients are 0, and this keeps rounding from letting one in.
+_NUDGE = _MARGIN - 1  # A score that moves by this share of its size shows the slope on one side of a kink.
 _STRONGEST = 10.0  # An L2 path starts at this many times the largest curvature, where the model is nearly flat,
 _WEAKEST = 0.01  # and ends at this share of the curvature that one row gives a typical column.
 _STILL_FALLING = 0.01  # A path ends too soon if its last step gains this share of its first held-out loss.
@@ -39,7 +40,7 @@ def _null_slopes(problem: Problem) -> np.ndarray:
     """The rows' slopes at zero coefficients. Those on a kink take whatever makes the intercept's gradient 0."""
     if problem.is_coupled or not problem.fit_intercept:
         return problem.slopes(problem.null_scores)
-    nudge = (_MARGIN - 1) * (problem.score_scale + np.abs(problem.null_intercept))
+    nudge = _NUDGE * (problem.score_scale + np.abs(problem.null_intercept))
     below, above = (problem.slopes(problem.null_scores + side * nudge) for side in (-1, 1))
     low, high = ((problem.weights * slopes).sum(axis=0) for slopes in (below, above))
     return below + (above - below) * np.clip(-low / np.where(high > low, high - low, 1), 0, 1)  # type: ignore[no-any-return]
@@ -67,25 +68,26 @@ class _PenaltyPath(LinearModel):
             if alphas.ndim != 1 or not alphas.size or alphas.min() < 0:
                 raise ValueError(f"alphas must be a count, or a list of penalties of 0 or more, got {self.alphas!r}")
             return np.sort(alphas)[::-1]  # type: ignore[no-any-return]
-        share, (rows, columns) = self._penalised(1.0)[0], problem.X.shape
+        share, (rows, columns) = self._strengths(1.0)[0], problem.X.shape
         if share:
             demands, sizes = np.abs(problem.gradient(_null_slopes(problem))[:-1]).max(axis=1), _entry_sizes(problem)
             strongest = demands.max() * _MARGIN / share
             # One column in large units must not end the path before the others have entered.
             typical = np.median(sizes[sizes > 0]) / sizes[demands.argmax()] if strongest else 1.0
-            weakest = strongest * _L1_RANGES[columns > rows] * min(typical, 1)
+            weakest = strongest * (_WIDE_L1_RANGE if columns > rows else _L1_RANGE) * min(typical, 1)
         else:
             curvatures = problem.curvature_scale * problem.column_squares[:-1]
             strongest = _STRONGEST * max(curvatures.max(), curvatures.sum() / rows)
             weakest = _WEAKEST * np.median(curvatures[curvatures > 0]) / rows if curvatures.any() else 0.0
         if not weakest > 0:  # The features explain nothing, so any penalties will do.
-            strongest, weakest = 1.0, _L1_RANGES[False]
+            strongest, weakest = 1.0, _L1_RANGE
         return np.geomspace(strongest, weakest, int(self.alphas))
 
     def _path(self, problem: Problem, whole: Problem) -> Iterator[Fit]:
+        """Fits each penalty from the last one's model. Every fold is padded to the `whole`, to share its programs."""
         problem, model = dataclasses.replace(problem, room=(*whole.X.shape, whole.X.size * whole.is_sparse)), None
         for alpha in self.alphas_:
-            result = self._solve(problem.with_penalty(*self._penalised(alpha)), model, reports=False)
+            result = self._solve(problem.with_penalty(*self._strengths(alpha)), model, reports=False)
             model = result.model
             yield result
 
@@ -120,12 +122,9 @@ class _PenaltyPath(LinearModel):
         self.alpha_ = float(self.alphas_[best])
         self.coef_path_ = models[:, :-1].transpose(0, 2, 1).reshape(len(path), *self.coef_.shape)
         self.intercept_path_, self.gap_path_ = models[:, -1], np.array([result.history[-1].gap for result in path])
-        doubts = self._doubts(whole.problem.with_penalty(*self._penalised(self.alpha_)), path[best])
-        if (
-            0 < best == len(means) - 1
-            and isinstance(self.alphas, Integral)
-            and means[-2] - means[-1] > _STILL_FALLING * abs(means[0])
-        ):
+        doubts = self._doubts(whole.problem.with_penalty(*self._strengths(self.alpha_)), path[best])
+        ends_at_best = isinstance(self.alphas, Integral) and 0 < best == len(means) - 1
+        if ends_at_best and means[-2] - means[-1] > _STILL_FALLING * abs(means[0]):
             message = f"The held-out loss is still falling at the weakest penalty, {self.alpha_:.3g}."
             doubts.append(UserWarning(f"{message} Give a list of alphas, or standardise the columns."))
         unproved += sum(not result.converged for result in path)

@@ -68,7 +68,7 @@ class _OnePenalty(LinearModel):
 
     def _fit(self, examples: Examples) -> list[Warning]:
         rows, start = self._training_set(examples), None
-        problem = rows.problem.with_penalty(*self._penalised(self.alpha))
+        problem = rows.problem.with_penalty(*self._strengths(self.alpha))
         if self.warm_start and self.__sklearn_is_fitted__():
             if self._model().shape != (examples.X.shape[1] + 1, problem.targets.shape[1]):
                 raise ValueError("warm_start needs the same columns and classes as the previous fit")
@@ -85,7 +85,7 @@ class _OnePenalty(LinearModel):
         if scipy.sparse.issparse(X) and not X.data.all():
             X = X.copy()
             X.eliminate_zeros()
-        l1, l2 = self._penalised(self.alpha)
+        l1, l2 = self._strengths(self.alpha)
         problem = dataclasses.replace(self._unpenalised(X, labels, weights), l1=l1, l2=l2)
         stream = self._stream_for(problem)
         loss, model = stream.learn(problem, weights.sum())

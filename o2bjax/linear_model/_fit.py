@@ -77,14 +77,20 @@ _POLICY = FitPolicy()
 
 
 class _Part:
-    """One independent part of a problem, such as one class against the rest."""
+    """One independent part of a problem, such as one class against the rest.
+
+    Attributes:
+        is_stuck: Whether further passes from the present model would gain nothing.
+        idle_passes: How many passes have been made since one halved the gap.
+    """
 
     def __init__(self, outputs: slice, problem: Problem, tol: float | None) -> None:
         self.outputs, self.standing, self._tol = outputs, Standing(problem), tol or 0.0
         self._slopes: np.ndarray | None = None
         self._finisher: Finisher | None = None
         self._objectives: list[float] = []
-        self.is_stuck, self.idle_passes, self._halved_from, self._passes_since_believed = False, 0, np.inf, 0
+        self.is_stuck, self.idle_passes = False, 0
+        self._gap_to_halve, self._passes_since_believed = np.inf, 0
 
     @property
     def target(self) -> float:
@@ -126,14 +132,22 @@ class _Part:
             if self.is_believed and not self.is_proved:
                 standing.offer_slopes(cancelling(problem, self._finisher.slopes))
         gap = standing.objective - standing.believed
-        has_halved = gap < self._halved_from / 2
-        self.idle_passes, self._halved_from = (0, gap) if has_halved else (self.idle_passes + 1, self._halved_from)
+        if gap < self._gap_to_halve / 2:
+            self.idle_passes, self._gap_to_halve = 0, gap
+        else:
+            self.idle_passes += 1
         self._objectives.append(standing.objective)
         has_stalled = (
             self.idle_passes >= _POLICY.stuck and self._objectives[-_POLICY.stuck] - standing.objective <= self.target
         )
         self.is_stuck = not goes_on or has_stalled
         self._passes_since_believed += self.is_believed
+
+    def prove(self) -> None:
+        """Spends a few passes on the bound, and leaves the model as it is."""
+        for _ in range(_POLICY.proof_passes):
+            if not self.is_done:
+                self.make_pass(is_last=True, moves_model=False)
 
 
 class _Fitting:
@@ -262,9 +276,8 @@ def _run_stages(fitting: _Fitting, method: Method | None, seed: int, finishes: b
             stages.slow_down()
         for part in fitting.parts:
             part.standing.offer_slopes(slopes[:, part.outputs])
-            for _ in range(0 if finishes or fitting.epochs_left else _POLICY.proof_passes):
-                if not part.is_done:
-                    part.make_pass(is_last=True, moves_model=False)
+            if not finishes and not fitting.epochs_left:
+                part.prove()
         fitting.note()
         if not finishes:
             continue

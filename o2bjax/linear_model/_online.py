@@ -31,9 +31,7 @@ from o2bjax.linear_model.steps import (
 from o2bjax.weights import FromFunction
 
 _STEP_SIZE = 1.5
-_LONG_STEP_SIZE = (
-    1.0  # Over a large file the noise of the steps costs more than a slow start, and few columns stay rare.
-)
+_LONG_STEP_SIZE = 1.0  # Over a large file the steps' noise costs more than a slow start, and few columns stay rare.
 _RARE = 100  # With more columns than this for each entry of the first row, most columns will be seen only a few times.
 _CAUTION = 5.0  # A bettor on such a column stakes little until it has had about this many rows.
 _FIRST_WEALTH = 3.0  # It starts with this many of the units in which AdaGrad works.

@@ -146,8 +146,7 @@ def _is_flattened(problem: Problem, model: np.ndarray) -> bool:
     if not (problem.is_robust and problem.l2 and problem.score_scale > _LARGE_TARGETS):
         return False
     rows, spread = len(problem.targets), problem.column_squares[:-1, None] / problem.total_weight
+    is_slight = (spread > 0) & (_DELIBERATE * np.maximum(spread, 1) > problem.l2)
     # At the optimum the losses' gradient is what the penalty holds back, so this is its correlation with a column.
-    held_back = np.square(problem.l2 * model[:-1] / problem.slope_scale) / np.where(
-        (spread > 0) & (_DELIBERATE * np.maximum(spread, 1) > problem.l2), spread, np.inf
-    )
+    held_back = np.square(problem.l2 * model[:-1] / problem.slope_scale) / np.where(is_slight, spread, np.inf)
     return bool(held_back.max() > max(_SIGNAL, _CHANCE / rows))

@@ -153,3 +153,14 @@ def test_the_librarys_loss_objects_equal_their_names():
     np.testing.assert_allclose(
         ours.coef_[0], np.ravel(peers.RidgeClassifier(ALPHA * 569).fit(*CANCER).coef_), atol=1e-6
     )
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_the_conjugate_keeps_its_digits_where_the_mean_is_near_a_large_label(power):
+    loss, labels = o2b.losses.Tweedie(power), 1e10 + 1e5 * np.arange(-20, 20)
+    scores = np.full_like(labels, np.log(1e10 + 1234))
+    slopes = loss.derivative(scores, labels)
+    # The certificate allows for this much rounding. Any more could lift its bound above the optimum.
+    np.testing.assert_allclose(
+        loss.conjugate(slopes, labels), scores * slopes - loss.value(scores, labels), rtol=64 * np.finfo(float).eps
+    )

@@ -11,6 +11,8 @@ PenaltyFloor: TypeAlias = Callable[[np.ndarray], float]
 
 _ROUNDING = 64 * np.finfo(float).eps
 """A sum may be wrong by this share of the size of its terms. A gradient below that counts as 0, as in `certify`."""
+_IMBALANCE = 1e-13  # A net flow of probability into a class that is larger than this is more than rounding.
+_LEAST_PROBABILITY = 1e-300  # Adding this keeps a row whose probabilities are all 0 from dividing by 0.
 
 
 def dual_value(
@@ -26,9 +28,9 @@ def dual_value(
     """
     slopes = _feasible(problem, slopes)
     gradient = problem.gradient(slopes)
-    excess = np.maximum(np.abs(gradient[:-1]) - problem.l1, 0) if problem.l1 else gradient[:-1]
     if floor is not None:
         return _loss_part(problem, slopes) + floor(gradient)
+    excess = np.maximum(np.abs(gradient[:-1]) - problem.l1, 0) if problem.l1 else gradient[:-1]
     bounds = [-np.inf]
     if not problem.is_penalised:
         # With no penalty the gradient must cancel, down to the rounding of its terms.
@@ -45,6 +47,8 @@ def dual_value(
 
 
 def _loss_part(problem: Problem, slopes: np.ndarray) -> float:
+    """The losses' share of the dual objective, less what rounding may have added to it."""
+
     def total(slopes: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
         terms = weights * problem.loss.conjugate(slopes, targets)
         return float(terms.sum() + _ROUNDING * np.abs(terms).sum())
@@ -63,7 +67,7 @@ def _feasible(problem: Problem, slopes: np.ndarray) -> np.ndarray:
     """Brings the slopes into their range and, as a free intercept demands, makes their weighted sum 0."""
     slopes = np.concatenate(by_chunks(lambda q, y: np.clip(q, *problem.loss.slope_range(y)), slopes, problem.targets))
     if problem.is_coupled:
-        probabilities = slopes + problem.targets + 1e-300
+        probabilities = slopes + problem.targets + _LEAST_PROBABILITY
         if problem.fit_intercept:
             probabilities *= _present(problem)
         slopes = probabilities / probabilities.sum(axis=1, keepdims=True) - problem.targets
@@ -77,6 +81,7 @@ def _feasible(problem: Problem, slopes: np.ndarray) -> np.ndarray:
 
 
 def _present(problem: Problem) -> np.ndarray:
+    """Which classes have a row of positive weight."""
     return (problem.weights * problem.targets).any(axis=0)
 
 
@@ -87,6 +92,6 @@ def _balance_classes(problem: Problem, slopes: np.ndarray) -> np.ndarray:
     factors = np.zeros(len(flows))
     factors[present] = np.abs(np.linalg.svd(flows[:, present])[2][-1])
     factors /= factors.max()
-    if np.abs(flows @ factors).max() > 1e-13:
+    if np.abs(flows @ factors).max() > _IMBALANCE:
         return np.zeros_like(slopes)
     return slopes * (problem.targets @ factors)[:, None]

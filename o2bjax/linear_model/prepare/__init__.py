@@ -1,6 +1,5 @@
 """States a linear model's objective, and puts its rows and columns into a form that suits the fit."""
 
-from o2bjax._multinomial import Multinomial
 from o2bjax.linear_model.prepare._arrange import as_csr, dense_if_cheap, renumbered
 from o2bjax.linear_model.prepare._arrays import cpu, on_cpu, padded, put_row, round_up
 from o2bjax.linear_model.prepare._own_loss import OwnLoss
@@ -12,7 +11,6 @@ from o2bjax.linear_model.prepare._training_set import TrainingSet
 __all__ = [
     "MAX_WHITENED_COLUMNS",
     "Matrix",
-    "Multinomial",
     "OwnLoss",
     "Preconditioner",
     "Problem",

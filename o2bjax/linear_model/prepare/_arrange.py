@@ -41,7 +41,10 @@ def standard_rows(X: Matrix, y: np.ndarray, weights: np.ndarray) -> tuple[Matrix
 
 
 def used_columns(X: Matrix) -> tuple[Matrix, np.ndarray]:
-    """Drops a sparse matrix's empty columns, and returns the numbers of the others too."""
+    """Drops a sparse matrix's empty columns, and returns the numbers of the others too.
+
+    They keep their order, so each row's indices stay sorted. One column is kept even if all are empty.
+    """
     if not scipy.sparse.issparse(X):
         return X, np.arange(X.shape[1])
     used = np.zeros(X.shape[1], bool)
@@ -54,9 +57,10 @@ def used_columns(X: Matrix) -> tuple[Matrix, np.ndarray]:
 
 
 def renumbered(X: Matrix) -> tuple[Matrix, np.ndarray]:
-    """`used_columns` at a cost that does not grow with the columns. They come in no particular order."""
+    """`used_columns` for a stream's chunk: the cost does not grow with the columns, but their order is lost."""
     places, entries = np.empty(X.shape[1], np.int32), np.arange(X.nnz, dtype=np.int32)
     indices = X.indices.astype(np.intp)
+    # Of the entries that write to a column's place one wins, and finding the winners lists each column once.
     places[indices] = entries
     used = indices[places.take(indices) == entries]
     places[used] = entries[: len(used)]
@@ -66,9 +70,8 @@ def renumbered(X: Matrix) -> tuple[Matrix, np.ndarray]:
 def dense_if_cheap(X: Matrix) -> Matrix:
     """A sparse matrix that is small, narrow and well filled, as a dense one. Any other is returned as it is."""
     rows, columns = X.shape
-    is_cheap = columns <= MAX_WHITENED_COLUMNS and rows * columns <= min(
-        _DENSE_OVERHEAD * (X.size + rows), _CHEAP_TO_COPY
-    )
+    most_entries = min(_DENSE_OVERHEAD * (X.size + rows), _CHEAP_TO_COPY)
+    is_cheap = columns <= MAX_WHITENED_COLUMNS and rows * columns <= most_entries
     return X.toarray() if scipy.sparse.issparse(X) and is_cheap else X
 
 

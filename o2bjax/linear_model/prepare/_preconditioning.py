@@ -11,11 +11,13 @@ from o2bjax.linear_model.prepare._problem import Problem
 from o2bjax.linear_model.prepare._rows import row_chunks
 
 MAX_WHITENED_COLUMNS = 2048
+"""A matrix with more rows and columns than this costs too much time and memory to factorise."""
 _GRAM_OPERATIONS = 4e9  # Above this, correlations come from a sample of the rows.
 _GRAM_ROWS = (8, 200)  # That sample has between these many rows for each column.
 _WHITENED_AT_ONCE = 1 << 19  # This many entries make an efficient product and a small copy.
 # Near an optimum most rows are far from the loss's bend, so the mean curvature is a small part of the first.
 _LATE_CURVATURE = 0.02
+_LEAST_VARIANCE = 1e-11  # The factorisation's own rounding may leave this share of a column's variance.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +51,9 @@ class Preconditioner:
         return np.vstack([coef, x[-1] - np.einsum("i,ij", self.center, coef)])
 
     def from_model(self, model: np.ndarray) -> np.ndarray:
-        coef = model[:-1]
-        if self.basis.ndim == 1 or not coef.any():
-            x = coef / self.basis[:, None] if coef.any() else coef
-        else:
-            x = np.linalg.solve(self.basis, coef)
+        x = coef = model[:-1]
+        if coef.any():
+            x = np.linalg.solve(self.basis, coef) if self.basis.ndim == 2 else coef / self.basis[:, None]
         return np.vstack([x, model[-1] + self.center @ coef])
 
     def pull_back(self, gradient: np.ndarray) -> np.ndarray:
@@ -113,7 +113,7 @@ def _whitening(problem: Problem, center: np.ndarray, diagonal: np.ndarray) -> np
     standardised *= np.sqrt(weights / weights.sum())
     gram = standardised.T @ standardised
     # The floor stops collinear columns from magnifying the data's rounding into features.
-    floor = max(10 * float(np.finfo(X.dtype).eps), 1e-11)
+    floor = max(10 * float(np.finfo(X.dtype).eps), _LEAST_VARIANCE)
     np.fill_diagonal(gram, np.maximum(gram.diagonal(), 1) + floor)
     # Factoring the scaled matrix, and rotating afterwards, works however unequal the columns' scales are.
     inverse_root = scipy.linalg.solve_triangular(np.linalg.cholesky(gram), np.diag(scales), lower=True)

@@ -79,7 +79,7 @@ class Problem:
 
     @functools.cached_property
     def total_weight(self) -> float:
-        """It is 1 unless classes have weights."""
+        """It is 1 unless classes have weights, or a log link has offsets."""
         return float(self.weights.mean(axis=1).sum())
 
     @functools.cached_property
@@ -175,7 +175,9 @@ class Problem:
         return np.array([self._best_constant(*pair) for pair in zip(self.targets.T, self.weights.T, strict=True)])
 
     def _best_constant(self, targets: np.ndarray, weights: np.ndarray) -> float:
+        """The one score with the least loss on all the rows, by a formula or else by bisection."""
         if type(self.loss) is Squared:
+            # Measuring from one target makes the mean of equal targets exact.
             return float(targets[0] + np.average(targets - targets[0], weights=weights))
         if self.has_log_link:
             return float(np.log(np.average(targets, weights=weights) or np.exp(-_SURE)))
@@ -196,6 +198,11 @@ class Problem:
             middle = (low + high) / 2
             low, high = (middle, high) if slope(middle) < 0 else (low, middle)
         return high
+
+    @property
+    def target_center(self) -> np.ndarray:
+        """What the stages subtract from regression targets, or float32 would spend its digits on their mean."""
+        return self.null_intercept * self.fits_residuals
 
     @functools.cached_property
     def null_scores(self) -> np.ndarray:

@@ -142,11 +142,9 @@ class Products:
 def gram_cost(X: Matrix) -> float:
     """About how many operations `gram_matrix` takes."""
     dense = float(X.shape[0]) * X.shape[1] ** 2
-    return (
-        min(dense, _SPARSE_OPERATION * np.square(np.diff(X.indptr), dtype=float).sum())
-        if scipy.sparse.issparse(X)
-        else dense
-    )
+    if not scipy.sparse.issparse(X):
+        return dense
+    return min(dense, _SPARSE_OPERATION * float(np.square(np.diff(X.indptr), dtype=float).sum()))
 
 
 def gram_matrix(X: Matrix, weights: np.ndarray) -> np.ndarray:

@@ -3,17 +3,18 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array
 
-from o2bjax._numerics import aligned_zeros
+from o2bjax._numerics import aligned_zeros, matmul
 from o2bjax._threads import in_parallel
 from o2bjax.linear_model.prepare import Preconditioner, Problem, on_cpu, round_up, row_chunks
 
-_MOST_DENSE_ROWS = 16
-_LEAST_SPARSE_ENTRIES = 128
+_MOST_DENSE_ROWS = 16  # A dense batch has at most this many rows,
+_COLUMNS_A_ROW = 16  # and one for this many columns, so that its whitened rows are nearly orthogonal,
+_LEAST_BATCHES = 64  # and few enough to leave an epoch this many steps.
+_LEAST_SPARSE_ENTRIES = 128  # A sparse batch has room for this many entries, so that short rows share a step's cost.
 
 
 class DenseRows(NamedTuple):
@@ -21,10 +22,10 @@ class DenseRows(NamedTuple):
     """Shape `(rows, columns)` for one batch."""
 
     def scores(self, x: Array) -> Array:
-        return jnp.matmul(self.values, x, precision="highest")
+        return matmul(self.values, x)
 
     def gradient(self, slopes: Array) -> Array:
-        return jnp.matmul(slopes.T, self.values, precision="highest").T
+        return matmul(slopes.T, self.values).T
 
 
 class SparseRows(NamedTuple):
@@ -34,11 +35,12 @@ class SparseRows(NamedTuple):
     slots: Array
     rows: Array
     values: Array
-    row_numbers: Array
+    row_room: Array
+    """Only its length is used: how many rows a batch has room for, which must be known while tracing."""
 
     def scores(self, x: Array) -> Array:
         terms = self.values[:, None] * x.at[self.slots].get(mode="promise_in_bounds")
-        return jax.ops.segment_sum(terms, self.rows, len(self.row_numbers), mode="promise_in_bounds")
+        return jax.ops.segment_sum(terms, self.rows, len(self.row_room), mode="promise_in_bounds")
 
     def gradient(self, slopes: Array) -> Array:
         terms = self.values[:, None] * slopes.at[self.rows].get(mode="promise_in_bounds")
@@ -75,8 +77,7 @@ def make_batches(problem: Problem, preconditioner: Preconditioner, order: np.nda
         batches = _sparse_batches(preconditioner.sparse_rows(problem)[order])
         return batches._replace(places=batches.places[np.argsort(order)])
     rows, columns = problem.X.shape
-    # Whitened rows are nearly orthogonal while there are far fewer than columns, so batching them costs little.
-    size = int(np.clip(min(columns // 16, rows // 64), 1, _MOST_DENSE_ROWS))
+    size = int(np.clip(min(columns // _COLUMNS_A_ROW, rows // _LEAST_BATCHES), 1, _MOST_DENSE_ROWS))
     values = aligned_zeros((round_up(-(-rows // size)), size, columns + 1))
     preconditioner.dense_rows(problem, order, values.reshape(-1, columns + 1))
     reach = np.abs(values @ values.transpose(0, 2, 1)).sum(axis=2, keepdims=True)
@@ -139,6 +140,7 @@ def _by_column(
 
 
 def _reach(slots: np.ndarray, rows: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
+    """`Batches.reach` for sparse batches with room for `size` rows."""
     count, capacity = values.shape
     batch = np.arange(count)[:, None]
     magnitudes, all_slots = np.abs(values).ravel(), (slots + capacity * batch).ravel()

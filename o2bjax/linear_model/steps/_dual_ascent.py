@@ -30,6 +30,7 @@ _INTERCEPT_SHARE = 0.1  # The intercept gets this share of the damping.
 _LATENESS = 4  # Epoch t has the weight t to this power, so that the average forgets the first ones.
 _COPIED_AT_ONCE = 1 << 18  # This many entries are shuffled at a time, so that the data is not copied twice.
 _FEW_COLUMNS = 4096  # This many columns are enough to estimate the damping from.
+_CANDIDATES = 30  # This many pulls are tried, each half the last, from one that is safe without a penalty.
 
 
 class _AscentState(NamedTuple):
@@ -140,8 +141,7 @@ class DualAscent:
         most_rows, most_columns, entries = map(max, (rows, columns, problem.X.nnz), problem.room)
         self._places, self._width = round_up(-(-most_rows // _NEIGHBOURS)), round_up(most_columns + 1)
         length = self._places * _NEIGHBOURS
-        # Regression runs on centred targets, or float32 would spend its digits on their mean.
-        self._offset = problem.null_intercept * problem.fits_residuals
+        self._offset = problem.target_center
         pulls = _pulls(problem)
         steps = 1 / (pulls + problem.per_coordinate(problem.l2))
         steps[-1] *= problem.fit_intercept
@@ -212,14 +212,12 @@ def _pulls(problem: Problem) -> np.ndarray:
     """The weakest pulls, in proportion to the columns' sizes, that keep the rows' mean damping within bounds."""
     squares = problem.column_squares / problem.total_weight
     curvature = problem.curvature_scale * problem.total_weight * (_LATE_CURVATURE if problem.classifies else 1)
-    is_calmed = type(problem.loss) in (Hinge, EpsilonInsensitive, Quantile) and len(problem.targets) > _TALL * len(
-        squares
-    )
-    allowed = (_CALM_DAMPING if is_calmed else _DAMPING) * len(problem.targets) / curvature
+    rows, has_kinks = len(problem.targets), type(problem.loss) in (Hinge, EpsilonInsensitive, Quantile)
+    allowed = (_CALM_DAMPING if has_kinks and rows > _TALL * len(squares) else _DAMPING) * rows / curvature
     stride = max(len(squares) // _FEW_COLUMNS, 1)
     sample = np.maximum(np.sort(squares[:-1])[::-stride], np.finfo(np.float32).tiny)
     # No column may take more than its share, or one on a large scale would leave the others no step.
-    candidates = len(squares) / allowed * 0.5 ** np.arange(30)
+    candidates = len(squares) / allowed * 0.5 ** np.arange(_CANDIDATES)
     loads = stride * (sample / (problem.l2 + candidates[:, None] * sample)).sum(axis=1)
     pull = candidates[max(int(np.sum(loads <= allowed)) - 1, 0)]
     pulls = pull * np.maximum(squares, squares.max() * np.finfo(np.float32).eps ** 4)

@@ -40,7 +40,7 @@ class Table(Settings):
         shape = state.average.anchor.shape
         extras, total = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape), (extras, state.average.total.value))
         own, shared, structure = _split(Coordinates(state, extras, total))
-        return cls(jnp.pad(side_by_side(own), ((0, 1), (0, 0), (0, 0)), constant_values=1), shared, structure)
+        return cls(jnp.pad(_stacked(own), ((0, 1), (0, 0), (0, 0)), constant_values=1), shared, structure)
 
     def opened(self, method: Method, own: Sequence[Array]) -> Coordinates:
         """Coordinates with these leaves of their own, and with their averages brought up to date."""
@@ -72,7 +72,7 @@ class Table(Settings):
 
     def write(self, indices: Array, state: Any, extras: PyTree) -> "Table":
         own, shared = self.closed(state, extras)
-        return Table(self.cells.at[indices].set(side_by_side(own), mode="promise_in_bounds"), shared, self.structure)
+        return Table(self.cells.at[indices].set(_stacked(own), mode="promise_in_bounds"), shared, self.structure)
 
 
 def _split(coordinates: Coordinates) -> tuple[list[Array], list[Array | None], Any]:
@@ -81,7 +81,7 @@ def _split(coordinates: Coordinates) -> tuple[list[Array], list[Array | None], A
     return own, [None if leaf.ndim else leaf for leaf in leaves], structure
 
 
-def side_by_side(own: Sequence[Array]) -> Array:
+def _stacked(own: Sequence[Array]) -> Array:
     """`jnp.stack` on the second axis, which XLA's CPU back end would do one number at a time."""
     cells = own[0][:, None]
     for place, leaf in enumerate(own[1:], 1):
@@ -108,7 +108,7 @@ def run_sparsely(
 
     That touches every coordinate, so it is done only when the weights change their unit, at powers of two.
     """
-    if isinstance(getattr(method, "weights", None), FromFunction):  # these have no unit
+    if isinstance(getattr(method, "weights", None), FromFunction):  # These weights have no unit.
         return run(table, rest, jnp.zeros_like(steps), steps)
 
     def leg(carry: tuple[Table, PyTree, Array]) -> tuple[Table, PyTree, Array]:

@@ -49,9 +49,8 @@ class EpochRunner:
         self._problem, self._preconditioner, self._method = problem, preconditioner, method
         self._random = np.random.default_rng(seed)
         self._batches = batches = make_batches(problem, preconditioner, self._random.permutation(len(problem.targets)))
-        # Regression runs on centred targets, or float32 would spend its digits on their mean.
         self._offset = np.zeros_like(start)
-        self._offset[-1] = problem.null_intercept * problem.fits_residuals
+        self._offset[-1] = problem.target_center
         targets, weights = batches.lay_out(problem.targets - self._offset[-1]), batches.lay_out(problem.weights)
         self._data = Batch(batches.rows, *on_cpu((targets, weights, batches.reach)))
         self._slope_metric = len(weights) ** 2 * weights.astype(np.float64) ** 2 * batches.reach

@@ -19,8 +19,12 @@ from o2bjax.linear_model.steps._batches import DenseRows, SparseRows
 from o2bjax.linear_model.steps._sparse_updates import Table, run_sparsely
 from o2bjax.losses import Loss
 
+_LEAST_DAMPING = 1e-30  # Padding has no weight, and a loss with kinks divides by the damping.
+
 
 class Batch(NamedTuple):
+    """What a step reads, or that of all the steps on a leading axis. `Batches` explains `reach`."""
+
     rows: DenseRows | SparseRows
     targets: Array
     weights: Array
@@ -62,7 +66,7 @@ class VarianceReduction(Settings):
 
     def _gradient(self, x: Array, columns: Columns, slopes: _Slopes, ticket: Array) -> tuple[Array, Columns, _Slopes]:
         batch, count = row_of(self.batches, ticket[0]), len(slopes.stored)
-        damping = self.step_size * count * batch.weights * batch.reach + 1e-30
+        damping = self.step_size * count * batch.weights * batch.reach + _LEAST_DAMPING
         fresh = self.loss.damped_derivative(batch.rows.scores(x), batch.targets, slopes.coming, damping)
         change = batch.rows.gradient(batch.weights * (fresh - slopes.coming))
         mean = columns.mean_gradient + change

@@ -1,4 +1,7 @@
-"""Factorises `Xᵀ diag(weights) X + diag(bend)`, through the columns or through the rows, whichever are fewer."""
+"""Factorises `Xᵀ diag(weights) X + diag(bend)`, through the columns or through the rows, whichever are fewer.
+
+The *bend* is the curvature that the penalty and any damping add to each coordinate.
+"""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -12,10 +15,9 @@ Map: TypeAlias = Callable[[np.ndarray], np.ndarray]
 NewtonStep: TypeAlias = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 _RIDGE = 1e-13  # This share of the diagonal keeps the matrix of collinear columns positive definite.
+_RIDGE_GROWTH = 1000  # If it does not, it grows by this factor, so that few factorisations are wasted.
 _MOST_DISPARITY = 1e6  # A column with this many times the typical sum of squares leaves the others too few digits.
-_LEAST_BEND = (
-    1e-12  # The way through the rows divides by the bend, so without a penalty it gets this share of the curvature.
-)
+_LEAST_BEND = 1e-12  # The way through the rows divides by the bend. With no penalty it is this share of the curvature.
 
 
 def _is_wide(problem: Problem) -> bool:
@@ -46,7 +48,7 @@ def factorised(matrix: np.ndarray, bend: np.ndarray | float) -> Map:
         factor, failure = scipy.linalg.lapack.dpotrf(bent.T, lower=True, overwrite_a=True, clean=False)
         if not failure:
             return lambda wanted: scipy.linalg.lapack.dpotrs(factor, wanted, lower=True)[0]
-        ridge *= 1000
+        ridge *= _RIDGE_GROWTH
     raise np.linalg.LinAlgError("the Hessian is not finite")
 
 

@@ -14,14 +14,17 @@ NEAR = 10.0
 _GRAM_OPERATIONS = 1e9  # Above this, the matrix to factorise comes from a sample of the rows,
 _FEW_COLUMNS = 64  # unless it has so few columns that forming it costs no more than conjugate gradients would.
 _GRAM_ROWS = (4, 50)  # That sample has between these many rows for each column.
-_PRODUCT_OPERATIONS = {False: 20, True: 100}  # A product takes as long as this for each dense or sparse entry.
+_DENSE_OPERATIONS = 20  # A product takes as long as this many operations for each dense entry,
+_SPARSE_OPERATIONS = 100  # and this many for each sparse one.
 _DESCENT_OPERATIONS = 1e4  # Without the matrix, a pass under an L1 penalty takes as long as this for each entry.
 _ACTIVE_SETS = 3  # With it, that pass costs about this many times the cube of the unknowns.
 _FACTOR_ENTRIES = 1 << 23  # Above this, the classes share one factorisation, so memory does not grow with them.
-_COUPLED_UNKNOWNS = {False: 400, True: 1000}
-"""Up to this many, a multinomial model's whole Hessian is formed. Under an L1 penalty only a part is factorised."""
-_ITERATIONS = (30, 200)  # With fewer, a diagonal preconditioner is not worth trying. More gain less than a new pass.
-_RESIDUALS = (1e-2, 1e-8)  # The squared residual falls by the first factor, and toward the second for a proof.
+_COUPLED_UNKNOWNS = 400  # Up to this many, a multinomial model's whole Hessian is formed,
+_COUPLED_L1_UNKNOWNS = 1000  # or this many under an L1 penalty, where only a part of it is factorised.
+_LEAST_ITERATIONS = 30  # With fewer, a diagonal preconditioner is not worth trying.
+_MOST_ITERATIONS = 200  # More would gain less than a new pass.
+_STEP_RESIDUAL = 1e-2  # The squared residual falls by this factor for a step,
+_PROOF_RESIDUAL = 1e-8  # and by up to this one for a proof.
 
 
 def response(curvatures: np.ndarray, probabilities: np.ndarray | None, movement: np.ndarray) -> np.ndarray:
@@ -53,27 +56,31 @@ class Hessian:
         self._curvatures, self._probabilities = curvatures, probabilities
         (rows, columns), outputs = problem.X.shape, curvatures.shape[1]
         self._bend = np.broadcast_to(bend, (columns + 1, outputs))
+        self._fitted = columns + problem.fit_intercept  # The rows of a model that may move are the first this many.
+        # Rows without curvature add nothing, so they are left out if they are the majority.
         if probabilities is None and 0 < np.count_nonzero(curvatures) < rows / 2:
             self._kept = np.flatnonzero(curvatures)  # type: ignore[assignment]
             self._rows = Products(problem.X[self._kept])
             self._weights = problem.weights[self._kept]
             self._curvatures = curvatures[self._kept]
         self._can_factorise = columns <= MAX_WHITENED_COLUMNS
-        product = _PRODUCT_OPERATIONS[problem.is_sparse] * max(self._rows.entries, 1) * outputs**0.5
+        per_entry = _SPARSE_OPERATIONS if problem.is_sparse else _DENSE_OPERATIONS
+        product = per_entry * max(self._rows.entries, 1) * outputs**0.5
         # A diagonal preconditioner is tried first, for as many iterations as a factorisation would cost.
-        self._trials = int(min(columns**3 * self._block_count / 3 / product, _ITERATIONS[1]))
+        self._trials = int(min(columns**3 * self._block_count / 3 / product, _MOST_ITERATIONS))
         self.is_formed = self._is_worth_forming()
 
     def _is_worth_forming(self) -> bool:
         X, outputs, has_l1 = self._rows.X, self._bend.shape[1], self._problem.l1 > 0
         (rows, columns), grams = X.shape, max(outputs * (outputs - 1) // 2, 1)
-        if not self._can_factorise or (outputs > 1 and self._bend.size > _COUPLED_UNKNOWNS[has_l1]):
+        most_unknowns = _COUPLED_L1_UNKNOWNS if has_l1 else _COUPLED_UNKNOWNS
+        if not self._can_factorise or (outputs > 1 and self._bend.size > most_unknowns):
             return False
         if has_l1:
             work = grams * gram_cost(X) + _ACTIVE_SETS * self._bend.size**3
             return bool(work <= max(_GRAM_OPERATIONS, _DESCENT_OPERATIONS * self._rows.entries * outputs**0.5))
         is_cheap = columns * outputs <= _FEW_COLUMNS or grams * gram_cost(X) <= _GRAM_OPERATIONS
-        needs_it = self._trials < _ITERATIONS[0] or columns**3 <= _GRAM_OPERATIONS / 10
+        needs_it = self._trials < _LEAST_ITERATIONS or columns**3 <= _GRAM_OPERATIONS / 10
         return bool((is_cheap or rows * grams <= _GRAM_ROWS[0] * columns) and needs_it)
 
     @property
@@ -116,35 +123,34 @@ class Hessian:
         image += self._bend * direction
         return image
 
-    def solve(self, wanted: np.ndarray, is_free: np.ndarray | None = None, accuracy: float = 0.0) -> np.ndarray:
-        """The direction whose image is `wanted`, if only the free coordinates may move and count.
+    def solve_exactly(self, wanted: np.ndarray, is_free: np.ndarray) -> np.ndarray:
+        """The direction whose image is `wanted`, if only the free coordinates move and count. It needs `is_formed`."""
+        places, direction = np.flatnonzero(is_free), np.zeros(wanted.shape)
+        if len(places):
+            inverse = factorised(self._matrix.take(places, 0).take(places, 1), 0.0)
+            direction.flat[places] = inverse(wanted.flat[places])
+        return direction
+
+    def solve(self, wanted: np.ndarray, accuracy: float) -> np.ndarray:
+        """The direction whose image is nearly `wanted`. An intercept that is not fitted stays where it is.
 
         Args:
             wanted: The negative gradient.
-            is_free: By default all the coordinates are, but for an intercept that is not fitted.
             accuracy: The gap to be proved. A step that gains little more than this is worked out well enough for that.
         """
-        if is_free is None:
-            is_free = np.ones(wanted.shape, bool)
-            is_free[-1] = self._problem.fit_intercept
         if self.is_formed:
-            places, direction = np.flatnonzero(is_free), np.zeros(wanted.shape)
-            if len(places):
-                direction.flat[places] = factorised(self._matrix.take(places, 0).take(places, 1), 0.0)(
-                    wanted.flat[places]
-                )
-            return direction
-        if self._trials >= _ITERATIONS[0] or not self._can_factorise:
-            inverse = is_free / np.where(self.diagonal > 0, self.diagonal, np.inf)
-            limit = self._trials if self._can_factorise else _ITERATIONS[1]
-            direction, is_solved = self._iterate(lambda residual: inverse * residual, wanted, is_free, accuracy, limit)
+            is_free = np.ones(wanted.shape, bool)
+            is_free[self._fitted :] = False
+            return self.solve_exactly(wanted, is_free)
+        if self._trials >= _LEAST_ITERATIONS or not self._can_factorise:
+            inverse = 1 / np.where(self.diagonal > 0, self.diagonal, np.inf)
+            limit = self._trials if self._can_factorise else _MOST_ITERATIONS
+            direction, is_solved = self._iterate(lambda residual: inverse * residual, wanted, accuracy, limit)
             if is_solved or not self._can_factorise:
                 return direction
-        return self._iterate(self._block_inverse(is_free), wanted, is_free, accuracy, _ITERATIONS[1])[0]
+        return self._iterate(self._block_inverse(), wanted, accuracy, _MOST_ITERATIONS)[0]
 
-    def _iterate(
-        self, inverse: Map, wanted: np.ndarray, is_free: np.ndarray, accuracy: float, limit: int
-    ) -> tuple[np.ndarray, bool]:
+    def _iterate(self, inverse: Map, wanted: np.ndarray, accuracy: float, limit: int) -> tuple[np.ndarray, bool]:
         """Conjugate gradients. The residual is measured through `inverse`, so the columns' scales do not matter."""
         problem = self._problem
 
@@ -155,19 +161,18 @@ class Hessian:
                 direction -= direction @ np.full((direction.shape[1], 1), 1 / direction.shape[1])
             return direction
 
-        solution, residual, gain = np.zeros_like(wanted), wanted * is_free, 0.0
+        solution, residual, gain = np.zeros_like(wanted), wanted.copy(), 0.0
+        residual[self._fitted :] = 0
         direction = preconditioned(residual)
         size = first_size = np.vdot(residual, direction)
         for _ in range(limit):
-            if size <= _RESIDUALS[0] * first_size:
+            if size <= _STEP_RESIDUAL * first_size:
                 # Without an L1 penalty, the residual costs the proof its square over twice the L2 penalty.
-                is_proof = (
-                    np.vdot(residual, residual) <= problem.l2 * accuracy / 2 or size <= _RESIDUALS[1] * first_size
-                )
-                if gain > NEAR * accuracy or is_proof:
+                is_proof = np.vdot(residual, residual) <= problem.l2 * accuracy / 2
+                if gain > NEAR * accuracy or is_proof or size <= _PROOF_RESIDUAL * first_size:
                     return solution, True
             image = self.times(direction)
-            image *= is_free
+            image[self._fitted :] = 0
             curvature = np.vdot(direction, image)
             if not curvature > 0:
                 return solution, True
@@ -178,40 +183,31 @@ class Hessian:
             direction = fresh + size / earlier_size * direction
         return solution, False
 
-    @functools.cached_property
-    def _blocks(self) -> list[np.ndarray]:
-        """An estimate of each output's own block of the Hessian, or of their mean."""
-        weights, bend, X = self._weights * self._curvatures, self._bend, self._rows.X
+    def _block_inverse(self) -> Map:
+        """The inverse of an estimate of each output's own block of the Hessian, or of their mean."""
+        weights, bend, X, fitted = self._weights * self._curvatures, self._bend, self._rows.X, self._fitted
         if self._block_count == 1:
             weights, bend = weights.mean(axis=1, keepdims=True), bend.mean(axis=1, keepdims=True)
         columns = X.shape[1]
         count = int(np.clip(_GRAM_OPERATIONS / self._block_count / columns**3, *_GRAM_ROWS) * columns)
         sizes = self._problem.row_sizes[self._kept] if count < X.shape[0] else None
 
-        def block(output: int) -> np.ndarray:
+        def factor_of(output: int) -> Map:
             chosen, kept = (
                 (slice(None), weights[:, output]) if sizes is None else _sample(weights[:, output], sizes, count)
             )
             gram = gram_matrix(X[chosen], kept)
             gram.flat[:: len(gram) + 1] += bend[:, output]
-            return gram
+            return factorised(gram[:fitted, :fitted], 0.0)
 
-        return in_parallel(block, range(self._block_count))
-
-    def _block_inverse(self, is_free: np.ndarray) -> Map:
-        blocks = self._blocks
-        outputs = [slice(None)] if len(blocks) == 1 else [slice(k, k + 1) for k in range(len(blocks))]
-        places = [np.flatnonzero(is_free[:, each].any(axis=1)) for each in outputs]
-        factors = in_parallel(
-            lambda k: factorised(blocks[k].take(places[k], 0).take(places[k], 1), 0.0) if len(places[k]) else np.copy,
-            range(len(blocks)),
-        )
+        factors = in_parallel(factor_of, range(self._block_count))
+        outputs = [slice(None)] if len(factors) == 1 else [slice(k, k + 1) for k in range(len(factors))]
 
         def inverse(residual: np.ndarray) -> np.ndarray:
             direction = np.zeros_like(residual)
-            for factor, rows, each in zip(factors, places, outputs, strict=True):
-                direction[rows, each] = factor(residual[rows, each])
-            return direction * is_free
+            for factor, each in zip(factors, outputs, strict=True):
+                direction[:fitted, each] = factor(residual[:fitted, each])
+            return direction
 
         return inverse
 

@@ -23,6 +23,7 @@ class Kinks:
 
     Attributes:
         slopes: The present q.
+        size: The total weight of the barrier, which turns the complementarity into a mean.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Kinks:
         return arguments - self._targets - self._softness * self.slopes
 
     def complementarity(self, length: float = 0.0) -> float:
+        """These terms' share of the gap after a step of this length: the room to each end, times that end's price."""
         room, prices = self._room, self._prices
         if length:
             room, prices = room + length * self._room_step, prices + length * self._price_step
@@ -71,8 +73,8 @@ class Kinks:
 
     def follow(self, movement: np.ndarray) -> float:
         """Works out the steps that go with a move of the arguments, and returns how many would reach a boundary."""
-        self.step = self._aim + self.curvatures * movement
-        self._room_step: np.ndarray = self._has_end * self._signs * self.step
+        self._step = self._aim + self.curvatures * movement
+        self._room_step: np.ndarray = self._has_end * self._signs * self._step
         self._price_step: np.ndarray = (self._wanted - self._prices * self._room_step) / self._room - self._prices
         outward = max(
             np.max(-self._room_step / self._room), np.max(-self._price_step / np.where(self._has_end, self._prices, 1))
@@ -80,7 +82,7 @@ class Kinks:
         return 1 / outward if outward > 0 else np.inf
 
     def move(self, length: float) -> None:
-        self.slopes = self.slopes + length * self.step
+        self.slopes = self.slopes + length * self._step
         self._room, self._prices = self._room + length * self._room_step, self._prices + length * self._price_step
 
     def is_on_kink(self, stiffness: np.ndarray) -> np.ndarray:

@@ -73,7 +73,8 @@ class NearRowPasses:
         self._move(direction, movement)
         if has_crossed.sum() <= len(near):
             self._is_near |= has_crossed
-        self._count = min(len(near) * (1 + (has_crossed.sum() > _MANY_CROSSED * len(near))), len(slopes))
+        growth = 2 if has_crossed.sum() > _MANY_CROSSED * len(near) else 1
+        self._count = min(growth * len(near), len(slopes))
         return bool(has_crossed.any() or passes.barrier_gap > _INNER_ACCURACY**2 * accuracy)
 
     def _merged(self, near: np.ndarray, groups: np.ndarray) -> tuple[Problem, np.ndarray]:

@@ -4,40 +4,24 @@ Kinks, of the loss and of an L1 penalty, are rounded around the present slopes, 
 method of multipliers (Rockafellar 1976) with semismooth Newton steps (Li, Sun and Toh 2018).
 """
 
-import dataclasses
-
 import numpy as np
 import scipy.optimize
 
 from o2bjax.linear_model.prepare import MAX_WHITENED_COLUMNS, Problem
 from o2bjax.linear_model.steps.passes._hessian import Hessian
 
-
-@dataclasses.dataclass(frozen=True)
-class Rounding:
-    """How kinks are rounded.
-
-    Attributes:
-        first_width: The width of a rounded kink at first, in typical scores.
-        sharpening: Each time that the rounded problem is solved, the width shrinks by this factor,
-        quick_steps: provided that took at most this many steps. Narrow kinks make Newton's method slow.
-        sharpest: The width shrinks by at most this factor in all, which keeps digits in the slopes.
-        accuracy: The rounded problem counts as solved once a step promises this share of what moving the slopes gains.
-        cautions: The least, the first and the most damping, as a share of the curvature if every row were on a kink.
-            It keeps the steps short while few are.
-    """
-
-    first_width: float = 0.3
-    sharpening: float = 2.0
-    quick_steps: int = 2
-    sharpest: float = 1e6
-    accuracy: float = 1.0
-    cautions: tuple[float, float, float] = (1e-15, 1e-4, 1e-1)
-
-
+_FIRST_WIDTH = 0.3  # A rounded kink is this many typical scores wide at first.
+_SHARPENING = 2.0  # Each time that the rounded problem is solved, the width shrinks by this factor,
+_QUICK_STEPS = 2  # provided that took at most this many steps. Narrow kinks make Newton's method slow.
+_SHARPEST = 1e6  # The width shrinks by at most this factor in all, which keeps digits in the slopes.
+# Damping keeps the steps short while few rows are on a kink. These are shares of the curvature if all of them were.
+_LEAST_CAUTION, _FIRST_CAUTION, _MOST_CAUTION = 1e-15, 1e-4, 1e-1
+_TRUST = 0.1  # The damping shrinks by this factor after a long step, and grows after a step shorter than this,
+_MOST_DISTRUST = 100  # by at most this factor.
 _LENDING_ROWS = 4  # This many rows for each column give the damping its shape.
 _NEARLY_WHOLE = 0.99  # A step this long met no new kink, and so solved the rounded problem.
 _DIFFERENCE = 1e-4  # A loss's curvature is measured over this share of the width of its bend.
+_LEVEL = 1e-4  # A whole step is taken if the objective rises at its end by less than this share of its first fall.
 
 
 class RoundedPasses:
@@ -50,27 +34,21 @@ class RoundedPasses:
     may_prove = True
 
     def __init__(
-        self,
-        problem: Problem,
-        model: np.ndarray,
-        scores: np.ndarray,
-        slopes: np.ndarray,
-        sharpness: float = 1.0,
-        rounding: Rounding = Rounding(),
+        self, problem: Problem, model: np.ndarray, scores: np.ndarray, slopes: np.ndarray, sharpness: float
     ) -> None:
-        self._problem, self._rounding, self.sharpness = problem, rounding, sharpness
+        self._problem, self.sharpness = problem, sharpness
         self.model, self.scores, self.slopes = model, scores, slopes
         self._l1, self._l2 = problem.per_coordinate(problem.l1), problem.per_coordinate(problem.l2)
         self._anchor, self._l1_anchor, self._steps = slopes, np.zeros_like(model), 0
         if problem.l1:
             at_zero = np.clip(-problem.gradient(slopes), -self._l1, self._l1)
             self._l1_anchor = np.where(model == 0, at_zero, self._l1 * np.sign(model))
-        self._caution = rounding.cautions[1]
+        self._caution = _FIRST_CAUTION
 
     @property
     def _stiffness(self) -> float:
         """The curvature of a rounded kink of the loss."""
-        return self.sharpness * self._problem.curvature_scale / self._rounding.first_width
+        return self.sharpness * self._problem.curvature_scale / _FIRST_WIDTH
 
     @property
     def _column_stiffness(self) -> np.ndarray:
@@ -101,37 +79,36 @@ class RoundedPasses:
         problem, slopes = self._problem, self._slopes(self.scores)
         gradient = problem.gradient(slopes) + self._penalty_gradient(self.model)
         curvatures = self._curvatures()
-        bend = self._l2 + self._column_stiffness * (self.is_zero + self._rounding.cautions[0])
+        bend = self._l2 + self._column_stiffness * (self.is_zero + _LEAST_CAUTION)
         # Only some rows of a large table are lent curvature, so that the others can be left out of the equations.
         stride, lent = max(len(slopes) // (_LENDING_ROWS * len(gradient)), 1), curvatures.copy()
         if problem.X.shape[1] > MAX_WHITENED_COLUMNS:
             bend = bend + self._caution * self._column_stiffness
         else:
             lent[::stride] += stride * self._caution * self._stiffness
-        direction = Hessian(problem, lent, None, bend).solve(-gradient, accuracy=accuracy)
+        direction = Hessian(problem, lent, None, bend).solve(-gradient, accuracy)
         movement = problem.scores(direction)
         # The slopes that the step predicts cancel the gradient exactly, which the true ones need not.
         self.slopes = slopes + curvatures * movement
         length = self._line_search(direction, movement)
         self.model, self.scores = self.model + length * direction, self.scores + length * movement
-        least, _, most = self._rounding.cautions
-        self._caution = np.clip(
-            self._caution * (0.1 if length > 0.5 else np.clip(0.1 / (length or 1), 1, 100)), least, most
-        )
+        change = _TRUST if length > 0.5 else np.clip(_TRUST / (length or 1), 1, _MOST_DISTRUST)
+        self._caution = np.clip(self._caution * change, _LEAST_CAUTION, _MOST_CAUTION)
         return self._move_anchors(-np.vdot(gradient, direction), length) or length > 0
 
     def _move_anchors(self, promise: float, length: float) -> bool:
         """Rounds the kinks around the present slopes, if the last step all but solved the rounded problem."""
-        rounding, slopes, l1_slopes = self._rounding, self._slopes(self.scores), self._l1_slopes(self.model)
+        slopes, l1_slopes = self._slopes(self.scores), self._l1_slopes(self.model)
         gain = np.sum(
             (l1_slopes - self._l1_anchor) ** 2 / np.where(self._column_stiffness > 0, self._column_stiffness, 1)
         )
         gain += np.vdot(self._problem.weights, (slopes - self._anchor) ** 2) / self._stiffness
         self._steps += 1
-        if promise > rounding.accuracy * gain and 0 < length < _NEARLY_WHOLE:
+        # It counts as solved once a step promises no more than moving the anchors gains.
+        if promise > gain and 0 < length < _NEARLY_WHOLE:
             return False
-        if self._steps <= rounding.quick_steps:
-            self.sharpness = min(self.sharpness * rounding.sharpening, rounding.sharpest)
+        if self._steps <= _QUICK_STEPS:
+            self.sharpness = min(self.sharpness * _SHARPENING, _SHARPEST)
         self._anchor, self._l1_anchor, self._steps = slopes, l1_slopes, 0
         return bool(gain > 0)
 
@@ -145,6 +122,6 @@ class RoundedPasses:
         at_start = derivative(0.0)
         if not at_start < 0:
             return 0.0
-        if not derivative(1.0) > -_DIFFERENCE * at_start:
+        if not derivative(1.0) > -_LEVEL * at_start:
             return 1.0
         return scipy.optimize.brentq(derivative, 0.0, 1.0, xtol=1e-14, rtol=1e-2, disp=False)

@@ -12,8 +12,8 @@ from o2bjax.losses import Logistic, Squared, SquaredHinge, Tweedie
 _LENGTHS = 0.5 ** np.arange(60)  # A step is halved until it gains, or is lost in rounding.
 _LONGER = (2.0, 4.0)  # Far from the optimum the curvature fades on the way, so these lengths are tried too,
 _SURPRISE = 1.15  # if the step gained this many times what it promised.
-_CAUTIONS = (1e-15, 0.1)
-"""The least and the most damping, as shares of the first curvature. It keeps a step short where the loss is flat."""
+_LEAST_CAUTION = 1e-15  # Damping keeps a step short where the loss is flat. It is from this share of the first
+_MOST_CAUTION = 0.1  # curvature to this one.
 _TRUST = 0.1  # After a whole step the damping shrinks by this factor, and after a much shortened one it grows.
 _ROUNDS = 1000  # The active set changes at most this often in a pass, in case rounding makes it cycle.
 _PROJECTIONS = 0.25 ** np.arange(4)  # These lengths are tried with every coefficient that crosses 0 stopped there.
@@ -45,6 +45,7 @@ class SmoothPasses:
         scores: Its scores.
         slopes: The latest guess at the derivatives of the rows' losses at the optimum.
         may_prove: Whether those are worth the pass that a proof costs.
+        sharpness: By what factor rounded kinks have narrowed. It stays 1 where none are rounded.
     """
 
     sharpness = 1.0
@@ -53,7 +54,7 @@ class SmoothPasses:
         self._problem, self.model, self.scores = problem, model, scores
         self._objective = problem.objective(model, scores)
         # A rare class has little curvature at first, and an L1 penalty adds none.
-        self._caution = _CAUTIONS[problem.is_coupled and problem.l1 > 0]
+        self._caution = _MOST_CAUTION if problem.is_coupled and problem.l1 else _LEAST_CAUTION
 
     @property
     def is_zero(self) -> np.ndarray:
@@ -75,7 +76,7 @@ class SmoothPasses:
         elif problem.l1:
             direction = self._descent.lasso_point(*curvatures, l2 + damping, gradient, model, accuracy) - model
         else:
-            direction = hessian.solve(-gradient, accuracy=accuracy)
+            direction = hessian.solve(-gradient, accuracy)
         movement = problem.scores(direction)
         # The slopes that the step predicts cancel the gradient, which the true ones need not.
         self.slopes = slopes + response(*curvatures, movement)
@@ -88,9 +89,8 @@ class SmoothPasses:
         self.scores = self.scores + length * movement
         self._objective = objective
         if problem.l1:
-            self._caution = np.clip(
-                self._caution * _TRUST if length >= 0.5 else max(self._caution / _TRUST, _TRUST**3), *_CAUTIONS
-            )
+            caution = self._caution * _TRUST if length >= 0.5 else max(self._caution / _TRUST, _TRUST**3)
+            self._caution = np.clip(caution, _LEAST_CAUTION, _MOST_CAUTION)
         return length > 0
 
     def _line_search(self, direction: np.ndarray, movement: np.ndarray, promise: float) -> tuple[float, float]:
@@ -130,10 +130,10 @@ def _lasso_point(problem: Problem, hessian: Hessian, gradient: np.ndarray, start
             demands = np.where(enters, excess / np.sqrt(hessian.diagonal + np.finfo(float).tiny), 0)
             enters &= demands >= (np.partition(demands, -room, axis=None)[-room] if room else np.inf)
         signs = np.sign(np.where(enters, -gradient, point)) * (l1 > 0)
-        direction = hessian.solve(-(gradient + l1 * signs), is_free | enters)
+        direction = hessian.solve_exactly(-(gradient + l1 * signs), is_free | enters)
         while (turns_back := enters & (direction * signs < 0)).any():
             enters &= ~turns_back
-            direction = hessian.solve(-(gradient + l1 * signs), is_free | enters)
+            direction = hessian.solve_exactly(-(gradient + l1 * signs), is_free | enters)
         crosses = (point + direction) * signs < 0
         to_zero = -point[crosses] / direction[crosses]
         first = to_zero[to_zero > 0].min(initial=1.0)
