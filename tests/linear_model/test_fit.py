@@ -212,6 +212,12 @@ def test_a_method_of_ones_own():
         O2BRegressor(method=o2b.classic(o2b.learners.AdaGradNorm())).fit(X, y)
 
 
+def test_a_method_need_not_count_its_steps():
+    X, y = DIABETES[0], scale(DIABETES[1])
+    ours = O2BRegressor(alpha=ALPHA, method=o2b.last_iterate(o2b.learners.OGD(0.01)), random_state=0).fit(X, y)
+    assert_certified(ours, peers.Ridge(ALPHA * len(y), tol=1e-12).fit(X, y), X, y)
+
+
 def test_a_timestamp_beside_sparse_columns():
     X, y = text_like()
     times = np.random.default_rng(1).normal(size=len(y))

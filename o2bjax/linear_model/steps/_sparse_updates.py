@@ -92,8 +92,8 @@ def _stacked(own: Sequence[Array]) -> Array:
 def require_sparse_updates(method: Method) -> None:
     if type(method) is not Interpolated or not method.learner.coordinatewise:
         raise ValueError(
-            "sparse updates need a per-coordinate learner with no domain, such as AdaGrad or OGD, inside classic, "
-            f"anytime or schedule_free; got method={method!r}"
+            "sparse data and partial_fit need a per-coordinate learner with no domain, such as AdaGrad or OGD, "
+            f"inside classic, anytime or schedule_free; got method={method!r}"
         )
 
 
@@ -114,6 +114,7 @@ def run_sparsely(
     def leg(carry: tuple[Table, PyTree, Array]) -> tuple[Table, PyTree, Array]:
         table, rest, done = carry
         step = table.unpack(method).state.step
+        # The next power of two overflows near the end of the count's range, and then there is no pause.
         pause = jnp.maximum(1 << (jnp.iinfo(step.dtype).bits - jax.lax.clz(step)), PERIOD)
         length = jnp.minimum(steps - done, jnp.where(pause > step, pause - step, steps))
         table, rest = run(table, rest, done, done + length)

@@ -12,7 +12,7 @@ from jax import Array
 
 from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Scalar, Settings
-from o2bjax.conversions import Method
+from o2bjax.conversions import Conversion, Method
 from o2bjax.engine.loop import scan
 from o2bjax.linear_model.prepare import put_row
 from o2bjax.linear_model.steps._batches import DenseRows, SparseRows
@@ -23,7 +23,7 @@ _LEAST_DAMPING = 1e-30  # Padding has no weight, and a loss with kinks divides b
 
 
 class Batch(NamedTuple):
-    """What a step reads, or that of all the steps on a leading axis. `Batches` explains `reach`."""
+    """What one step reads. With a leading axis it holds all the batches. `Batches` explains `reach`."""
 
     rows: DenseRows | SparseRows
     targets: Array
@@ -32,7 +32,10 @@ class Batch(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """For each coordinate. A rare one is charged more at each visit, so that it pays the same in an epoch."""
+    """What is kept for each coordinate.
+
+    A visit multiplies the other three by `rarity`, so that a rare coordinate gets their whole effect in an epoch.
+    """
 
     mean_gradient: Array
     rarity: Array
@@ -50,7 +53,7 @@ class Memory(NamedTuple):
 class _Slopes(NamedTuple):
     stored: Array
     coming: Array
-    """Those of the next batch. Reading them after the write, not before it, spares XLA a copy of all the others."""
+    """The next batch's slopes. Reading them after the write, not before it, spares XLA a copy of `stored`."""
 
 
 class VarianceReduction(Settings):
@@ -65,6 +68,7 @@ class VarianceReduction(Settings):
     step_size: Scalar
 
     def _gradient(self, x: Array, columns: Columns, slopes: _Slopes, ticket: Array) -> tuple[Array, Columns, _Slopes]:
+        """The gradient for a step on the batch `ticket[0]`. `ticket[1]` is the batch after it."""
         batch, count = row_of(self.batches, ticket[0]), len(slopes.stored)
         damping = self.step_size * count * batch.weights * batch.reach + _LEAST_DAMPING
         fresh = self.loss.damped_derivative(batch.rows.scores(x), batch.targets, slopes.coming, damping)
@@ -79,7 +83,9 @@ class VarianceReduction(Settings):
 
     def run(self, method: Method, state: Any, memory: Memory, order: Array, epochs: Array) -> tuple[Any, Memory]:
         """Runs `epochs` epochs. `order` holds the batches' numbers for all of them, one after the other."""
-        start, steps = state.step, epochs * len(memory.slopes)
+        steps = epochs * len(memory.slopes)
+        # A conversion recentres by its own count, so the blocks must follow it. Other states need not hold a count.
+        start = state.step if isinstance(method, Conversion) else jnp.zeros_like(steps)
         slopes = _Slopes(memory.slopes, row_of(memory.slopes, order[0]))
 
         def draw(numbers: Array) -> Array:
