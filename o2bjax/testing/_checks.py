@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings, require_count
 from o2bjax.learners import Learner
-from o2bjax.testing._games import DISTANCES, SEQUENCES, Games, Matchup, Transcript
+from o2bjax.testing._games import DISTANCES, SEQUENCES, Games, GameState, Matchup, Transcript
 
 _SHORT = 8  # The checks that replay part of a game take this many rounds.
 _FAR = 1e6  # From a start this many times as far out, float32 swallows a learner's small steps.
@@ -206,14 +206,25 @@ def _check_resuming(subject: _Subject) -> None:
 def _check_coordinatewise(subject: _Subject) -> None:
     if not subject.learner.coordinatewise:
         return
-    # The first coordinate gets the same gradients with pauses between them, and the others get different ones.
-    transcript, matchup = subject.transcript, list(SEQUENCES).index("biased")
-    grads = -transcript.grads[: 2 * _SHORT]
-    grads[::2, :, 0], grads[1::2, :, 0] = transcript.grads[:_SHORT, :, 0], 0
-    _, iterates = subject.games.replay(subject.games.opening, grads, transcript.weights[: 2 * _SHORT], 0 * grads)
+    games, transcript, matchup = subject.games, subject.transcript, list(SEQUENCES).index("biased")
+    # The first coordinate gets the same gradients as in the transcript, and the others get different ones.
+    grads, weights = transcript.grads[_SHORT : 2 * _SHORT] / -2, transcript.weights[:_SHORT]
+    grads[..., 0] = transcript.grads[:_SHORT, :, 0]
+    game, iterates = games.replay(games.opening, grads, weights, 0 * grads)
     _require(
-        _close(iterates[:, matchup, 0], np.repeat(transcript.outcomes.x[:_SHORT, matchup, 0], 2)),
-        "it claims to be coordinatewise, but a coordinate depends on the others or on rounds with a zero gradient",
+        _close(iterates[:, matchup, 0], transcript.outcomes.x[:_SHORT, matchup, 0]),
+        "it claims to be coordinatewise, but a coordinate depends on the gradients of the others",
+    )
+
+    # Sparse updates skip a coordinate whose gradient is zero. They keep only the state's scalars up to date, such as
+    # the count that a schedule reads, so nothing else may change in such a round.
+    def per_coordinate(game: GameState, iterates: np.ndarray) -> np.ndarray:
+        arrays = [np.ravel(_raw(leaf)[matchup]) for leaf in jax.tree.leaves(game.state) if leaf.ndim > 1]
+        return np.concatenate([iterates[-1, matchup], *arrays])
+
+    _require(
+        _close(per_coordinate(*games.replay(game, 0 * grads, weights, 0 * grads)), per_coordinate(game, iterates)),
+        "it claims to be coordinatewise, but a zero gradient changes a coordinate or what the state keeps for it",
     )
 
 
@@ -310,7 +321,7 @@ def check_learner(
     | `finite` | No sequence, a constant one included, puts inf or NaN into the state. |
     | `domain` | Every iterate is in `feasible_set`. |
     | `resuming` | A saved and restored state goes on with the same bits. |
-    | `coordinatewise` | If the learner claims that, it is true. |
+    | `coordinatewise` | If it claims that, each coordinate ignores the others and is untouched by a zero gradient. |
     | `regret` | `bounded_regret ≤ regret_bound` after every round of random and adversarial sequences. |
     | `far_start` | From a start where float32 swallows steps, the bound is off by no more than that explains. |
     | `tiny_gradients` | The state stays finite and the bound holds when the gradients are 10⁻¹⁰ times as long. |

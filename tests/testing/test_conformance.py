@@ -4,7 +4,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import pytest
-from learners.catalogue import BOX, CATALOGUE
+from learners.catalogue import BOX, CATALOGUE, inverse_root
 
 from o2bjax import learners as L
 from o2bjax.domains import Box, Domain
@@ -86,6 +86,10 @@ def test_a_users_learner_conforms():
     check_learner(Descent(), X0, rounds=50)
 
 
+def test_a_coordinatewise_learner_may_follow_a_schedule():
+    check_learner(L.OGD(inverse_root), rounds=16, **only("coordinatewise"))
+
+
 class Named(Descent):
     label: str = "mine"
 
@@ -162,6 +166,13 @@ class Capped(Descent):
         return state._replace(x=jnp.clip(state.x, -1e5, 1e5))
 
 
+class Fading(L.AdaGrad):
+    """Stands still on a zero gradient, but forgets a little in that round, which a sparse update would skip."""
+
+    def update(self, state, grad, weight=1.0):
+        return super().update(state._replace(root=0.99 * state.root), grad, weight)
+
+
 class Concealing(L.OGD):
     def update(self, state, grad, weight=1.0):
         return super().update(state, jnp.nan_to_num(grad, posinf=0.0), weight)
@@ -181,6 +192,7 @@ class Concealing(L.OGD):
         (Faulty(explodes=1e6), "finite"),
         (Faulty(domain=Box(-3.0, 3.0)), "domain"),
         (Faulty(coupling=0.1), "coordinatewise"),
+        (Fading(), "coordinatewise"),
         (Faulty(boast=0.02), "regret"),
         (Capped(), "far_start"),
         (Guarded(domain=BOX), "tiny_gradients"),
