@@ -123,6 +123,11 @@ def test_a_balls_support_survives_a_direction_of_any_length(radius, length):
         np.testing.assert_allclose(support(Ball(radius), jnp.array([length, 0.0])), radius * length, rtol=1e-5)
 
 
+@pytest.mark.parametrize("kind", [np.array, tuple, list])
+def test_a_box_takes_its_ends_as_any_kind_of_sequence(kind):
+    np.testing.assert_array_equal(Box([0, 5], kind([1, 6])).project(jnp.array([3.0, 3.0])), [1, 5])
+
+
 def test_a_free_part_stays_free():
     domain = Product({"w": Ball(1.0), "b": None})
     projected = domain.project({"w": jnp.array([3.0, 4.0]), "b": jnp.array(7.0)})
@@ -142,6 +147,9 @@ def test_a_free_part_stays_free():
         (lambda: run_on(NuclearBall(), np.ones(3)), "matrices"),
         (lambda: Ball("2"), "radius"),
         (lambda: Box(1.0, np.array([2.0, 0.0])), "empty"),
+        (lambda: Box([0.0, 7.0], np.array([1.0, 6.0])), "empty"),
+        (lambda: run_on(Box(np.zeros(2), 1.0), np.ones(3)), "Box: lower must be a number or match"),
+        (lambda: run_on(Ball(center=np.zeros(2)), np.ones(3)), "Ball: center must be a number or match"),
         (lambda: Product({"w": 2.0}), "domains"),
         (lambda: run_on(Product({"w": Ball()}), {"w": np.ones(2), "b": 0.0}), "for each part of the point"),
         (lambda: o2b.learners.OGD(-0.1), "step_size"),

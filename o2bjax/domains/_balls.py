@@ -34,7 +34,7 @@ class Ball(Domain):
         require_axis(self, self.axis)
 
     def _shift(self, x: PyTree, sign: int) -> PyTree:
-        return x if self.center is None else nx.add_scaled(x, sign, nx.broadcast_like(self.center, x))
+        return x if self.center is None else nx.add_scaled(x, sign, self._spread("center", x))
 
     def project(self, x: PyTree) -> PyTree:
         def shortened(offset: PyTree) -> PyTree:

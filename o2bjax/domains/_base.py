@@ -62,6 +62,16 @@ class Domain(Settings, abc.ABC):
         """The length of each coordinate's interval, for a separable set."""
         raise TypeError(f"{type(self).__name__} is not a product of intervals")
 
+    def _spread(self, name: str, x: PyTree) -> PyTree:
+        """The setting `name`, with one value for each entry of `x`."""
+        try:
+            return nx.broadcast_like(getattr(self, name), x)
+        except ValueError:
+            found, wanted = jax.tree.map(np.shape, (getattr(self, name), x))
+            raise ValueError(
+                f"{self._title}: {name} must be a number or match the point's shapes {wanted}, got {found}"
+            ) from None
+
 
 @jax.jit
 def _encloses(large: Domain, small: Domain, like: PyTree) -> Array:

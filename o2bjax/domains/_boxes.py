@@ -31,12 +31,8 @@ class Box(Domain):
         self._require("lower", lambda value: value < np.inf, "a number below infinity")
         self._require("upper", lambda value: value > -np.inf, "a number above minus infinity")
         self._set("_finite", all(is_traced(end) or np.isfinite(end).all() for end in jax.tree.leaves(self)))
-        if not is_traced(self):
-            # One end may be a number that stands for a whole subtree of the other.
-            finer = max(self.lower, self.upper, key=_count_nodes)
-            lower, upper = (jax.tree.leaves(nx.match_prefix(end, finer)) for end in (self.lower, self.upper))
-            if any(np.any(np.asarray(a) > np.asarray(b)) for a, b in zip(lower, upper, strict=True)):
-                raise ValueError(f"Box is empty: lower ({self.lower}) exceeds upper ({self.upper})")
+        if not is_traced(self) and _exceeds(self.lower, self.upper):
+            raise ValueError(f"Box is empty: lower ({self.lower}) exceeds upper ({self.upper})")
 
     @property
     def bounded(self) -> bool:
@@ -48,7 +44,7 @@ class Box(Domain):
 
     def _map(self, function: Callable[[Array, Array, Array], Array], x: PyTree) -> PyTree:
         x = nx.widen(x)
-        return jax.tree.map(function, x, nx.broadcast_like(self.lower, x), nx.broadcast_like(self.upper, x))
+        return jax.tree.map(function, x, self._spread("lower", x), self._spread("upper", x))
 
     def project(self, x: PyTree) -> PyTree:
         return self._map(jnp.clip, x)
@@ -144,6 +140,23 @@ class Product(Domain):
 
 def _is_domain(node: Any) -> bool:
     return isinstance(node, Domain)
+
+
+def _exceeds(lower: PyTree, upper: PyTree) -> bool:
+    """Whether any entry of a box's lower end is above the matching entry of its upper end."""
+    if _is_array_like(lower) and _is_array_like(upper) and np.shape(lower) == np.shape(upper):
+        return bool(np.any(np.asarray(lower) > np.asarray(upper)))
+    # One end may be a number that stands for a whole subtree of the other.
+    finer = max(lower, upper, key=_count_nodes)
+    lows, highs = (jax.tree.leaves(nx.match_prefix(end, finer)) for end in (lower, upper))
+    return any(np.any(np.asarray(low) > np.asarray(high)) for low, high in zip(lows, highs, strict=True))
+
+
+def _is_array_like(end: PyTree) -> bool:
+    """Whether it is an array, or a list of numbers that may stand for one."""
+    if isinstance(end, list | tuple):
+        return all(isinstance(entry, float) for entry in end)
+    return isinstance(end, np.ndarray | jax.Array)
 
 
 def _count_nodes(tree: PyTree) -> int:

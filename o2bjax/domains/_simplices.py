@@ -61,7 +61,7 @@ class CappedSimplex(Domain):
                 raise ValueError(f"CappedSimplex is empty: {length} entries of at most {self.cap:g} cannot add up to 1")
 
     def _vertex(self, length: int, dtype: Any) -> Array:
-        """The point that fills the entries in order."""
+        """The point that fills the entries up to the cap, from the first. It is NaN if the set is empty."""
         cap = jnp.asarray(self.cap, dtype)
         return jnp.where(self._has_room(length), jnp.clip(1 - cap * jnp.arange(length, dtype=dtype), 0, cap), jnp.nan)
 
@@ -70,7 +70,7 @@ class CappedSimplex(Domain):
             cap, vertex = jnp.asarray(self.cap, vector.dtype), self._vertex(len(vector), vector.dtype)
             # The threshold is within `cap` of the last entry that a vertex fills, so huge entries can be cut short.
             pivot = jax.lax.stop_gradient(jnp.sort(vector, descending=True)[jnp.sum(vertex > 0) - 1])
-            vector = jnp.clip(vector - pivot, -2 * cap, 2 * cap) + 0 * vertex
+            vector = jnp.clip(vector - pivot, -2 * cap, 2 * cap) + 0 * vertex  # An empty set's vertex is NaN.
             # As the threshold falls, the total grows at a rate that changes wherever an entry starts or stops rising.
             knots, signs = jnp.append(vector, vector - cap), jnp.repeat(jnp.array([1, -1], vector.dtype), len(vector))
             order = jnp.argsort(knots, descending=True)
