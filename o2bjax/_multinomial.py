@@ -6,6 +6,8 @@ import scipy.special
 
 from o2bjax.losses import Loss, Values
 
+_TINY = 1e-30  # This keeps a logarithm and a quotient finite when a probability, or its change, is 0.
+
 
 class Multinomial(Loss):
     """Takes scores and one-hot labels with the classes on the last axis. Values keep that axis, with length 1."""
@@ -26,13 +28,18 @@ class Multinomial(Loss):
         return -label, 1 - label
 
     def damped_derivative(self, score: Values, label: Values, previous: Values, damping: Values) -> Values:
-        """Goes part of the way from `previous` to the derivative, assuming the largest curvature on that way."""
+        """Goes part of the way from `previous` to the derivative: the share `1/(1 + damping × curvature)`, or more.
+
+        The curvature is a bound for the whole way, which makes that share safe.
+        """
         change = self.derivative(score, label) - previous
         before = previous + label
+        # On the way, each class bends the loss most at the probability that is nearest to ½.
         p = jnp.clip(0.5, before + jnp.minimum(change, 0), before + jnp.maximum(change, 0))
         curvature = 2 * (p * (1 - p)).max(axis=-1, keepdims=True)
-        # A probability cannot fall below 0, so it understates a score that is far too low. Its logarithm does not.
-        shortfall = jnp.log(jnp.maximum(p, 1e-30)) - jax.nn.log_softmax(score)
-        pull = (jnp.maximum(-change, 0) * shortfall).sum(axis=-1, keepdims=True)
-        haste = jnp.maximum(curvature * pull / ((change**2).sum(axis=-1, keepdims=True) + 1e-30), 1)
-        return previous + change * jnp.minimum(haste / (1 + damping * curvature), 1)
+        # A probability cannot fall below 0, so its change understates a score that is far too low. Its logarithm does
+        # not, and so the share is raised by what the logarithms of the falling probabilities show.
+        log_fall = jnp.log(jnp.maximum(p, _TINY)) - jax.nn.log_softmax(score)
+        weighted_fall = (jnp.maximum(-change, 0) * log_fall).sum(axis=-1, keepdims=True)
+        boost = jnp.maximum(curvature * weighted_fall / ((change**2).sum(axis=-1, keepdims=True) + _TINY), 1)
+        return previous + change * jnp.minimum(boost / (1 + damping * curvature), 1)

@@ -17,10 +17,11 @@ from o2bjax._settings import PyTree, Scalar, Settings, static
 
 __all__ = ["EpsilonInsensitive", "Hinge", "Huber", "Logistic", "Loss", "Quantile", "Squared", "SquaredHinge", "Tweedie"]
 
-Values: TypeAlias = Any  # NumPy or JAX arrays
+Values: TypeAlias = Any  # These are NumPy or JAX arrays.
 
 _FURTHEST = 100  # No step moves a score by this many times its size, so a search for a slope may stop there.
 _ROOT_STEPS = 60  # Newton's method needs fewer steps than this even where it gains only a little in each.
+_OPEN_UNIT_INTERVAL = 1e-30, 1 - 1e-7  # A probability in this range has finite log-odds in float32.
 
 
 def _namespace(*values: Values) -> Any:
@@ -84,6 +85,7 @@ class Loss(Settings, abc.ABC):
         return far
 
     def _inside(self, slope: Values, label: Values, conjugate: Values) -> Values:
+        """`conjugate` where the slope is in `slope_range`, and infinity elsewhere."""
         lowest, highest = self.slope_range(label)
         return _namespace(conjugate).where((slope >= lowest) & (slope <= highest), conjugate, np.inf)
 
@@ -104,7 +106,7 @@ class _Piecewise(Loss):
         return residual
 
     def value(self, score: Values, label: Values) -> Values:
-        slope = self.derivative(score, label)  # the maximiser, so differentiating this gives it back
+        slope = self.derivative(score, label)  # This q attains the maximum, so `jax.grad` gives it back.
         return slope * (self._beyond_dead_zone(score - self._target(label)) - self._softness * slope / 2)
 
     def derivative(self, score: Values, label: Values) -> Values:
@@ -231,7 +233,7 @@ class Logistic(Loss):
         """One Newton step toward that slope, from the point of largest curvature on the way, which makes it safe."""
         xp, sign, slope = _namespace(score, label), _sign(label), self.derivative(score, label)
         low, high = xp.minimum(abs(slope), abs(previous)), xp.maximum(abs(slope), abs(previous))
-        p = xp.clip(xp.clip(0.5, low, high), 1e-30, 1 - 1e-7)
+        p = xp.clip(xp.clip(0.5, low, high), *_OPEN_UNIT_INTERVAL)
         curvature = p * (1 - p)
         tangent = p - curvature * (sign * score + xp.log(p / (1 - p)))
         return -sign * xp.clip(abs(previous) + (tangent - abs(previous)) / (1 + damping * curvature), low, high)

@@ -22,7 +22,7 @@ class LinearDecayState(NamedTuple):
     average: Average
     dtypes: PyTree
     final_weight: Array
-    """A_T, the total of all the weights, divided as `Weights.in_units` divides them near the horizon."""
+    """A_T, the total of all the weights, in the unit that `Weights.in_units` has with the horizon as its pivot."""
 
 
 class LinearDecay(Interpolated):
@@ -56,6 +56,7 @@ class LinearDecay(Interpolated):
         return jax.lax.fori_loop(0, (steps - 1) // PERIOD + 1, add_block, nx.CompensatedSum.zero(dtype=dtype)).value
 
     def _interpolation(self, state: Any) -> Array:
+        """β_t. A_t is in the average's unit, and is brought to that of A_T before the division."""
         so_far = state.average.total.add(self._average_weight(state)).value
         share = nx.divide(so_far * self.weights.unit_ratio(_pivot(state.step), self.steps), state.final_weight)
         return jnp.where(state.step + 1 >= self.steps, 1, share)

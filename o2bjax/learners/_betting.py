@@ -11,6 +11,8 @@ from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree
 from o2bjax.learners._wealth import Bet, BettingState, Bettor, Purse, VectorBettor
 
+_SMALLEST_VARIANCE = 1e-18  # FreeGrad squares its Q, which must not underflow when a growing bound shrinks it.
+
 
 class KT(VectorBettor):
     """Krichevsky–Trofimov coin betting (Orabona and Pál 2016): bet the mean of the coins `−g/G` so far.
@@ -87,8 +89,8 @@ class ONSBetting(Bettor):
         x = x0 + β W,   W ← W (1 + β c)
         z = c/(1 + β c),   β ← clip(β + 2z/((2 − ln 3)(1 + Σz²)), −½, ½)
 
-    With `r = |u − x0|` and `V = Σc²`, each coordinate adds `G (ε + r (2√(VΛ) + 4Λ))` to the bound, where Λ is
-    logarithmic in r, V and 1/ε. Its form for whole vectors is `MagnitudeDirection()`.
+    With `r = |u − x0|` and `V = Σc²`, each coordinate adds `G (ε + r (2√(VΛ) + 4Λ))` to the bound, where
+    `Λ = ln₊(1.06 r (1 + 4V)^1.11 Σ|c|/ε)`. Its form for whole vectors is `MagnitudeDirection()`.
 
     Attributes:
         gradient_bound: G, a number or shaped like the point. Larger weighted gradients are clipped, as in `KT`.
@@ -157,9 +159,6 @@ class ScInOL2(Bettor):
     def _regret(self, purse: Purse, totals: PyTree, r: Array) -> Array:
         rs = r * jnp.sqrt(purse.memory.value)
         return 2 * (xlogy(rs, 3 * rs * purse.unit * purse.memory.value / self.initial_wealth) - rs)
-
-
-_SMALLEST_VARIANCE = 1e-18  # FreeGrad squares its Q, which must not underflow when a growing bound shrinks it.
 
 
 class FreeGrad(VectorBettor):

@@ -39,6 +39,7 @@ class Blocks(NamedTuple):
         return zeros + jnp.asarray(value, zeros.dtype)
 
     def running_sum(self, block: PyTree, first: float = 0.0) -> nx.CompensatedSum:
+        """A sum that starts at `first`, in the shape of the block's norm."""
         return nx.CompensatedSum(self.full(block, first), self.full(block, 0))
 
     def spread(self, setting: PyTree, point: PyTree) -> PyTree:

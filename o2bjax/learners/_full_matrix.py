@@ -25,6 +25,7 @@ class FullMatrixState(NamedTuple):
     sketch: Array
     """C, such that `CᵀC + ridge × I` is at least `Σ ĝ ĝᵀ`."""
     ridge: nx.CompensatedSum
+    """The multiple of the identity in G, which is `CᵀC + ridge × I`."""
     stability: nx.CompensatedSum
     """`Σ ĝᵀ G^(−1/2) ĝ`, each term with the G of its own round."""
 
@@ -33,7 +34,8 @@ class FullMatrixAdaGrad(Learner):
     """Full-matrix AdaGrad (Duchi, Hazan and Singer 2011): `x ← x − c S⁻¹ G^(−1/2) ĝ`, with `G = Σ ĝ ĝᵀ`.
 
     The gradients are normalised as `ĝ = S⁻¹g`, where the diagonal S holds the largest size that each coordinate's
-    gradient has had (Ross, Mineiro and Langford 2013). Rescaling a column of the data therefore changes nothing.
+    gradient has had (Ross, Mineiro and Langford 2013). When S grows, the earlier ĝ in G shrink to match.
+    Rescaling a column of the data therefore changes nothing.
     With a `rank`, G is kept as that many directions and a ridge that covers the rest (Feinberg et al. 2023).
 
     The metric `S G^(1/2) S` is the geometric mean of `S²` and `S G S`, so it never shrinks. The regret is then at most
@@ -78,6 +80,7 @@ class FullMatrixAdaGrad(Learner):
         # The scales leave the weights out, or weights that grow would shorten the steps.
         scales = jnp.where(weight > 0, jnp.maximum(state.scales, jnp.abs(g)), state.scales)
         normalised = nx.scale(weight, nx.divide(g, scales)).astype(x.dtype)
+        # G ← G + ĝ ĝᵀ, on its factor C and in the new scales.
         stacked = jnp.concatenate([state.sketch * nx.divide(state.scales, scales)[None], normalised[None]])
         # A decomposition has no derivative where singular values repeat, as they do from the start.
         _, sizes, directions = jnp.linalg.svd(jax.lax.stop_gradient(stacked), full_matrices=False)
@@ -87,6 +90,7 @@ class FullMatrixAdaGrad(Learner):
         squares, directions = jnp.maximum(sizes[:rank] ** 2 - dropped, 0), directions[:rank]
         ridge = state.ridge.add(dropped)
 
+        # The move is G^(−1/2) ĝ. Outside the kept directions, G is the ridge alone.
         along = nx.matmul(directions, normalised)
         move = nx.matmul(along / jnp.sqrt(squares + ridge.value), directions)
         if rank < x.size:

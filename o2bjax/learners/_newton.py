@@ -15,6 +15,8 @@ from o2bjax.learners._base import Learner
 
 _LARGEST_DIMENSION = 1 << 13  # The d × d factor then takes 256 MiB in float32.
 _PROJECTION_ROUNDS = 32  # This limits the time of a projection. The bound pays for any error that is left.
+_PROJECTION_LENGTHS = 6  # Each round tries this many lengths of its step, each a quarter of the last.
+_PROJECTION_ROUNDINGS = 4  # An error within this many machine epsilons of its terms cannot be reduced.
 
 
 class NewtonState(NamedTuple):
@@ -90,13 +92,14 @@ class OnlineNewtonStep(Learner):
 
     def update(self, state: NewtonState, grad: PyTree, weight: Scalar = 1.0) -> NewtonState:
         (gamma, epsilon), (x, unravel) = self._constants(state.x), ravel_pytree(state.x)
-        # Potter's square-root update: shrink the factor along the whitened gradient.
+        # H ← H + g gᵀ by Potter's square-root update, which shrinks B along the whitened gradient Bᵀg/√ε.
         whitened = nx.matmul(weight * nx.flat(grad) / jnp.sqrt(epsilon), state.factor)
         length = nx.norm(whitened)
         stretch, direction = nx.hypot(1.0, length), nx.divide(whitened, length)
         image = nx.matmul(state.factor, direction) * (length / stretch)
         factor = (state.factor - jnp.outer(image, direction) * (length / (1 + stretch))).astype(x.dtype)
         log_determinant = state.log_determinant.add(2 * jnp.log1p(length * (length / (1 + stretch))))
+        # This is x − H⁻¹g/γ, with the new H.
         target = (x - image / (stretch * gamma * jnp.sqrt(epsilon))).astype(x.dtype)
 
         error = state.projection_error
@@ -147,7 +150,7 @@ def _project_in_norm(project: Callable[[Array], Array], factor: Array, target: A
 
     def solve() -> tuple[Array, Array]:
         metric = nx.matmul(factor, factor.T)
-        step_lengths = 0.25 ** jnp.arange(6, dtype=target.dtype)
+        step_lengths = 0.25 ** jnp.arange(_PROJECTION_LENGTHS, dtype=target.dtype)
 
         def error(w: Array) -> Array:
             feasible = project(w)
@@ -157,9 +160,8 @@ def _project_in_norm(project: Callable[[Array], Array], factor: Array, target: A
             candidates = w[None] - jnp.outer(step_lengths, jnp.linalg.solve(jax.jacfwd(error)(w), error(w)))
             errors = jnp.square(jax.vmap(error)(candidates)).sum(axis=1)
             best = candidates[jnp.argmin(errors)]
-            rounding = (
-                4 * jnp.finfo(w.dtype).eps * (jnp.abs(target).max() + nx.matmul(jnp.abs(metric), jnp.abs(w)).max())
-            )
+            terms = jnp.abs(target).max() + nx.matmul(jnp.abs(metric), jnp.abs(w)).max()
+            rounding = _PROJECTION_ROUNDINGS * jnp.finfo(w.dtype).eps * terms
             # A singular system leaves the point as it is, and its error to the bound.
             return jnp.where(jnp.isfinite(errors.min()), best, w), errors.min() > w.size * rounding**2
 

@@ -18,7 +18,7 @@ class OptimisticState(NamedTuple):
     anchor: PyTree
     """The point that the hinted step leaves from: gradient descent's own iterate, or the start for FTRL."""
     grad_sum: PyTree
-    """Kept by FTRL alone."""
+    """Σg for FTRL, and None for gradient descent."""
     hint: PyTree
     error: nx.CompensatedSum | None
     """The root of the sum of the hints' squared errors, if the step size adapts to it."""
@@ -46,6 +46,7 @@ class _Optimistic(Learner):
         return state._replace(hint=nx.cast_like(guess, state.hint))
 
     def _step_from_anchor(self, state: OptimisticState, factor: Scalar, direction: PyTree) -> PyTree:
+        """`Π(anchor − η × factor × direction)`."""
         size = self.step_size if state.error is None else self._diameter(state) / self._total_error(state.error)
         return self.feasible_set.project(nx.add_scaled(state.anchor, -factor * jnp.asarray(size), direction))
 
@@ -56,6 +57,7 @@ class _Optimistic(Learner):
         return nx.hypot(self.initial_error, error.value)
 
     def _miss(self, state: OptimisticState, grad: PyTree, weight: Scalar) -> Array:
+        """`|g − h|`."""
         return nx.norm(nx.add_scaled(state.hint, -weight, grad))
 
     def _next_round(self, state: OptimisticState, grad: PyTree, weight: Scalar) -> OptimisticState:

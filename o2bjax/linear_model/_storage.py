@@ -41,7 +41,7 @@ def unscale(estimator: Estimator, scales: np.ndarray) -> None:
 
 
 def log_link_power(estimator: Estimator) -> float | None:
-    """The power of its Tweedie deviance, or None if its scores are no logarithms."""
+    """The power of its Tweedie deviance, or None if it has another loss."""
     loss = estimator._loss() if isinstance(estimator, Regressor) else None
     return float(loss.power) if isinstance(loss, Tweedie) else None
 

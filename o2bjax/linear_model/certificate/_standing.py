@@ -5,9 +5,9 @@ import numpy as np
 from o2bjax.linear_model.certificate._duality import dual_value, least_value
 from o2bjax.linear_model.prepare import Problem
 
-_LEAST_GAP = 1e-13  # A gap below this share of the objective at zero coefficients would be rounding,
-_SCORE_ROUNDING = 16 * np.finfo(float).eps  # as would one that comes of this share of the scores.
-_NEARBY = 10.0  # Without a penalty, a model is nearby within this many times the best one's effect on the scores.
+_LEAST_GAP = 1e-13  # A gap below this share of the objective at zero coefficients would be rounding.
+_SCORE_ROUNDING = 16 * np.finfo(float).eps  # Rounding may move a score by this share of its size.
+_NEARBY = 10.0  # The ball that `believed` covers has a radius of this many times the best model's size.
 
 
 class Standing:
@@ -15,8 +15,9 @@ class Standing:
 
     Attributes:
         model: The lowest model so far, whose `scores` and `objective` are kept too.
-        proved: A bound under the optimum.
-        believed: That, or without a penalty a bound under the models in a wide ball around the best.
+        proved: A lower bound on the optimum.
+        believed: The same, if there is a penalty. Without one a proof may be out of reach, and this is then a lower
+            bound on the objective in a wide ball around the best model.
         resolution: What the rounding of the scores alone can add to the objective. No smaller gap can be expected.
         slopes: The derivatives of the rows' losses that gave `proved`.
     """
@@ -26,7 +27,7 @@ class Standing:
         self.objective = self.null_objective = problem.objective(self.model, self.scores)
         self.proved = self.believed = least_value(problem)
         self.slopes = np.zeros_like(problem.targets)
-        self._size: float | None = None
+        self._trimmed_objective: float | None = None
         # A label that no row has leaves next to no objective even at zero coefficients, so it cannot set the scale.
         self.resolution = _LEAST_GAP * max(abs(self.objective), problem.classifies * problem.total_weight)
         if not problem.classifies:
@@ -34,14 +35,15 @@ class Standing:
             self.resolution = max(self.resolution, abs(problem.objective(self.model, nudged) - self.objective))
 
     def offer_model(self, model: np.ndarray, scores: np.ndarray) -> float:
-        """Returns the model's objective."""
+        """Keeps the model if it is the best so far, and returns its objective."""
         objective = self.problem.objective(model, scores)
         if objective < self.objective:
             self.model, self.scores, self.objective = model, scores, objective
-            self._size = None
+            self._trimmed_objective = None
         return objective
 
     def offer_slopes(self, slopes: np.ndarray) -> None:
+        """Raises the bounds, if these slopes give better ones."""
         proved = believed = dual_value(self.problem, slopes, near=self.model)
         if not self.problem.is_penalised and proved == -np.inf:
             believed = dual_value(self.problem, slopes, self._nearby_floor)
@@ -50,6 +52,7 @@ class Standing:
         self.believed = float(np.fmax(self.believed, believed))
 
     def _nearby_floor(self, gradient: np.ndarray) -> float:
+        """The least `⟨gradient, model⟩` in the ball around the best model. A column counts by its size."""
         sizes = np.sqrt(self.problem.column_squares)[:, None]
         radius = _NEARBY * (np.linalg.norm(sizes * self.model) + self.problem.score_scale)
         return float(np.vdot(gradient, self.model) - radius * np.linalg.norm(gradient / np.where(sizes > 0, sizes, 1)))
@@ -60,9 +63,9 @@ class Standing:
         One wild target can make up nearly all of the objective, and then any model would meet the tolerance.
         """
         problem = self.problem
-        if self._size is None:
-            self._size = abs(self.objective)
+        if self._trimmed_objective is None:
+            self._trimmed_objective = abs(self.objective)
             if problem.is_robust:
                 losses = problem.loss.value(self.scores, problem.targets)
-                self._size = problem.robust_total(losses) + problem.penalty(self.model)
-        return max(self._size, least_share * abs(self.null_objective))
+                self._trimmed_objective = problem.robust_total(losses) + problem.penalty(self.model)
+        return max(self._trimmed_objective, least_share * abs(self.null_objective))

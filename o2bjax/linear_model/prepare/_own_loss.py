@@ -48,6 +48,7 @@ class OwnLoss(Loss):
         labels = labels + 0 * scores
         values, slopes = self.value(scores, labels), self.derivative(scores, labels)
         conjugates, (lowest, highest) = self.conjugate(slopes, labels), self.slope_range(labels)
+        # `excess[label, i, j]` is `φ(score_i) + φ*(slope_j) − score_i × slope_j`. It is never negative, and 0 if i = j.
         terms = values[:, :, None], conjugates[:, None, :], -scores[:, :, None] * slopes[:, None, :]
         is_defined = np.isfinite(values) & np.isfinite(slopes)
         slack = _SLACK * (sum(map(np.abs, terms)) + np.abs(values[:, : len(around)]).max(axis=1)[:, None, None])

@@ -18,6 +18,7 @@ _WHITENED_AT_ONCE = 1 << 19  # This many entries make an efficient product and a
 # Near an optimum most rows are far from the loss's bend, so the mean curvature is a small part of the first.
 _LATE_CURVATURE = 0.02
 _LEAST_VARIANCE = 1e-11  # The factorisation's own rounding may leave this share of a column's variance.
+_DATA_ROUNDINGS = 10  # The data's rounding may leave this many machine epsilons of it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +114,7 @@ def _whitening(problem: Problem, center: np.ndarray, diagonal: np.ndarray) -> np
     standardised *= np.sqrt(weights / weights.sum())
     gram = standardised.T @ standardised
     # The floor stops collinear columns from magnifying the data's rounding into features.
-    floor = max(10 * float(np.finfo(X.dtype).eps), _LEAST_VARIANCE)
+    floor = max(_DATA_ROUNDINGS * float(np.finfo(X.dtype).eps), _LEAST_VARIANCE)
     np.fill_diagonal(gram, np.maximum(gram.diagonal(), 1) + floor)
     # Factoring the scaled matrix, and rotating afterwards, works however unequal the columns' scales are.
     inverse_root = scipy.linalg.solve_triangular(np.linalg.cholesky(gram), np.diag(scales), lower=True)

@@ -8,7 +8,7 @@ from o2bjax.linear_model.prepare._arrange import dense_if_cheap, standard_rows, 
 from o2bjax.linear_model.prepare._problem import Problem
 from o2bjax.linear_model.prepare._rows import Matrix
 
-_FEW_ENTRIES = 1e5  # Below this, SciPy's overhead on each product outweighs what sparse rows save.
+_FEW_ENTRIES = 1e5  # With fewer entries than this, SciPy's overhead on each product outweighs what sparse rows save.
 
 
 class TrainingSet:

@@ -31,6 +31,10 @@ _LATENESS = 4  # Epoch t has the weight t to this power, so that the average for
 _COPIED_AT_ONCE = 1 << 18  # This many entries are shuffled at a time, so that the data is not copied twice.
 _FEW_COLUMNS = 4096  # This many columns are enough to estimate the damping from.
 _CANDIDATES = 30  # This many pulls are tried, each half the last, from one that is safe without a penalty.
+_LEAST_DAMPING = (
+    np.finfo(np.float32).tiny ** 0.5
+)  # Padding has no weight, and a loss with kinks divides by the damping.
+_LEAST_PULL = np.finfo(np.float32).eps ** 4  # A column gets this share of the strongest pull, so its step is finite.
 
 
 class _AscentState(NamedTuple):
@@ -149,7 +153,7 @@ class DualAscent:
         weights = problem.weights[self._order]
         per_row = problem.targets[self._order] - self._offset, weights, weights * (reach[:, None] + steps[-1])
         targets, weights, damping = (padded(array, length) for array in per_row)
-        damping += np.finfo(np.float32).tiny ** 0.5
+        damping += _LEAST_DAMPING
         arrays: tuple[Any, ...] = ends, indices, values, (targets, weights, damping)
         l1: Any = np.float32(problem.l1) if problem.l1 else None
         self._ascent = on_cpu(_Ascent(*arrays, self._widened(steps), self._widened(pulls), problem.loss, l1))  # type: ignore[call-arg]
@@ -220,6 +224,6 @@ def _pulls(problem: Problem) -> np.ndarray:
     candidates = len(squares) / allowed * 0.5 ** np.arange(_CANDIDATES)
     loads = stride * (sample / (problem.l2 + candidates[:, None] * sample)).sum(axis=1)
     pull = candidates[max(int(np.sum(loads <= allowed)) - 1, 0)]
-    pulls = pull * np.maximum(squares, squares.max() * np.finfo(np.float32).eps ** 4)
+    pulls = pull * np.maximum(squares, squares.max() * _LEAST_PULL)
     pulls[-1] = max(pull, 1 / (_INTERCEPT_SHARE * allowed))
     return pulls[:, None]

@@ -10,7 +10,10 @@ _ROUNDS = 3  # Each round removes what rounding has left of the last.
 
 
 def cancelling(problem: Problem, slopes: np.ndarray) -> np.ndarray:
-    """Nearby slopes, if they are cheap to find. Each moves in proportion to the room that it has in its range."""
+    """Nearby slopes whose gradient is 0, or `slopes` themselves if those would be costly to find.
+
+    Each slope moves in proportion to the room that it has in its range.
+    """
     if problem.is_coupled or problem.X.shape[0] < problem.X.shape[1] or factoring_cost(problem) == np.inf:
         return slopes
     lowest, highest = problem.loss.slope_range(problem.targets)

@@ -48,7 +48,7 @@ def _sweep(
         per_column: The quadratic's gradient plus and minus the L1 penalty, the model, what is added to the diagonal,
             and a bound on the whole diagonal.
         cells: How far each row's scores have moved, and behind that how far each coefficient has. They share an array
-            for the reason given in `DualAscent`.
+            because XLA would break up a kernel that wrote to two large ones.
         order: Numbers of columns.
         count: How many to visit.
     """

@@ -10,13 +10,14 @@ from o2bjax.linear_model.steps.passes._near_rows import NearRowPasses, near_row_
 from o2bjax.linear_model.steps.passes._rounded import RoundedPasses
 from o2bjax.linear_model.steps.passes._smooth import SmoothPasses, is_smooth
 
-_LEAST_COLUMNS = {True: 64, False: 512}
-"""A smaller working set would save less than changing it costs, for a smooth loss and for one with kinks."""
+_LEAST_SMOOTH_COLUMNS = 64  # For a smooth loss, a smaller working set would save less than changing it costs.
+_LEAST_KINKED_COLUMNS = 512  # With kinks a change costs more, since the passes start afresh.
 _COSTLY_TO_PICK = 2e5  # This many sparse entries make a working set costly to change.
 _CHEAP = 4e9  # Up to this many operations for a factorisation, kinks are handled exactly and not by rounding them.
 _LARGE = 1e7  # Beyond this many entries that allowance grows with the data, since every other pass costs more too.
 _FEW_ROWS = 0.5  # Merging the rows that are far from a kink pays if at most this share is left.
 _SOLVED = 0.2  # A working set is chosen again once its own gap is this share of the whole problem's.
+_SLACK = 0.3  # Its first pass ignores this share of the largest excess outside it. The next set would undo finer work.
 _SOFTENING = 16  # New columns need wider kinks, by this factor, than the old ones had come to.
 
 
@@ -42,7 +43,7 @@ class Finisher:
         self._is_generous = problem.is_sparse and problem.rows.entries > _COSTLY_TO_PICK and is_smooth(problem)
         # Interior points start afresh on each working set, so they take all the columns if they can.
         takes_all = not problem.l1 or (has_known_kinks(problem) and factoring_cost(problem) <= _CHEAP)
-        self._begin(None if takes_all else self._wanted_columns(self._excess()), 1.0)
+        self._begin(None if takes_all else self._excess(), 1.0)
 
     def _excess(self) -> np.ndarray:
         """How far each column's gradient is beyond what the penalty can hold at 0."""
@@ -50,8 +51,10 @@ class Finisher:
         return np.abs(gradient[:-1]).max(axis=1) - self._problem.l1
 
     def _wanted_columns(self, excess: np.ndarray) -> np.ndarray | None:
+        """The columns in use and about as many of those nearest to entering, or None if that would be all of them."""
         is_used = self.model[:-1].any(axis=1)
-        count = max(2 * int(np.sum(is_used)), _LEAST_COLUMNS[is_smooth(self._problem)])
+        least = _LEAST_SMOOTH_COLUMNS if is_smooth(self._problem) else _LEAST_KINKED_COLUMNS
+        count = max(2 * int(np.sum(is_used)), least)
         if self._is_generous:
             count = max(count, 2 * int(np.sum(is_used | (excess > 0))))
         if count >= len(excess):
@@ -60,14 +63,17 @@ class Finisher:
         distances = -excess / np.sqrt(self._problem.column_squares[:-1] + np.finfo(float).tiny)
         return np.sort(np.argpartition(np.where(is_used, -np.inf, distances), count)[:count])
 
-    def _begin(self, columns: np.ndarray | None, sharpness: float) -> None:
-        problem = self._problem
+    def _begin(self, excess: np.ndarray | None, sharpness: float) -> None:
+        """Starts passes from the present model, on the columns that `excess` calls for or else on all of them."""
+        problem, columns = self._problem, None if excess is None else self._wanted_columns(excess)
         self._part = part = problem if columns is None else problem.with_columns(columns)
         self._places = slice(None) if columns is None else np.append(columns, problem.X.shape[1])
         start = part, self.model[self._places], self.scores
         self._passes: SmoothPasses | InteriorPasses | NearRowPasses | RoundedPasses
         if is_smooth(part):
             self._passes = SmoothPasses(*start)
+            if excess is not None and columns is not None:
+                self._passes.slack = _SLACK * max(np.delete(excess, columns).max(), 0)
             return
         cost = factoring_cost(part) if has_known_kinks(part) else np.inf
         share = near_row_count(part, self.scores) / len(self.scores) if self._is_near and cost < np.inf else 1
@@ -93,6 +99,7 @@ class Finisher:
         self.scores = self.scores if np.array_equal(sparse, passes.model) else self._part.scores(sparse)
         if isinstance(self._places, slice) or (self._is_generous and goes_on and not self.may_prove):
             return goes_on
+        # The working set changes once a column outside it wants to enter and little is left to gain inside.
         excess = self._excess()
         inside, outside = max(excess[self._places[:-1]].max(), 0), np.delete(excess, self._places[:-1]).max()
         if outside <= 0:
@@ -104,6 +111,6 @@ class Finisher:
             own_gap, whole_gap = (objective - dual_value(each, self.slopes) for each in (self._part, problem))
             is_solved = own_gap <= _SOLVED * whole_gap
         if is_solved or not goes_on:
-            self._begin(self._wanted_columns(excess), max(passes.sharpness / _SOFTENING, 1))
+            self._begin(excess, max(passes.sharpness / _SOFTENING, 1))
             return True
         return goes_on
