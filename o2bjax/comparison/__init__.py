@@ -1,6 +1,5 @@
 """Different methods and grids side by side. pandas, SciPy and Matplotlib load only when they are used."""
 
-from o2bjax.comparison import style as style
 from o2bjax.comparison._compare import compare
 from o2bjax.comparison._table import FIGURE_FORMATS as FIGURE_FORMATS
 from o2bjax.comparison._table import Comparison

@@ -31,6 +31,8 @@ _MOST_ENTRIES = 256  # A record with more numbers than this is a point and not a
 
 
 class _ObjectiveRecord(Settings):
+    """The default record: the mean loss over all the rows, plus the penalty."""
+
     objective: SampledObjective
 
     def __call__(self, x: PyTree) -> dict[str, Array]:
@@ -39,7 +41,7 @@ class _ObjectiveRecord(Settings):
 
 
 class _InWrittenOrder(Settings):
-    """JAX would sort the keys of a record, whose first is the default metric."""
+    """Keeps the keys of a record in their order. JAX would sort them, but the first is the default metric."""
 
     record: Callable[..., PyTree]
 
@@ -91,15 +93,15 @@ def compare(
         record = _InWrittenOrder(record)
     elif record is None and not isinstance(loss, BatchLoss):
         record = _objective_record(loss, data, options.get("penalty"))
-    if record is None:
-        options.setdefault("record_at", DEFAULT_RECORDS)
+    if record is None and options.get("record_at") is None:
+        options["record_at"] = DEFAULT_RECORDS  # Without a record, a sweep keeps no history unless it is told when to.
     grids = {name: _checked_grid(name, grid) for name, grid in methods.items()}
-    results = {
-        name: sweep(loss, x0, data, grid, steps=steps, seeds=seeds, record=record, **options)
-        for name, grid in grids.items()
-    }
-    numbers = seed_numbers(seeds).tolist()
-    runs = [run for name, grid in grids.items() for run in _runs(name, varied_settings(grid), numbers, results[name])]
+    runs: list[Run] = []
+    results = {}
+    for name, grid in grids.items():
+        results[name] = sweep(loss, x0, data, grid, steps=steps, seeds=seeds, record=record, **options)
+        # Reading each result at once refuses an unusable record before the other methods have been waited for.
+        runs += _runs(name, varied_settings(grid), seed_numbers(seeds).tolist(), results[name])
     return Comparison(runs, results)
 
 
@@ -122,27 +124,37 @@ def _checked_grid(name: str, grid: Any) -> list[Any]:
 
 def _runs(name: str, settings: list[dict[str, Any]], seeds: list[int], result: SweepResult) -> list[Run]:
     history: Any = jax.device_get(result.history)
-    gaps = jax.tree.map(lambda certificate: certificate.gap, history.certificate, is_leaf=is_certificate)
-    metrics = _columns(history.values, "value", "")
-    for column, values in _columns(getattr(history, "metrics", None), "metric", "").items():
-        metrics[f"training {column}" if column in metrics else column] = values
-    metrics |= _columns(gaps, "certificate", "certificate ")
-    if history.regret is not None:
-        metrics["regret"] = history.regret.linearised
+    if history is None:
+        raise ValueError("there is nothing to compare without a record: steps must be positive and record_at not empty")
+    metrics, ok = _metrics(history), np.asarray(result.ok)
     if not metrics:
         raise ValueError("there is nothing to compare: pass record=, or let the BatchLoss return metrics")
-    ok = np.asarray(result.ok)
-    return [
-        run
-        for place, setting in enumerate(settings)
-        for run in runs_of(
-            name, setting, seeds, history.steps[0, 0], ok[place], {k: v[place] for k, v in metrics.items()}
-        )
-    ]
+    runs: list[Run] = []
+    for place, setting in enumerate(settings):
+        own = {column: values[place] for column, values in metrics.items()}
+        runs += runs_of(name, setting, seeds, history.steps[0, 0], ok[place], own)
+    return runs
+
+
+def _metrics(history: Any) -> dict[str, np.ndarray]:
+    """All that a history measured, by name. A column whose name the record has taken gets a word in front."""
+    gaps = jax.tree.map(lambda certificate: certificate.gap, history.certificate, is_leaf=is_certificate)
+    regret = {} if history.regret is None else {"regret": history.regret.linearised}
+    others = {
+        "training": _columns(getattr(history, "metrics", None), "metric", ""),
+        "built-in": _columns(gaps, "certificate", "certificate ") | regret,
+    }
+    metrics = _columns(history.values, "value", "")
+    for word, columns in others.items():
+        metrics |= {f"{word} {name}" if name in metrics else name: values for name, values in columns.items()}
+    return metrics
 
 
 def _columns(tree: PyTree, unnamed: str, prefix: str) -> dict[str, np.ndarray]:
-    """One array for each number in a record, by name. Its axes are the settings, the seeds and the records."""
+    """One array for each number in a record, by name. Its axes are the settings, the seeds and the records.
+
+    A bare number is called `unnamed`, and so is one in a list, with its position. A dict's keys get `prefix` in front.
+    """
     columns: dict[str, np.ndarray] = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         name = jax.tree_util.keystr(path, simple=True, separator=".")

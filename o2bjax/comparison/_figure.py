@@ -13,6 +13,8 @@ from o2bjax.comparison.style import PANEL_HEIGHT, Legend, add_legend, draw_level
 
 _MOST_COLUMNS = 3  # More would not fit a page's width.
 _LOG_SPAN = 8  # Numbers that span a smaller ratio are easier to read on a linear axis.
+_MOST_OVER_MEDIAN = 100  # An axis ends here, or a run that blew up without failing would flatten all the others.
+_LOG_MARGIN = 1.5  # A logarithmic axis reaches this factor beyond its numbers.
 
 
 class Panel(NamedTuple):
@@ -25,10 +27,11 @@ class Panel(NamedTuple):
 
 
 def panels_of(runs: Sequence[Run], best: dict[str, dict[str, Any]]) -> list[Panel]:
-    """One for the steps, and one for each varied number with the others at their `best` values."""
+    """A panel for the steps, and one for each varied number with the others at their `best` values."""
     names = list({name: None for setting in best.values() for name, value in setting.items() if np.isscalar(value)})
     has_curves = len({(run.method, run.step) for run in runs}) > len(best)
-    return [Panel(runs, best, against) for against in [None] * (has_curves or not names) + names]
+    against_steps = [Panel(runs, best, None)] if has_curves or not names else []
+    return against_steps + [Panel(runs, best, name) for name in names]
 
 
 def draw(panels: list[Panel], metric: str, title: str) -> Figure:
@@ -48,20 +51,22 @@ def draw(panels: list[Panel], metric: str, title: str) -> Figure:
 
 
 def _draw_panel(axes: Any, panel: Panel, metric: str) -> dict[str, Any]:
-    """Returns each method's line."""
+    """Draws a panel and returns each method's line. A method that does not vary the panel's number is a level."""
     places, means, lines, name = [], [], {}, panel.against
     for (method, setting), style in zip(panel.best.items(), line_styles(), strict=False):
         own = [run for run in panel.runs if run.method == method]
-        if name is None:
+        is_level = name is not None and not np.isscalar(setting.get(name))
+        if name is None or is_level:
             x, band = _bands([run for run in own if run.setting == setting], metric, lambda run: run.step)
         else:
             x, band = _against_setting(own, setting, name, metric)
-        if name is None or name in setting:
+        if is_level:
+            band = band[:, -1:]
+            lines[method] = draw_level(axes, band[0, 0], style)
+        else:
             lines[method] = axes.plot(x, band[0], **style)[0]
             axes.fill_between(x, *band[1:], color=style["color"], alpha=0.2, lw=0)
             places += x
-        else:
-            lines[method] = draw_level(axes, band[0][0], style)
         means += band[0].tolist()
     _set_scales(axes, places, means)
     axes.set_title(panel.title, fontsize=10, parse_math=False)
@@ -72,13 +77,14 @@ def _draw_panel(axes: Any, panel: Panel, metric: str) -> dict[str, Any]:
 
 
 def _against_setting(runs: list[Run], best: dict[str, Any], name: str, metric: str) -> tuple[list[float], np.ndarray]:
+    """The bands at the last record, over the settings that differ from `best` in nothing but `name`."""
     last = max(run.step for run in runs)
     final = [run for run in runs if run.step == last and run.setting | {name: 0} == best | {name: 0}]
-    return _bands(final, metric, lambda run: run.setting.get(name, 0))
+    return _bands(final, metric, lambda run: run.setting[name])
 
 
 def _bands(runs: list[Run], metric: str, place: Callable[[Run], float]) -> tuple[list[float], np.ndarray]:
-    """The places in order, and the rows mean, low and high over the seeds at each."""
+    """The places in order, and three rows for them: the mean over the seeds, and the ends of its 95% interval."""
     samples = collections.defaultdict(list)
     for run in runs:
         samples[place(run)].append(run.metrics.get(metric, np.nan))
@@ -89,10 +95,11 @@ def _bands(runs: list[Run], metric: str, place: Callable[[Run], float]) -> tuple
 def _set_scales(axes: Any, places: list[float], means: list[float]) -> None:
     positive = [place for place in places if place > 0]
     if positive and min(places) >= 0 and max(positive) >= _LOG_SPAN * min(positive):
-        # A grid may hold 0, which then stands one decade below its least other value.
-        axes.set_xscale(**{"value": "log"} if min(places) > 0 else {"value": "symlog", "linthresh": min(positive)})
+        if min(places) > 0:
+            axes.set_xscale("log")
+        else:
+            axes.set_xscale("symlog", linthresh=min(positive))  # This puts 0 one decade below the least other value.
     shown = [mean for mean in means if np.isfinite(mean)]
     if shown and min(shown) > 0 and max(shown) >= _LOG_SPAN * min(shown):
         axes.set_yscale("log")
-        # A run that blew up without failing would otherwise flatten all the others.
-        axes.set_ylim(min(shown) / 1.5, 1.5 * min(max(shown), 100 * np.median(shown)))
+        axes.set_ylim(min(shown) / _LOG_MARGIN, _LOG_MARGIN * min(max(shown), _MOST_OVER_MEDIAN * np.median(shown)))

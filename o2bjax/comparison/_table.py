@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FIGURE_FORMATS = "png", "pdf", "svg"
-_KEYS = "method", "setting", "seed", "step", "ok"
+_FIXED_COLUMNS = "method", "setting", "seed", "step", "ok"
 
 
 class Run(NamedTuple):
@@ -36,12 +36,13 @@ class Run(NamedTuple):
         return setting_label(self.setting)
 
 
-def more_is_better(metric: str) -> bool:
+def _more_is_better(metric: str) -> bool:
     return bool(re.search(r"accuracy|(\b|_)(acc|auc)(\b|_)", metric, re.IGNORECASE))
 
 
 def setting_label(setting: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={value:{'.8g' * isinstance(value, float)}}" for name, value in setting.items())
+    shown = {name: f"{value:.8g}" if isinstance(value, float) else value for name, value in setting.items()}
+    return ", ".join(f"{name}={value}" for name, value in shown.items())
 
 
 def runs_of(
@@ -67,15 +68,15 @@ class Comparison:
     def __init__(self, runs: Sequence[Run], results: dict[str, Any] | None = None) -> None:
         self._runs, self.results = list(runs), results or {}
         self.metrics = list({name: None for run in runs for name in run.metrics})
-        if clashes := set(self.metrics) & set(_KEYS):
+        if clashes := set(self.metrics) & set(_FIXED_COLUMNS):
             raise ValueError(f"a record cannot be called {clashes.pop()!r}, since the table has such a column already")
 
     def __repr__(self) -> str:
-        aim = f"the {'highest' if more_is_better(self.metrics[0]) else 'lowest'} {self.metrics[0]}"
+        aim = f"the {'highest' if _more_is_better(self.metrics[0]) else 'lowest'} {self.metrics[0]}"
         return f"Each method's setting with {aim} at the last record:\n{self.best().to_string()}"
 
     def _column_of(self, setting: str) -> str:
-        return f"setting {setting}" if setting in (*_KEYS, *self.metrics) else setting
+        return f"setting {setting}" if setting in (*_FIXED_COLUMNS, *self.metrics) else setting
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each method, setting, seed and record.
@@ -107,8 +108,8 @@ class Comparison:
     ) -> "pd.DataFrame":
         """Each method's best setting by the mean at its last record, in a row under its name, the best method first.
 
-        A setting on which any seed failed is chosen only if all are such. Choosing on the seeds that are then
-        reported flatters a large grid a little, so confirm a close result on new seeds.
+        A setting on which any seed failed is chosen only if every setting has a failure. Choosing on the seeds that
+        are then reported flatters a large grid a little, so confirm a close result on new seeds.
 
         Args:
             metric: The column to judge by.
@@ -117,15 +118,16 @@ class Comparison:
 
         Returns:
             `mean`, `low` and `high` are over the seeds. `difference`, `difference_low` and `difference_high` are of
-            each seed's value less that of the best method on the same seed. `on_edge` says that a chosen number is
-            the least or the greatest of its grid, and not 0, which should then be widened.
+            each seed's value less that of the best method on the same seed. `on_edge` says that the grid should be
+            wider, since a chosen number other than 0 is its least or its greatest.
         """
         import pandas as pd
 
         metric = self._metric(metric)
-        sign = -1 if (more_is_better(metric) if maximize is None else maximize) else 1
+        sign = -1 if (_more_is_better(metric) if maximize is None else maximize) else 1
 
         def rank(values: pd.Series) -> float:
+            """Less is better, and a failed seed puts its setting last."""
             return np.nan_to_num(sign * values.mean(skipna=False), nan=np.inf, posinf=np.inf)
 
         chosen = {}
@@ -155,9 +157,13 @@ class Comparison:
 
     def _is_on_edge(self, method: str, label: str) -> bool:
         settings = self._settings(method)
-        grids = {name: [each[name] for each in settings.values()] for name in settings[label]}
-        ends = {name: (min(grid), max(grid)) for name, grid in grids.items() if min(grid) != max(grid)}
-        return any(settings[label][name] in set(pair) - {0} for name, pair in ends.items())
+        for name, value in settings[label].items():
+            # Arrays have no order, and a grid that ends at 0 cannot be widened there.
+            if np.isscalar(value) and value != 0:
+                grid = {each[name] for each in settings.values()}
+                if len(grid) > 1 and value in (min(grid), max(grid)):
+                    return True
+        return False
 
     def plot(
         self,

@@ -8,12 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
-"""Okabe and Ito's colours."""
+"""Okabe and Ito's colours, which colour-blind readers can tell apart."""
 
 PANEL_HEIGHT = 3.7
+"""The height of a figure with one row of panels, in inches."""
 
 _MARKERS = "os^Dv<>P"  # These keep the lines apart in print.
-_CHARACTERS_AN_INCH = 15
+_CHARACTERS_AN_INCH = 15  # About this many fit in the legend's font, which decides its number of columns.
 
 Legend: TypeAlias = dict[Any, str]
 

@@ -87,3 +87,27 @@ def test_what_cannot_be_compared_is_refused_before_anything_runs(changes, cause,
     with pytest.raises((TypeError, ValueError), match=cause):
         o2b.compare(**{"loss": loss, "x0": X0, "data": DATA, "methods": METHODS} | changes, steps=1, seeds=1)
     assert not [name for name in compilations if "_in_turn" in name or "_begin" in name]
+
+
+def test_a_record_keeps_a_name_that_the_table_would_use():
+    record = lambda w: {"regret": jnp.full((), 7.0)}
+    table = o2b.compare(loss, X0, DATA, {"OGD": METHODS["OGD"][1]}, steps=5, seeds=1, record=record, regret=X0)
+    assert table.metrics == ["regret", "built-in regret"]
+    assert (table.to_frame()["regret"] == 7).all()
+
+
+def test_a_grid_may_vary_an_array():
+    def grid(lows):
+        return [o2b.classic(OGD(0.1, o2b.domains.Box(low, 1.0))) for low in lows]
+
+    methods = {"Arrays": grid(-np.outer([0.01, 1], np.ones(5))), "Numbers": grid([-0.01, -1.0])}
+    table = o2b.compare(loss, X0, DATA, methods, steps=20, seeds=2, record_at=[5, 20])
+    best = table.best()
+    assert best["on_edge"].to_dict() == {"Arrays": False, "Numbers": True}
+    level = table.plot().axes[1].lines[0]
+    np.testing.assert_allclose(level.get_ydata(), best.loc["Arrays", "mean"])
+
+
+def test_a_comparison_without_records_is_refused():
+    with pytest.raises(ValueError, match="steps must be positive"):
+        o2b.compare(loss, X0, DATA, {"OGD": METHODS["OGD"][1]}, steps=0, seeds=1)
