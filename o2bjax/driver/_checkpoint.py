@@ -11,15 +11,16 @@ import numpy as np
 
 from o2bjax._files import read_tensors, write_atomically
 from o2bjax._settings import PyTree
-from o2bjax.driver._fingerprint import digest, releases_in
+from o2bjax.driver._fingerprint import argument_in, digest, releases_in
 from o2bjax.engine.loop import unwrap_keys, wrap_keys
 
 FORMAT = "o2bjax checkpoint"
 VERSION = 2
 
+# Version 2 added the tensors with these names.
 _NEW_PROGRESS = re.compile(r"progress\.(landmark|tallies.*\.(sizes|tangents|lowest_seen)\b.*)")
-_START_OVER = "Delete it to start over, or choose another path."
-_MOVE_ON = "To start over, choose another path."
+_DELETE_OR_MOVE = "Delete it to start over, or choose another path."
+_MOVE = "To start over, choose another path."  # This is for a file that may be valuable to something else.
 
 
 class CheckpointError(ValueError):
@@ -42,13 +43,14 @@ class Checkpoint(NamedTuple):
     """A file, and the run that may use it.
 
     Attributes:
+        path: Where the file is, or will be.
         fingerprint: A digest of each argument. Those that the file does not name are not compared.
     """
 
     path: Path
     fingerprint: dict[str, str]
 
-    def refusal(self, cause: str, remedy: str = _START_OVER) -> CheckpointError:
+    def refusal(self, cause: str, remedy: str = _DELETE_OR_MOVE) -> CheckpointError:
         return CheckpointError(f"the checkpoint {self.path} {cause}. {remedy}")
 
     def save(self, tree: PyTree, bookmark: str) -> None:
@@ -66,7 +68,7 @@ class Checkpoint(NamedTuple):
         metadata, tensors = self._open()
         # A run that 0.1.0 began had neither of these options.
         theirs = dict.fromkeys(("penalty", "variance_reduction"), digest(None)) | json.loads(metadata["run"])
-        differing = {name.split(" @ ")[0] for name, ours in self.fingerprint.items() if theirs.get(name, ours) != ours}
+        differing = {argument_in(name) for name, ours in self.fingerprint.items() if theirs.get(name, ours) != ours}
         if differing:
             cause = f"belongs to another run, with a different {' and '.join(sorted(differing))}"
             raise self.refusal(cause, "Repeat that run's arguments, choose another path, or delete it to start over.")
@@ -92,10 +94,9 @@ class Checkpoint(NamedTuple):
 
     def _open(self) -> tuple[dict[str, str], dict[str, np.ndarray]]:
         if not self.path.is_file():
-            raise self.refusal(
-                "is a folder" if self.path.is_dir() else "is a pipe or a device", "Give the path of a file."
-            )
-        metadata, tensors = read_tensors(self.path, "checkpoint", VERSION, lambda cause: self.refusal(cause, _MOVE_ON))
+            cause = "is a folder" if self.path.is_dir() else "is a pipe or a device"
+            raise self.refusal(cause, "Give the path of a file.")
+        metadata, tensors = read_tensors(self.path, "checkpoint", VERSION, lambda cause: self.refusal(cause, _MOVE))
         if metadata.pop("checksum", None) != digest((metadata, tensors)):
             raise self.refusal("is damaged: its contents do not match their checksum")
         return metadata, tensors

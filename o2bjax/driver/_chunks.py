@@ -21,9 +21,9 @@ from o2bjax.engine.loop import gather, spans_processes
 
 Callback: TypeAlias = Callable[[Any], Any]
 
-CHUNK_SECONDS = 0.25
-SAVE_SECONDS = 3.0
-# Both are stretched until a save, or a certificate read for a callback, takes no more than this share of the time.
+CHUNK_SECONDS = 0.25  # This is long enough to hide the cost of a call, and short enough for a prompt Ctrl-C.
+SAVE_SECONDS = 3.0  # A kill loses about this much work.
+# Both times are stretched until a save, or a certificate read for a callback, takes at most this share of the time.
 OVERHEAD = 0.01
 # On an accelerator even one step costs a whole stride, so a chunk must last many times as long as that.
 STRIDES_A_CHUNK = 8
@@ -64,7 +64,7 @@ class ChunkLoop:
         if checkpoint and contents:
             self.position = self.position.restore(checkpoint, contents)
             self._saved_step = self.position.step
-        if checkpoint and self._least(self.position.step) != -self._least(-self.position.step):
+        if checkpoint and not self._is_agreed(self.position.step):
             raise checkpoint.refusal("is not the same for all processes", "Put it on a file system that they share.")
 
     def finish(self, progress: Any, steps: int | None) -> Result:
@@ -85,6 +85,7 @@ class ChunkLoop:
         return result.replace(history=jax.device_put(result.history))
 
     def _open_reader(self) -> None:
+        """Opens the reader with the first run's key, which is enough because a stream serves only one seed."""
         plan, step = self.position.plan, self.position.step
         key = plan.program.objective(np.asarray(plan.progress.key_data)[(0,) * plan.progress.ok.ndim]).key
         self.reader.open(key, self.position.start, step, self.position.end)
@@ -93,6 +94,7 @@ class ChunkLoop:
             raise self.checkpoint.refusal(cause, "It must give the same rows again, from the first one on.")
 
     def _loop(self, tick: Callable[[int], Any]) -> None:
+        # A chunk of no steps completes a restored result, and shows what each chunk costs apart from its steps.
         began = time.perf_counter()
         self.position = self.position.move(self.position.step, read=self._reads(self.position.step))
         seconds = max(CHUNK_SECONDS, (time.perf_counter() - began) / OVERHEAD)
@@ -121,8 +123,8 @@ class ChunkLoop:
             if time.perf_counter() >= self._next_save:
                 self._save()
             answers = [callback(reached.result) for callback in self.callbacks]
-            if any(np.asarray(answer).dtype == bool and np.all(answer) for answer in answers):
-                size = 0
+            if any(map(_asks_to_stop, answers)):
+                size = 0  # Leaving the loop here would keep the other processes waiting for the next chunk's end.
 
     def _next_chunk(self, size: int) -> tuple[Source, int]:
         """The source and the end of a chunk of at most `size` steps. An empty one ends the run, in all processes."""
@@ -134,6 +136,10 @@ class ChunkLoop:
     def _least(self, number: int) -> int:
         """The smallest `number` in any process. Processes must cut the same chunks although their clocks differ."""
         return int(gather(np.array([number])).min()) if self._spans_processes else number
+
+    def _is_agreed(self, number: int) -> bool:
+        """Whether every process has the same `number`."""
+        return self._least(number) == -self._least(-number)
 
     def _reads(self, step: int) -> bool:
         """Whether anyone will look at the regret and the certificate at this step."""
@@ -160,6 +166,12 @@ class ChunkLoop:
     def _plan_save(self, cost: float) -> None:
         wait = max(SAVE_SECONDS, cost / OVERHEAD) if self.checkpoint_every is None else self.checkpoint_every
         self._next_save = time.perf_counter() + wait
+
+
+def _asks_to_stop(answer: Any) -> bool:
+    """Whether a callback returned True, or a True for every run. Anything else that it returns is ignored."""
+    parts = answer if isinstance(answer, list | tuple) and answer else [answer]
+    return all(part is True or (getattr(part, "dtype", None) == np.bool_ and np.all(part)) for part in parts)
 
 
 @contextlib.contextmanager

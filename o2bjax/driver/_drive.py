@@ -76,7 +76,7 @@ def drive(
         batch_size: Examples a step, however an iterator's rows arrive.
         sampling: By default `"iid"`. An iterator's rows are always taken in order.
         penalty: What to add to the mean loss.
-        variance_reduction: Whether to correct the gradients by a pass in each epoch. A stream cannot be.
+        variance_reduction: Whether to correct the gradients by a pass in each epoch. A stream does not allow it.
         record: A function of the answer.
         record_at: When to record.
         regret: The comparator.
@@ -117,7 +117,6 @@ def drive(
     if checkpoint is None and checkpoint_every is not None:
         warnings.warn("checkpoint_every has no effect without checkpoint=", stacklevel=2)
     batch_size = require_count("batch_size", batch_size)
-    reader: Reader
     if (is_iterator(data) or has_memmap(data)) and seeds is not None and len(seed_numbers(seeds)) > 1:
         raise ValueError("a stream is read once, so it serves a grid of methods but not several seeds: pass seeds=1")
     options = Options(
@@ -132,17 +131,20 @@ def drive(
         loop,
         memory_budget,
     )
+    reader: Reader
     if is_iterator(data):
         _refuse_for_iterator(None if isinstance(loss, BatchLoss) else key, sampling, options)
-        repeats_rows = not jax.tree.leaves(certificate, is_monitor)
+        repeats_rows = not jax.tree.leaves(certificate, is_monitor)  # A certificate needs every row to be fresh.
         sampling = "sequential"
         reader = IteratorReader(data, batch_size, to_the_end=steps is None, repeats_rows=repeats_rows)
     elif steps is None:
         raise ValueError("pass steps=; only an iterator has an end of its own")
     elif has_memmap(data):
-        reader = MemmapReader(data, batch_size, sampling := require_sampling(sampling or "iid"))
+        sampling = require_sampling(sampling or "iid")
+        reader = MemmapReader(data, batch_size, sampling)
     else:
-        reader = Reader(as_source(data, batch_size, sampling := sampling or "iid"))
+        sampling = sampling or "iid"
+        reader = Reader(as_source(data, batch_size, sampling))
     if seeds is None:
         plan = plan_run(loss, x0, reader.source, method, key, options)  # type: ignore[arg-type]
     else:
@@ -178,4 +180,5 @@ def _refuse_for_iterator(key: Array | None, sampling: Sampling | None, options: 
 
 
 def _one_point(result: Result) -> PyTree:
+    """The answer of a single run, or that of a sweep's first run."""
     return jax.tree.map(lambda leaf: leaf[(0,) * result.ok.ndim], result.x)

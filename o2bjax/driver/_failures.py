@@ -1,4 +1,4 @@
-"""What the host says about a run that met a NaN or an infinity."""
+"""What the host says about a run that met a NaN or an infinity, and about a certificate that claims nothing."""
 
 import warnings
 
@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from o2bjax.certificates import Fault, is_certificate
+from o2bjax.certificates import Fault
 from o2bjax.driver._position import Position
+from o2bjax.driver._stopping import certificates_of
 from o2bjax.engine import Result
 from o2bjax.engine.data import Source
 
@@ -15,7 +16,7 @@ _REMEDY = (
     "Lower the step size or give the learner a bounded domain, "
     "and check that the loss has a finite gradient and that no schedule or weight turns negative."
 )
-_LISTED = 10  # A warning names at most this many of the failed runs.
+_MOST_LISTED = 10  # A warning names at most this many of the failed runs.
 
 
 def failure(sound: Position, failed_step: int, source: Source) -> FloatingPointError:
@@ -26,20 +27,24 @@ def failure(sound: Position, failed_step: int, source: Source) -> FloatingPointE
     while failed_step - sound.step > 1:
         middle = sound.move((sound.step + failed_step) // 2, source, read=False)
         sound, failed_step = (middle, failed_step) if middle.result.ok else (sound, middle.step)
+    return FloatingPointError(f"the run failed at step {failed_step:,}: {_likely_cause(failed_step, source)}")
+
+
+def _likely_cause(failed_step: int, source: Source) -> str:
     for path, leaf in jax.tree.leaves_with_path(getattr(source, "arrays", None)):
         if not jnp.isfinite(leaf).all():
-            cause = f"data{jax.tree_util.keystr(path)} holds NaN or infinite values. Drop those rows or fill them in."
-            break
-    else:
-        cause = f"the loss, its gradient or the method's state became NaN or infinite. {_REMEDY}"
-        if failed_step <= 1:
-            cause = "x0, or the loss or its gradient there, is NaN or infinite. Start from another point."
-    return FloatingPointError(f"the run failed at step {failed_step:,}: {cause}")
+            return f"data{jax.tree_util.keystr(path)} holds NaN or infinite values. Drop those rows or fill them in."
+    if failed_step <= 1:
+        return (
+            "x0, or the loss or its gradient there, is NaN or infinite, or the first step overflowed. "
+            "Start from another point, or lower the step size."
+        )
+    return f"the loss, its gradient or the method's state became NaN or infinite. {_REMEDY}"
 
 
 def warn_of_void_certificates(result: Result, already: set[str]) -> None:
     """Warns once of each reason for which a certificate of a sound run claims nothing, and adds it to `already`."""
-    for certificate in filter(is_certificate, jax.tree.leaves(result.certificate, is_certificate)):
+    for certificate in certificates_of(result):
         faults = np.asarray(certificate.fault)
         reason = certificate.replace(fault=faults[np.asarray(result.ok) & (faults != Fault.NO_STEPS)]).reason
         if reason and reason not in already:
@@ -53,9 +58,9 @@ def warn_of_failed_runs(result: Result, seeds: np.ndarray) -> None:
         return
     names = [
         f"seed {seeds[seed]}" + (f" of method{''.join(f'[{index}]' for index in setting)}" if setting else "")
-        for *setting, seed in failed[:_LISTED]
+        for *setting, seed in failed[:_MOST_LISTED]
     ]
-    listed = ", ".join(names) + (", …" if len(failed) > _LISTED else "")
+    listed = ", ".join(names) + (", …" if len(failed) > _MOST_LISTED else "")
     warnings.warn(
         f"{len(failed)} of {result.ok.size} runs met a NaN or an infinity (see result.ok): {listed}. {_REMEDY}",
         RuntimeWarning,

@@ -19,6 +19,7 @@ from o2bjax.engine.loop import gather, unwrap_keys
 
 # These parameters of an operation name it or place it, and a run may carry on under other names and on other devices.
 _INCIDENTAL = re.compile(r"name|.*(sharding|layout|mesh|device).*")
+_BEFORE_RELEASES = " @ "  # The name of a digest of code is the argument, this mark, and the releases that traced it.
 
 
 def digest(tree: PyTree) -> str:
@@ -46,9 +47,14 @@ def fingerprint(program: Program, methods: Any, x0: PyTree, data: str, **argumen
     return digests | {"data": data} | _code_digests(program, first_method, x0)
 
 
+def argument_in(name: str) -> str:
+    """The argument of `drive` that a name in a fingerprint stands for."""
+    return name.partition(_BEFORE_RELEASES)[0]
+
+
 def releases_in(digests: dict[str, str]) -> str:
     """The releases of o2bjax, JAX and Optax with which a fingerprint was made."""
-    return next((name.split(" @ ")[1] for name in digests if " @ " in name), "")
+    return next((name.partition(_BEFORE_RELEASES)[2] for name in digests if _BEFORE_RELEASES in name), "")
 
 
 def _code_digests(program: Program, method: Any, x0: PyTree) -> dict[str, str]:
@@ -65,20 +71,20 @@ def _code_digests(program: Program, method: Any, x0: PyTree) -> dict[str, str]:
     else:
         arrays = getattr(source, "arrays", None)
         example = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), arrays)
-    programs: dict[str, tuple[Any, ...]] = {}
+    calls: dict[str, tuple[Any, ...]] = {}  # Each is a function followed by its arguments.
     if isinstance(loss := program.loss, BatchLoss):
         batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((source.batch_size, *leaf.shape), leaf.dtype), example)
-        programs["loss"] = jax.value_and_grad(loss.evaluate, has_aux=True), x, batch, key, loss.state
+        calls["loss"] = jax.value_and_grad(loss.evaluate, has_aux=True), x, batch, key, loss.state
     else:
-        programs["loss"] = jax.value_and_grad(program.objective(jax.random.key_data(key)).example_loss), x, example
+        calls["loss"] = jax.value_and_grad(program.objective(jax.random.key_data(key)).example_loss), x, example
     if program.record is not None:
-        programs["record"] = program.recorded, x, loss.state if isinstance(loss, BatchLoss) else None
+        calls["record"] = program.recorded, x, loss.state if isinstance(loss, BatchLoss) else None
     if isinstance(source, Sampler):
-        programs["data"] = source.sample, key
+        calls["data"] = source.sample, key
     if _has_users_code(method):
-        programs["method"] = lambda x: method.update(method.init(x), x), x
+        calls["method"] = lambda x: method.update(method.init(x), x), x
     releases = f"o2bjax {__version__}, jax {jax.__version__}, optax {optax.__version__}"
-    return {f"{name} @ {releases}": _hashed(_program(*program)) for name, program in programs.items()}
+    return {name + _BEFORE_RELEASES + releases: _hashed(_traced(*call)) for name, call in calls.items()}
 
 
 def _has_users_code(method: Any) -> bool:
@@ -98,6 +104,7 @@ def _hashed(parts: Iterable[Any]) -> str:
 
 
 def _contents(tree: PyTree) -> Iterator[Any]:
+    """The strings and bytes to hash for `tree`. Stored digests depend on every detail of them."""
     for path, leaf in jax.tree.leaves_with_path(unwrap_keys(tree), is_leaf=lambda node: isinstance(node, Settings)):
         yield jax.tree_util.keystr(path)
         if isinstance(leaf, Settings):
@@ -120,13 +127,14 @@ def _contents(tree: PyTree) -> Iterator[Any]:
 
 
 def _sharded_digest(array: jax.Array) -> np.ndarray:
-    """Each process reads only its own shards."""
+    """A digest of a sharded array, as bytes, for which each process reads only its own shards."""
     own = digest([shard.data for shard in array.addressable_shards])
     words = np.frombuffer(own.encode(), np.uint8)
     return words if array.is_fully_addressable else gather(words)
 
 
-def _program(function: Callable[..., Any], *arguments: PyTree) -> Iterator[Any]:
+def _traced(function: Callable[..., Any], *arguments: PyTree) -> Iterator[Any]:
+    """The strings and bytes to hash for the numbers that `function` captures and the operations that it makes."""
     # The lambda keeps JAX from reusing a trace made when the function's globals held other numbers.
     closed = jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
     yield from _contents(list(closed.consts))
@@ -134,20 +142,24 @@ def _program(function: Callable[..., Any], *arguments: PyTree) -> Iterator[Any]:
 
 
 def _operations(jaxpr: Any) -> Iterator[Any]:
+    # Variables are numbered in order of appearance, because JAX's names for them differ between processes.
     numbers = {variable: number for number, variable in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+
+    def value_or_number(atom: Any) -> Iterator[Any]:
+        return _contents(np.asarray(atom.val) if isinstance(atom, jax.extend.core.Literal) else numbers[atom])
+
     for equation in jaxpr.eqns:
         parameters = {name: value for name, value in equation.params.items() if not _INCIDENTAL.fullmatch(name)}
         yield f"{equation.primitive.name}{_spelled(parameters)}{[_typed(output) for output in equation.outvars]}"
         for operand in equation.invars:
-            is_literal = isinstance(operand, jax.extend.core.Literal)
-            yield from _contents(np.asarray(operand.val) if is_literal else numbers[operand])
+            yield from value_or_number(operand)
         numbers |= {variable: len(numbers) + offset for offset, variable in enumerate(equation.outvars)}
         for value in equation.params.values():
             yield from _contents(list(getattr(value, "consts", ())))
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
             yield from _operations(inner)
     for output in jaxpr.outvars:
-        yield from _contents(np.asarray(output.val) if isinstance(output, jax.extend.core.Literal) else numbers[output])
+        yield from value_or_number(output)
 
 
 def _typed(variable: Any) -> str:
@@ -155,7 +167,7 @@ def _typed(variable: Any) -> str:
 
 
 def _spelled(parameter: Any) -> str:
-    """A parameter of an operation, in words that are the same in every process. Inner programs are read apart."""
+    """A parameter of an operation, in words that all processes agree on. `_operations` reads inner jaxprs."""
     if isinstance(parameter, dict):
         return str(sorted((str(name), _spelled(value)) for name, value in parameter.items()))
     if isinstance(parameter, tuple | list):

@@ -98,17 +98,18 @@ class Position:
         return self._at(step, self.result.replace(progress=saved.progress), bookmark=contents.bookmark)
 
     def _at(self, step: int, result: Result, **changes: Any) -> Self:
+        """The position at `step`, whose result gets as its history the records that have been made by then."""
         made = np.count_nonzero(_record_steps(self.plan) <= step)
         history = jax.tree.map(lambda leaf: leaf[*self._every_run, :made], self.records)
         return dataclasses.replace(self, step=step, result=result.replace(history=history), **changes)
 
 
-def _stops(plan: Plan) -> np.ndarray:
+def _stop_steps(plan: Plan) -> np.ndarray:
     return int(plan.start) + plan.offsets.astype(np.int64)
 
 
 def _record_steps(plan: Plan) -> np.ndarray:
-    return _stops(plan)[: plan.program.records]
+    return _stop_steps(plan)[: plan.program.records]
 
 
 def _advance(
@@ -116,7 +117,8 @@ def _advance(
 ) -> Result:
     """Runs the plan's program from `step` to `stop`, making the records that are `due`."""
     count_type = plan.offsets.dtype
-    offsets = (np.clip(_stops(plan), step, stop) - step).astype(count_type)
+    # Every chunk has all of the plan's stops, so that it compiles nothing new. Those outside it take no steps.
+    offsets = (np.clip(_stop_steps(plan), step, stop) - step).astype(count_type)
     is_record = np.pad(due, (0, len(offsets) - len(due)))
     is_read = np.append(is_record[:-1], is_record[-1] | read)  # The last stop is always where the chunk ends.
     stops = Stops(offsets, is_read, is_record)

@@ -11,7 +11,7 @@ from o2bjax.engine import Program, Result
 from o2bjax.engine.data import Rows
 
 
-def _certificates(result: Result) -> list[Certificate]:
+def certificates_of(result: Result) -> list[Certificate]:
     return [node for node in jax.tree.leaves(result.certificate, is_certificate) if is_certificate(node)]
 
 
@@ -24,24 +24,23 @@ class Tolerance:
     def __init__(self, value: Any, program: Program, template: Result) -> None:
         if isinstance(value, bool) or not isinstance(value, numbers.Real | jax.Array) or not float(value) > 0:
             raise ValueError(f"tolerance must be a positive number, got {value!r}")
-        if not _certificates(template):
+        if not certificates_of(template):
             raise ValueError("tolerance= stops on a certificate: pass certificate= too, such as LowerModel()")
-        if all(certificate.holds == "in expectation" for certificate in _certificates(template)):
+        if all(certificate.holds == "in expectation" for certificate in certificates_of(template)):
             raise ValueError(
                 "tolerance= cannot stop on a certificate that holds only in expectation, since the run would stop "
                 'on a lucky reading. Use HighProbability, or LowerModel with sampling="shuffle".'
             )
         self.value, self.unit = float(value), 1
         self._refuted = np.zeros(template.ok.shape, bool)
-        if isinstance(program.source, Rows) and any(
-            m.needs_epochs for m in jax.tree.leaves(program.monitors, is_monitor)
-        ):
+        needs_epochs = any(monitor.needs_epochs for monitor in jax.tree.leaves(program.monitors, is_monitor))
+        if needs_epochs and isinstance(program.source, Rows):
             self.unit = -(-program.source.count // program.source.batch_size)
 
     def next_check(self, step: int) -> int:
         """The first step after `step` at which the gap is read."""
         units = step // self.unit
-        spacing = 1 << max(units.bit_length() - 3, 0)
+        spacing = 1 << max(units.bit_length() - 3, 0)  # The checks are the numbers with three significant bits.
         return (units // spacing + 1) * spacing * self.unit
 
     def is_check(self, step: int) -> bool:
@@ -52,7 +51,8 @@ class Tolerance:
 
         A run whose loss has once been shown not to be convex never has, even if a later reading finds no fault.
         """
-        for each in _certificates(result):
+        for each in certificates_of(result):
             self._refuted |= np.asarray(each.fault) == Fault.NOT_CONVEX
-        gaps = [np.asarray(each.gap) for each in _certificates(result) if each.holds != "in expectation"]
-        return bool(np.all(((np.min(gaps, axis=0) <= self.value) & ~self._refuted) | ~np.asarray(result.ok)))
+        gaps = [np.asarray(each.gap) for each in certificates_of(result) if each.holds != "in expectation"]
+        is_proved = (np.min(gaps, axis=0) <= self.value) & ~self._refuted
+        return bool(np.all(is_proved | ~np.asarray(result.ok)))

@@ -90,6 +90,19 @@ def test_a_callback_sees_each_chunk_and_can_stop_the_run(single_steps):
     assert seen[-1].certificate.gap == expected.certificate.gap
 
 
+@pytest.mark.parametrize(
+    ("answer", "last_step"),
+    [((0, X0), 3), ([], 3), (1, 3), (np.array([True, False]), 3), (np.array([True, True]), 1), ([True, np.True_], 1)],
+)
+def test_only_true_stops_a_run(single_steps, answer, last_step):
+    assert o2b.drive(**PLAIN, steps=3, callbacks=lambda result: answer).step == last_step
+
+
+def test_a_first_step_that_overflows_is_not_blamed_on_the_start_alone():
+    with pytest.raises(FloatingPointError, match=r"step 1: .*lower the step size"):
+        o2b.drive(lambda x, _: 1e10 * x, np.float32(0), None, o2b.classic(o2b.learners.OGD(1e35)), steps=5)
+
+
 def test_progress(capsys):
     bar = tqdm(total=900, file=io.StringIO())
     o2b.drive(**PLAIN, steps=500, progress=bar)

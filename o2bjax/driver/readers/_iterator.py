@@ -29,6 +29,8 @@ class IteratorReader(WindowReader):
 
     Attributes:
         head: The first step's batch.
+        to_the_end: Whether the run was given no number of steps.
+        has_ended: Whether the iterator has run out.
         repeats_rows: Whether the first rows complete a short last batch, as in a sequential pass over arrays.
         taken: How many rows have left the iterator.
     """
@@ -37,13 +39,13 @@ class IteratorReader(WindowReader):
         self.repeats_rows = repeats_rows
         self.to_the_end, self.taken, self.has_ended = to_the_end, 0, False
         numbered = ((number, _arrays(number, batch)) for number, batch in enumerate(data, 1))
-        filled = ((number, batch) for number, batch in numbered if batch is not None)
-        first = next(filled, None)
+        with_rows = ((number, batch) for number, batch in numbered if batch is not None)
+        first = next(with_rows, None)
         if first is None:
             raise ValueError("data has no rows: the iterator is empty, or has been used up already")
         probes = None if repeats_rows else jax.tree.map(lambda leaf: leaf[:PROBE_EXAMPLES].copy(), first[1])
         super().__init__(first[1], Rows(batch_size, None, sys.maxsize, "sequential"), probes)
-        self._rest = itertools.starmap(self._checked, itertools.chain([first], filled))
+        self._rest = itertools.starmap(self._checked, itertools.chain([first], with_rows))
         self._peeked: list[Columns] = []
         while self.taken < batch_size and (batch := next(self._rest, None)) is not None:
             # The iterator may write its next batch over this one.
@@ -54,6 +56,7 @@ class IteratorReader(WindowReader):
         ]
 
     def _checked(self, number: int, batch: PyTree) -> Columns:
+        """The leaves of a batch that is laid out like the first. Its rows count as taken from here on."""
         leaves, structure = jax.tree.flatten(batch)
         if structure != self.structure:  # type: ignore[operator]
             raise ValueError(f"batch {number} of data is laid out as {structure}, but the first as {self.structure}")
@@ -86,7 +89,8 @@ class IteratorReader(WindowReader):
         return digest([column[first : first + self.batch_size] for column in self.filled.columns])
 
     def warning(self, step: int) -> str | None:
-        made, unused = step - self.start, self.taken - (step - self.start) * self.batch_size
+        made = step - self.start
+        unused = self.taken - made * self.batch_size
         if unused > 0:
             return f"the run ended after {made:,} steps, leaving unused {unused:,} rows that it took from the iterator"
         if self.has_ended and not self.to_the_end and step < self.end:

@@ -16,7 +16,7 @@ from o2bjax.driver.readers._window import WINDOW_BYTES, Columns, WindowReader
 from o2bjax.engine.data import Rows, Sampling, count_rows
 
 _SAMPLED_ROWS = 256  # A checkpoint recognises the file by this many rows, since hashing all would be slow.
-_MARGIN = 1 << 21  # A page fault also maps its neighbours, up to this many bytes away.
+_MARGIN_BYTES = 1 << 21  # A page fault also maps its neighbours, up to this many bytes away.
 
 
 def has_memmap(data: Any) -> bool:
@@ -24,6 +24,7 @@ def has_memmap(data: Any) -> bool:
 
 
 def _mapping(leaf: Any) -> mmap.mmap | None:
+    """The mapped file behind `leaf`, if there is one. A copy of an `np.memmap` has that type too, but no file."""
     owner: Any = leaf if isinstance(leaf, np.memmap) else None
     while isinstance(owner, np.ndarray):
         owner = owner.base
@@ -37,8 +38,8 @@ def release_pages(part: np.ndarray) -> None:
     if mapping is None or part.mode == "c" or not hasattr(mmap, "MADV_DONTNEED"):  # type: ignore[attr-defined]
         return
     low, high = (address - np.frombuffer(mapping, np.uint8).ctypes.data for address in byte_bounds(part))
-    low = max(low // _MARGIN - 1, 0) * _MARGIN
-    mapping.madvise(mmap.MADV_DONTNEED, low, high + _MARGIN - low)
+    low = max(low // _MARGIN_BYTES - 1, 0) * _MARGIN_BYTES
+    mapping.madvise(mmap.MADV_DONTNEED, low, high + _MARGIN_BYTES - low)
 
 
 def _scattered(column: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -113,6 +113,7 @@ class WindowReader(Reader, abc.ABC):
             self._ahead.close()
 
     def _take(self) -> bool:
+        """Moves on to the next window, and says whether there was one."""
         assert self._ahead is not None
         filled = self._ahead.take()
         self.filled = filled or self.filled
@@ -124,11 +125,11 @@ class WindowReader(Reader, abc.ABC):
 
     def _window(self, columns: Columns) -> Window:
         arrays = jax.tree.unflatten(self.structure, jax.device_put(columns))
-        return Window(
-            self.batch_size, Rows(self.batch_size, arrays, len(columns[0]), "sequential"), self.order, self._probes
-        )
+        rows = Rows(self.batch_size, arrays, len(columns[0]), "sequential")
+        return Window(self.batch_size, rows, self.order, self._probes)
 
     def _filled_windows(self, batches: Iterator[Columns], step: int) -> Iterator[FilledWindow]:
+        """The windows from `step` on. One that is handed over before it is full comes again with more rows."""
         size, capacity = self.batch_size, self.window_steps * self.batch_size
         # The run has finished with one window by the time that it takes the next, so two take turns.
         buffers = itertools.cycle([self._blank(), self._blank()])
