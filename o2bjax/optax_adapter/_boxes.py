@@ -9,7 +9,7 @@ from o2bjax._settings import PyTree
 
 
 def _is_box(node: Any) -> bool:
-    nnx = sys.modules.get("flax.nnx")  # without the import there are no boxes
+    nnx = sys.modules.get("flax.nnx")  # There are no boxes unless the user has imported it.
     return nnx is not None and isinstance(node, nnx.Variable)
 
 
@@ -26,4 +26,5 @@ def unbox_groups(tree: PyTree) -> PyTree:
 
 
 def box_like(tree: PyTree, template: PyTree) -> PyTree:
+    """The leaves of `tree`, which may be a plain list, in the structure of `template` with its boxes."""
     return jax.tree.unflatten(jax.tree.structure(template), jax.tree.leaves(tree))

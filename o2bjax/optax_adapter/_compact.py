@@ -27,8 +27,8 @@ class CompactState(NamedTuple):
     def of(cls, method: Interpolated, state: Any, is_lean: bool) -> "CompactState":
         """Folds the average of `state`. A lean state keeps the query point only of leaves narrower than float32."""
 
-        def kept(query: Array, narrow: Array) -> Array | None:
-            return None if is_lean and query.dtype == narrow.dtype else query
+        def kept(query: Array, like_params: Array) -> Array | None:
+            return None if is_lean and query.dtype == like_params.dtype else query
 
         query = jax.tree.map(kept, method.wide_query(state), state.dtypes)
         inner = state._replace(average=Average(None, None, state.average.total), dtypes=None)
@@ -45,5 +45,6 @@ class CompactState(NamedTuple):
         return self.inner._replace(average=average, dtypes=nx.float_dtypes(params))
 
     def _from_iterate(self, params: PyTree) -> PyTree:
+        """The query point less the iterate."""
         query = jax.tree.map(lambda leaf, kept: leaf if kept is None else kept, params, self.query)
         return nx.subtract(query, self.inner.learner.x)

@@ -50,10 +50,7 @@ class Normalised(Direction):
     mask: Mask = static()
 
     def transformation(self, params: PyTree) -> optax.GradientTransformation:
-        return optax.chain(
-            optax.scale_by_rms(self.b2, self.eps, eps_in_sqrt=False, bias_correction=True),
-            optax.add_decayed_weights(self.weight_decay, self.mask),
-        )
+        return optax.chain(_divide_by_rms(self.b2, self.eps), optax.add_decayed_weights(self.weight_decay, self.mask))
 
 
 class Orthogonalised(Direction):
@@ -70,6 +67,7 @@ class Orthogonalised(Direction):
         chosen = [each for each in axes if each is not None]
 
         def like_adam(orthogonal: PyTree, _: PyTree) -> PyTree:
+            """Gives each matrix entries of the size of AdamW's, so that one learning rate serves all the leaves."""
             pairs = zip(jax.tree.leaves(orthogonal), chosen, strict=True)
             return box_like([_ADAM_STEP_RMS * longer_side(a.shape, sides) ** 0.5 * a for a, sides in pairs], orthogonal)
 
@@ -82,11 +80,13 @@ class Orthogonalised(Direction):
             optax.add_decayed_weights(self.weight_decay),
         )
         labels = ["other" if each is None else "matrices" for each in axes]
-        other = optax.chain(
-            optax.scale_by_rms(self.b2, self.eps, eps_in_sqrt=False, bias_correction=True),
-            optax.stateless_with_tree_map(_in_proportion),
-        )
+        other = optax.chain(_divide_by_rms(self.b2, self.eps), optax.stateless_with_tree_map(_in_proportion))
         return optax.partition({"matrices": muon, "other": other}, lambda tree: box_like(labels, tree))
+
+
+def _divide_by_rms(b2: Scalar, eps: Scalar) -> optax.GradientTransformation:
+    """Adam's direction without its momentum."""
+    return optax.scale_by_rms(b2, eps, eps_in_sqrt=False, bias_correction=True)
 
 
 def _in_proportion(direction: Array, leaf: Any) -> Array:
@@ -135,6 +135,7 @@ class Directed(Method):
 
 
 def _warmed(update_number: ArrayLike, warmup_steps: Scalar) -> Array:
+    """The warm-up's factor in an update, counted from 1."""
     return jnp.minimum(jnp.asarray(update_number, float) / jnp.maximum(jnp.asarray(warmup_steps, float), 1.0), 1)
 
 

@@ -89,6 +89,7 @@ class OptaxFactoryLearner(OptaxLearner):
 
 
 def _from_factory(factory: Callable[..., Any], domain: Domain | None, arguments: dict[str, Any]) -> Learner:
+    """Checks the arguments of `factory`, and sorts them into numbers to trace and settings to hold fixed."""
     signature, title = inspect.signature(factory), getattr(factory, "__name__", "the optimiser")
     try:
         signature.bind(**arguments)
@@ -100,14 +101,19 @@ def _from_factory(factory: Callable[..., Any], domain: Domain | None, arguments:
     numbers, fixed = {}, {}
     for name, value in arguments.items():
         declared = signature.parameters.get(name)
+        # Counts and seeds may shape a loop or make a key, so they stay integers.
         is_count = declared is not None and (type(declared.default) is int or name.endswith(("steps", "key", "seed")))
+        if isinstance(value, np.integer):
+            value = int(value)
         if name == "learning_rate" and isinstance(value, str | list | tuple):
             raise TypeError(f"from_optax: learning_rate must be one number or a schedule, got {value!r}")
         if is_count and name.endswith("steps") and isinstance(value, float) and value.is_integer():
             fixed[name] = int(value)
         elif isinstance(value, float | np.floating) or (type(value) is int and not is_count):
-            if not np.isfinite(value) or (name == "learning_rate" and value < 0):
-                raise ValueError(f"from_optax: {name} must be finite, and no rate may be negative; got {value!r}")
+            if not np.isfinite(value):
+                raise ValueError(f"from_optax: {name} must be finite, got {value!r}")
+            if name == "learning_rate" and value < 0:
+                raise ValueError(f"from_optax: learning_rate cannot be negative, got {value!r}")
             numbers[name] = float(value)
         elif isinstance(value, jax.Array | np.ndarray | Settings | jax.tree_util.Partial) or is_traced(value):
             numbers[name] = value

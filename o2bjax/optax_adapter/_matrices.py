@@ -15,11 +15,11 @@ from o2bjax.optax_adapter._boxes import unbox
 
 Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree]
 
-# Stacking layers makes these two-dimensional, and attention's biases are so already.
+# Vectors are known by name, because they have two axes in stacked layers and in attention's biases.
 _VECTOR = re.compile(r"(.*_)?(b|g|bias(es)?|gains?|scales?|offset|gamma|beta|token|cls)(_.*|\d*)")
 _NOT_HIDDEN = re.compile(r".*(embed|norm).*|(.*_)?(emb|wte|wpe|ln|pos|position)s?(_.*|\d*)")
 _HEAD = re.compile(r"(.*_)?(head|logits|classifier|readout)(_.*|\d*)")
-_WEIGHT = re.compile(r"kernel|weights?|w|table")
+_WEIGHT = re.compile(r"kernel|weights?|w|table")  # These names say nothing of what a layer is for.
 
 
 class _Parameter(NamedTuple):
@@ -37,7 +37,7 @@ class _Parameter(NamedTuple):
         return self.names[-1:]
 
     def relative(self, levels_up: int, *names: str) -> tuple[int, ...]:
-        """The shape of another parameter nearby, or () if there is none."""
+        """The shape of the parameter at `names` in the container `levels_up` above this one, or () if it has none."""
         node = self.containers[-levels_up] if len(self.containers) >= levels_up else None
         for name in names:
             node = dict(_children(node)).get(name)
@@ -57,7 +57,8 @@ def _parameters(node: Any, names: tuple[str, ...] = (), containers: tuple[Any, .
         if name.isdigit() or hasattr(node, "unbox"):
             yield from _parameters(child, names, containers)
         else:
-            yield from _parameters(child, (*names, name), (*containers, node))
+            # Haiku and flattened dicts join a whole path into one key.
+            yield from _parameters(child, (*names, *name.split("/")), (*containers, node))
 
 
 def _is_hidden(parameter: _Parameter) -> bool:
@@ -82,8 +83,10 @@ def _axes(parameter: _Parameter) -> MuonDimensionNumbers:
         # Flax's attention splits the outputs of its first three kernels by heads, and the inputs of its last.
         stacked, outputs = rank - 3, 1 if parameter.names[-2] == "out" else 2
     elif (bias := parameter.relative(1, "bias")) and bias == (*shape[: len(bias) - 1], shape[-1]):
+        # A bias has the axes of the stacked layers, and then the outputs.
         stacked = min(len(bias) - 1, rank - 2)
     else:
+        # With nothing else to go by, four axes are those of a convolution over images.
         stacked = max(rank - 4, 0) if is_convolution or rank > 3 else rank - 2
     return MuonDimensionNumbers(tuple(range(stacked, rank - outputs)), tuple(range(rank - outputs, rank)))
 
@@ -107,7 +110,9 @@ def _chosen_axes(choice: Any, parameter: _Parameter) -> MuonDimensionNumbers | N
     if choice and len(parameter.shape) < 2:
         name = "/".join(parameter.names) or "a parameter"
         raise ValueError(f"matrices marks {name}, which has the shape {parameter.shape} and so is no matrix")
-    return choice if isinstance(choice, MuonDimensionNumbers) else _axes(parameter) if choice else None
+    if isinstance(choice, MuonDimensionNumbers):
+        return choice
+    return _axes(parameter) if choice else None
 
 
 def longer_side(shape: tuple[int, ...], axes: MuonDimensionNumbers) -> int:

@@ -45,7 +45,7 @@ class Wrapped(Method):
 
 def as_method(given: Any) -> Any:
     """`given`, or a grid of them, with each Optax optimiser replaced by its method."""
-    if isinstance(given, Optimiser):
+    if isinstance(given, Optimiser) and hasattr(given, "method"):  # A copy made by `_replace` has no method.
         return given.method
     if isinstance(given, optax.GradientTransformation | optax.MultiSteps):
         return Wrapped(from_optax(given))

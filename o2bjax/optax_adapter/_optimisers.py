@@ -170,7 +170,7 @@ def schedule_free_prodigy(
         >>> round(float(o2b.averaged_params(state, params)), 1)
         2.0
     """
-    OptimiserSettings(b1, b2, eps, weight_decay)
+    OptimiserSettings(b1, b2, eps, weight_decay)  # This checks them.
     learner = Prodigy(scale, initial_step_size, max_step_size, growth, b2, eps, weight_decay, mask)
     return as_optax(schedule_free(learner, _RECENT_WEIGHTS, b1, average_only=True))
 
@@ -182,5 +182,6 @@ def _compact(method: Directed, is_lean: bool) -> Optimiser:
 
 
 def _chained(method: Directed, conversion: optax.GradientTransformation) -> Optimiser:
+    """The direction of `method` followed by `conversion`, which is its conversion in one of the stored forms."""
     direction = optax.GradientTransformation(method.direction.init, method.direction.update)  # type: ignore[arg-type]
     return Optimiser.of(method, *optax.chain(direction, conversion))

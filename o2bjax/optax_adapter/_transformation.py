@@ -70,7 +70,7 @@ def as_optax(method: Method) -> optax.GradientTransformationExtraArgs:
 
     def init(params: PyTree) -> MethodState:
         method.learner.check_start(unbox(params))
-        return jax.tree.map(jnp.copy, unbox_groups(pack(method.init(params))))  # a buffer can be donated only once
+        return jax.tree.map(jnp.copy, unbox_groups(pack(method.init(params))))  # A buffer can be donated only once.
 
     def update(grads: PyTree, state: MethodState, params: PyTree = None, **_: Any) -> tuple[PyTree, MethodState]:
         point = unbox(trained_part(params, grads))
@@ -131,7 +131,7 @@ def averaged_params(opt_state: optax.OptState, params: PyTree) -> PyTree:
         )
     current = _by_name(unbox(params))
     averages: dict[str, Array] = {}
-    for state in unbox(list(filter(_is_method_state, jax.tree.leaves(opt_state, _is_method_state)))):
+    for state in unbox(_method_states(opt_state)):
         for name, average in _read(state, current).items():
             if name in averages:
                 raise ValueError(f"opt_state holds two averages of params{name}; pass the part that has one")
@@ -147,7 +147,11 @@ def trained_part(params: PyTree, grads: PyTree) -> PyTree:
 
 
 def holds_average(opt_state: optax.OptState) -> bool:
-    return any(map(_is_method_state, jax.tree.leaves(opt_state, _is_method_state)))
+    return bool(_method_states(opt_state))
+
+
+def _method_states(opt_state: optax.OptState) -> list[MethodState | CompactState]:
+    return list(filter(_is_method_state, jax.tree.leaves(opt_state, _is_method_state)))
 
 
 def _is_method_state(node: Any) -> bool:
@@ -155,9 +159,10 @@ def _is_method_state(node: Any) -> bool:
 
 
 def _is_masked_later(node: Any) -> bool:
-    """Whether, in some chain, an average of all the chain's leaves is followed by a stateless mask on the updates."""
+    """Whether some chain has an unmasked o2bjax optimiser and, after it, a mask with no state, as `optax.freeze` is."""
 
-    def holds(tree: Any, wanted: Any) -> list[Any]:
+    def outermost(tree: Any, wanted: Any) -> list[Any]:
+        """The states of the `wanted` types, without looking inside any mask."""
         nodes = jax.tree.leaves(tree, lambda each: _is_method_state(each) or isinstance(each, optax.MaskedState))
         return [each for each in nodes if isinstance(each, wanted)]
 
@@ -166,13 +171,14 @@ def _is_masked_later(node: Any) -> bool:
     children = jax.tree.leaves(node, lambda each: each is not node)
     if type(node) is tuple:  # The state of a chain is a plain tuple.
         for place, child in enumerate(children):
-            masks = holds(children[place + 1 :], optax.MaskedState)
-            if holds(child, MethodState | CompactState) and any(not jax.tree.leaves(mask) for mask in masks):
+            masks = outermost(children[place + 1 :], optax.MaskedState)
+            if outermost(child, MethodState | CompactState) and any(not jax.tree.leaves(mask) for mask in masks):
                 return True
     return any(map(_is_masked_later, children))
 
 
 def _is_plain_mean(method: Method) -> bool:
+    """Whether the answer can be read from the state without the method, and so needs no copy of its own."""
     return type(method).average is Interpolated.average and isinstance(method.learner.feasible_set, Unconstrained)
 
 
@@ -181,7 +187,7 @@ def _read(state: MethodState | CompactState, current: dict[str, Array]) -> dict[
     if isinstance(state, CompactState):
         return _by_name(state.average(_like(state.inner.learner.x, current)))
     if state.average is not None:
-        _like(state.average, current)
+        _like(state.average, current)  # This checks that the state belongs to these parameters.
         return _by_name(state.average)
     # Until a round has had weight, the iterate, the query point and the average are one.
     return _by_name(state.inner.average.mean(_like(state.inner.average.anchor, current)))

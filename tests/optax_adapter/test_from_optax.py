@@ -68,3 +68,9 @@ def test_a_factorys_numbers_sweep_in_one_compilation_and_pickle(compilations):
 def test_a_factory_with_wrong_arguments_is_refused(build, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         build()
+
+
+def test_a_numpy_integer_is_treated_like_a_python_one():
+    assert jax.tree.leaves(o2b.from_optax(optax.sgd, learning_rate=np.int64(2))) == [2.0]
+    with pytest.raises(ValueError, match="negative"):
+        o2b.from_optax(optax.sgd, learning_rate=np.int64(-1))

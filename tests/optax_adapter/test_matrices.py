@@ -80,6 +80,12 @@ def test_plain_trees_and_masks():
     assert matrices(PLAIN, chosen) == {"blocks/w": (1, 2, 12)}
 
 
+def test_a_key_that_holds_a_path_is_read_name_by_name():
+    layers = "net/multi_head_attention/query", "net/embedder/linear", "net/logits"
+    params = {layer: {"w": np.ones((4, 3))} for layer in layers} | {"net/stack/bias": np.ones((2, 3))}
+    assert list(matrices(params)) == ["net/embedder/linear/w", "net/multi_head_attention/query/w"]
+
+
 @pytest.mark.parametrize(("mask", "cause"), [(True, "bias, which has the shape"), ({"other": True}, "structure")])
 def test_a_senseless_mask_is_named(mask, cause):
     with pytest.raises(ValueError, match=cause):

@@ -74,3 +74,9 @@ def test_leaves_frozen_later_in_a_chain_are_refused_and_the_remedy_works():
             trained = optax.apply_updates(trained, updates)
         average = o2b.averaged_params(state, trained)
         assert average["b"] == 1 and np.all(average["w"] < 1)
+
+
+def test_minimize_takes_an_optimiser_whose_update_was_replaced():
+    tx = o2b.as_optax(o2b.classic(o2b.learners.OGD(1.0)))
+    doubled = tx._replace(update=lambda grad, state, params: tx.update(2 * grad, state, params))
+    assert o2b.minimize(lambda x, _: x, np.float32(0), None, doubled, steps=2).x == -1
