@@ -18,7 +18,7 @@ def read_tensors(
         path: The file.
         kind: What it should hold, such as "model". Its `format` is "o2bjax" and this word.
         newest: The newest format version that the caller can read. Versions count from 1.
-        refusal: Makes the exception to raise from a cause, which goes on from the file's name.
+        refusal: Makes the exception to raise. It gets the rest of a sentence that starts with the file's name.
     """
     from safetensors import SafetensorError, safe_open
 
@@ -76,10 +76,8 @@ def _create(path: Path, content: bytes, replaced: os.stat_result | None) -> None
     try:
         descriptor, named = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), False
     except (AttributeError, OSError):
-        descriptor, named = (
-            os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY | getattr(os, "O_BINARY", 0), 0o666),
-            True,
-        )
+        flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY | getattr(os, "O_BINARY", 0)
+        descriptor, named = os.open(path, flags, 0o666), True
     with open(descriptor, "wb") as file:
         if replaced is not None and os.name == "posix":
             with contextlib.suppress(PermissionError):  # Only some users may give a file away.

@@ -13,6 +13,8 @@ _ROWS_A_LEVEL = 3  # With fewer rows than this for each value of a part, its coe
 
 
 class _CalendarPart(NamedTuple):
+    """A part that repeats every `cycle` seconds. pandas has it as `attribute`, and counts its levels from `first`."""
+
     levels: Sequence[str]
     cycle: float
     attribute: str
@@ -51,7 +53,9 @@ def supported_parts(seconds: np.ndarray, is_sample: bool) -> tuple[str, ...]:
     return tuple(name for name, part in PARTS.items() if is_supported(name, part))
 
 
-def spelt_time(seconds: float) -> str:
-    """A date, a time of day, or both."""
+def spelt_time(seconds: float, unit: str | None) -> str:
+    """A date, a time of day, or both, in a column that is counted in `unit`."""
     date, clock = str(pd.Timestamp(round(seconds), unit="s")).split()
-    return date if clock == "00:00:00" else clock if date == "1970-01-01" else f"{date} {clock}"
+    if date == "1970-01-01" and unit == "minutes":  # A time without a date is stored on this day.
+        return clock
+    return date if clock == "00:00:00" else f"{date} {clock}"

@@ -24,7 +24,7 @@ def name_key(name: str) -> str:
 
 def spelling_key(text: str) -> str:
     """What all the spellings of one value share, such as composed and decomposed accents, or 4 and 4.0."""
-    key = unicodedata.normalize("NFC", " ".join(text.casefold().split()))
+    key = unicodedata.normalize("NFC", name_key(text))
     return key[:-2] if key.endswith(".0") and key[:-2].lstrip("-").isdecimal() else key
 
 
@@ -55,6 +55,7 @@ class Cells:
     """One column, with what a message needs to point at a cell.
 
     Attributes:
+        title: What a message calls the column.
         values: The text from a file, its UTF-8 bytes, or a DataFrame's array of any type.
         places: What each row is called: its line, or its entry in a DataFrame's index.
         unit: "line" or "row".
@@ -72,8 +73,8 @@ class Cells:
     @functools.cached_property
     def _factors(self) -> tuple[np.ndarray, list[str]]:
         if isinstance(self.values.dtype, np.dtypes.BytesDType):
-            codes, firsts = _factorise_bytes(self.values)
-            return codes, [cell.decode().strip() for cell in self.values[firsts].tolist()]
+            codes, rows = _factorise_bytes(self.values)
+            return codes, [cell.decode().strip() for cell in self.values[rows].tolist()]
         try:
             codes, distinct = pd.factorize(self.values.astype(object) if self._is_text else self.values)
             texts = distinct.tolist() if self._is_text else list(map(as_text, distinct.tolist()))
@@ -124,6 +125,7 @@ class Cells:
         return f"{self.unit} {self.places[row]}"
 
     def fault(self, where: np.ndarray, cause: str) -> DataError:
+        """The error that quotes the first marked cell and goes on with `cause`."""
         row = int(np.argmax(where))
         return DataError(f"{self.place(row)}, {self.title}: {self.cell(row)[:60]!r} {cause}")
 
@@ -133,11 +135,12 @@ def usual_spellings(cells: Cells, used: np.ndarray, is_exact: bool, notes: list[
     counts = np.bincount(cells.codes[used], minlength=len(cells.distinct)).tolist()
     usual: dict[str, str] = {}
     spellings, changed = {}, []
-    for count, text in sorted((-count, text) for count, text in zip(counts, cells.distinct, strict=True) if count):
+    present = [(text, count) for text, count in zip(cells.distinct, counts, strict=True) if count]
+    for text, count in sorted(present, key=lambda each: (-each[1], each[0])):
         spaced = " ".join(text.split())
         spellings[text] = usual.setdefault(spaced if is_exact else spelling_key(text), spaced)
         if spellings[text] != spaced:
-            changed.append((text, -count))
+            changed.append((text, count))
     if changed:
         notes.append(
             f"In {cells.title}, {sum(count for _, count in changed)} cell(s) get the usual spelling of their value, "

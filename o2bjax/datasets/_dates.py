@@ -29,6 +29,7 @@ _DATE = re.compile(
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
 _SAMPLE = 200  # This many different cells show whether a column holds dates.
+_LEAST_COMPACT_DATE = 1e7  # A number of fewer than eight digits rules a column out before any text is made.
 _FIRST_SHORT_YEAR = 1969  # A year of two digits is this one or later, as in POSIX.
 
 
@@ -50,7 +51,7 @@ def is_date(cell: str) -> bool:
 def are_compact_dates(values: np.ndarray) -> bool:
     """Whether some numbers are all of the form 20250213."""
     present = values[~np.isnan(values)]
-    return bool(present.min() > 1e7) and all(is_date(f"{value:.15g}") for value in pd.unique(present))
+    return bool(present.min() > _LEAST_COMPACT_DATE) and all(is_date(f"{value:.15g}") for value in pd.unique(present))
 
 
 def holds_dates(cells: Cells) -> bool:
@@ -66,9 +67,14 @@ def _full_year(digits: str) -> str:
     return digits if len(digits) == 4 else str(_FIRST_SHORT_YEAR + (int(digits) - _FIRST_SHORT_YEAR) % 100)
 
 
+def _plain_clock(clock: str) -> str:
+    """pandas reads `PM`, but not `P.M.`."""
+    return clock.replace(".M", "M").removesuffix(".")
+
+
 def _unambiguous(match: re.Match[str], order: str | None) -> str:
     """The cell with a year of four digits and no zone, and in the order of ISO 8601 if it is all numbers."""
-    time = f" {match['time']}" if match["time"] else ""
+    time = f" {_plain_clock(match['time'])}" if match["time"] else ""
     if match["first"] and order:
         fields = dict(zip(order, match.group("first", "second", "year"), strict=True))
         return f"{_full_year(fields['y'])}-{fields['m']:0>2}-{fields['d']:0>2}{time}"
@@ -78,7 +84,7 @@ def _unambiguous(match: re.Match[str], order: str | None) -> str:
         return f"{match['month']} {_full_year(match['month_year'])}"
     if match["period"]:
         return re.sub(r"[- ]?Q(\d)", lambda quarter: f"-{3 * int(quarter[1]) - 2:02}", match["period"])
-    return f"1970-01-01 {match['clock']}" if match["clock"] else match["whole"] + time
+    return f"1970-01-01 {_plain_clock(match['clock'])}" if match["clock"] else match["whole"] + time
 
 
 def _order(cells: Cells, matches: list[re.Match[str] | None], usual: str | None) -> str | None:
@@ -104,7 +110,7 @@ def _order(cells: Cells, matches: list[re.Match[str] | None], usual: str | None)
 
 
 def parse_dates(cells: Cells, order: str | None, usual: str | None = None, remedy: str = "") -> Dates:
-    """Times are taken as the clock showed them, whatever their zone, since hours and weekdays matter locally.
+    """The column's seconds since 1970. Any zone is ignored, since hours and weekdays matter as the clock showed them.
 
     Args:
         cells: The column.

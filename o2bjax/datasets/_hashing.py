@@ -62,6 +62,7 @@ def category_hashes(numbers: np.ndarray) -> np.ndarray:
 
 
 def category_places(hashes: np.ndarray, column: str, size: int) -> np.ndarray:
+    """A place comes from the top 30 bits of a hash, so that the shift cannot overflow int32."""
     return _shifted((hashes >> 34).astype(np.int32), column, size)
 
 

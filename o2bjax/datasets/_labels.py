@@ -12,9 +12,11 @@ from o2bjax.datasets._options import ReadingOptions
 from o2bjax.datasets._schema import DataError, Schema
 
 _MOST_REMEMBERED = 1000  # More labels than this are not classes, so their spellings do not matter.
-_LOSES_DIGITS = re.compile(r"0\d+|\d{16,}")
-_CODE = re.compile(r"[A-Z]{2,4}")
-_ANSWERS = frozenset({"YES", "NO", "TRUE"})
+_LOSES_DIGITS = re.compile(r"0\d+|\d{16,}")  # As a number, such a label would lose its first or its last digits.
+_LARGEST_EXACT = 2**53  # Beyond this, a float64 is whole only because it has no digits to spare.
+_CODE = re.compile(r"[A-Z]{2,4}")  # Among labels such as EU and APAC, NA is a class.
+_ANSWERS = frozenset({"YES", "NO", "TRUE"})  # These look like codes, but an NA among them is a missing answer.
+_NEVER_A_CLASS = frozenset({"", "?"})
 
 
 class Labels(NamedTuple):
@@ -38,7 +40,10 @@ class Labels(NamedTuple):
 def read_labels(
     cells: Cells, values: np.ndarray, schema: Schema | None, options: ReadingOptions, notes: list[str], remedy: str = ""
 ) -> Labels:
-    """Predicting needs every row and no label, so there a fault is only a note."""
+    """Reads the label column, whose `values` are its cells as numbers.
+
+    Predicting needs every row and no label, so there a faulty or missing label is only a note.
+    """
     is_for_predicting = schema is not None and options.labelled != "only"
     try:
         is_text = schema.text_labels if schema else _is_text(cells, values)
@@ -70,20 +75,20 @@ def _is_text(cells: Cells, values: np.ndarray) -> bool:
 def _missing_text(cells: Cells, schema: Schema | None, options: ReadingOptions) -> frozenset[str]:
     """What stands for no label. `NA` may be a class: among other short codes, or if only one class would be left."""
     if schema:
-        return (MISSING if schema.classes else frozenset({"", "?"})) - {name.lower() for name in schema.classes}
+        return (MISSING if schema.classes else _NEVER_A_CLASS) - {name.lower() for name in schema.classes}
     others = [cell for cell in cells.distinct if cell.lower() not in NO_NUMBER]
     if options.exact_text or (len(others) < 2 and not options.streams):
-        return frozenset({"", "?"})
+        return _NEVER_A_CLASS
     are_codes = all(_CODE.fullmatch(cell) and cell not in _ANSWERS for cell in others)
     return MISSING - {"na"} if are_codes else MISSING
 
 
 def _classes(cells: Cells, schema: Schema | None, options: ReadingOptions, notes: list[str]) -> tuple[np.ndarray, Any]:
     names = cells.distinct
-    if schema is None:
-        usual = usual_spellings(cells, np.ones(len(cells.codes), bool), options.exact_text, notes)
-        names = names if options.exact_text else [usual[name] for name in names]
-    elif schema.merges_spellings:
+    if schema is None and not options.exact_text:
+        usual = usual_spellings(cells, np.ones(len(cells.codes), bool), False, notes)
+        names = [usual[name] for name in names]
+    elif schema and schema.merges_spellings:
         usual = {spelling_key(name): name for name in schema.classes}
         names = [usual.setdefault(spelling_key(name), name) for name in names]
     classes = tuple(sorted(set(names)))
@@ -96,7 +101,7 @@ def _numbers(cells: Cells, values: np.ndarray) -> tuple[np.ndarray, Any]:
         are_whole = np.strings.isdigit(np.strings.lstrip(np.array(cells.distinct, TEXT), "+-")).all()
     else:
         are_whole = (values == np.floor(values)).all()
-    if are_whole and np.abs(values).max(initial=0) < 2**53:
+    if are_whole and np.abs(values).max(initial=0) < _LARGEST_EXACT:
         values = values.astype(np.int64)
     if len(distinct := pd.unique(values)) > _MOST_REMEMBERED:
         return values, {}

@@ -16,6 +16,7 @@ def refuse_duplicates(names: list[str], needed: set[str]) -> None:
 
 
 def choose(choice: Choice, names: list[str], option: str) -> int:
+    """The position of the column that `option` names. A name comes before a position that is spelt the same."""
     if choice in names:
         return names.index(str(choice))
     alike = [

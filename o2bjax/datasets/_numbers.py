@@ -19,6 +19,8 @@ _NUMBER = {
     )
     for mark, group in (".,", ",.")
 }
+_MARK_SAMPLE = 100  # A point that cannot mark thousands in this many cells spares parsing the column a second time.
+_FEW_NUMBERS = 10  # Among mostly words, no more different numbers than this are taken for categories too.
 
 
 def _parse_number(cell: str, mark: str) -> float:
@@ -49,7 +51,11 @@ def parse_numbers(text: np.ndarray, mark: str) -> np.ndarray:
 def parse_columns(
     columns: list[Cells], decimal: str | None, separator: str | None, schema: Schema | None
 ) -> tuple[list[np.ndarray], str | None]:
-    """Returns each column as numbers, and the file's decimal mark if it shows one."""
+    """Returns each column as numbers, and the file's decimal mark if it shows one.
+
+    A column takes the mark under which more of its cells are numbers. One that reads both ways, with different
+    values, waits for the mark that the other columns show.
+    """
     values, shown, undecided = [], set(), {}
     for position, cells in enumerate(columns):
         if (numbers := cells.numbers) is not None or decimal:
@@ -60,13 +66,13 @@ def parse_columns(
         values.append(point)
         if not (np.strings.find(text, ",") >= 0).any() and not np.isnan(point).any():
             dotted = text[np.strings.find(text, ".") >= 0]
-            if np.isnan(parse_numbers(dotted[:100], ",")).any():  # This settles the usual case early.
+            if np.isnan(parse_numbers(dotted[:_MARK_SAMPLE], ",")).any():
                 shown.add(".")
                 continue
         comma = parse_numbers(text, ",")
         point_count, comma_count = (~np.isnan(point)).sum(), (~np.isnan(comma)).sum()
         if 2 * max(point_count, comma_count) < (~cells.among(NO_NUMBER)).sum():
-            continue
+            continue  # A column of mostly words says nothing about the mark.
         if point_count != comma_count:
             shown.add("." if point_count > comma_count else ",")
             values[-1] = point if point_count > comma_count else comma
@@ -97,7 +103,9 @@ def holds_numbers(cells: Cells, values: np.ndarray) -> bool:
         return bool(parsed.any())
     others = cells.take(~parsed)
     words = others.codes[~others.among(NO_NUMBER)]
-    return bool(parsed.sum() >= len(words)) or len(pd.unique(values[parsed])) > max(10, len(np.unique(words)))
+    if parsed.sum() >= len(words):
+        return True
+    return len(pd.unique(values[parsed])) > max(_FEW_NUMBERS, len(np.unique(words)))
 
 
 def check_numbers(cells: Cells, values: np.ndarray, remedy: str = "") -> None:

@@ -6,12 +6,15 @@ from collections.abc import Container, Sequence
 from numbers import Integral
 from typing import Any, Literal
 
+import numpy as np
+
 from o2bjax.datasets._schema import MAX_FEATURES, DataError
 
 Choice = str | int
 """A column's name, or its position from 0."""
 
 _SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", r"\t": "\t", "pipe": "|", "space": " "}
+_MOST_HASH_BITS = MAX_FEATURES.bit_length() - 2  # The hashed block leaves half the features to the other columns.
 _DATE_ORDERS = None, "dmy", "mdy", "ymd", "text"
 _LISTS = "categorical", "numeric", "text", "drop", "keep"
 _ROLES = "categorical", "numeric", "text", "drop", "weight", "offset"
@@ -46,12 +49,13 @@ class ReadingOptions:
     def __post_init__(self) -> None:
         for name in _LISTS:
             given = getattr(self, name)
-            setattr(
-                self, name, () if given is None else (given,) if isinstance(given, str | Integral) else tuple(given)
-            )
+            is_one = isinstance(given, str | Integral)
+            setattr(self, name, (given,) if is_one else () if given is None else tuple(given))
         for role, choice in [*self.roles(), *(("keep", each) for each in self.keep), ("label", self.label)]:
             if not isinstance(choice, str | Integral | None):
                 raise TypeError(f"{role} takes the name or the position of a column, not a {type(choice).__name__}")
+        if not isinstance(self.header, bool | np.bool_ | None):  # pandas means by header=0 what True means here.
+            raise TypeError(f"header takes True or False, for whether the first row holds names, not {self.header!r}")
         if self.decimal not in (None, ".", ","):
             raise DataError(f"--decimal must be '.' or ',', not {self.decimal!r}")
         if self.separator is not None:
@@ -62,8 +66,8 @@ class ReadingOptions:
             raise DataError("a label column was named for a file that is read without labels")
         if self.dates not in _DATE_ORDERS:
             raise DataError(f"--dates must be dmy, mdy, ymd or text, not {self.dates!r}")
-        if self.hash_bits not in range(1, MAX_FEATURES.bit_length() - 1):
-            raise DataError(f"--hash-bits must be from 1 to {MAX_FEATURES.bit_length() - 2}, not {self.hash_bits!r}")
+        if not isinstance(self.hash_bits, Integral) or not 1 <= self.hash_bits <= _MOST_HASH_BITS:
+            raise DataError(f"--hash-bits must be from 1 to {_MOST_HASH_BITS}, not {self.hash_bits!r}")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
@@ -75,7 +79,7 @@ class ReadingOptions:
         return [(role, choice) for role, choices in given.items() for choice in choices if choice is not None]
 
     def with_numbers_as_names(self, names: Container[object]) -> "ReadingOptions":
-        """For a frame whose columns are labelled by whole numbers: one that is a label is no position."""
+        """The options for a frame with these column `names`. A whole number among them is a name, not a position."""
 
         def named(given: Any) -> Any:
             if isinstance(given, tuple):

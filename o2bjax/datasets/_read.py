@@ -28,8 +28,8 @@ from o2bjax.datasets.formats import (
 from o2bjax.datasets.tables import read_table
 
 _BLOCK = 1 << 19  # A whole LIBSVM file is parsed this many characters at a time, which bounds the temporaries.
-_CHUNK = 1 << 22  # A stream's chunk has about this many characters,
-_CHUNK_CELLS = 1 << 19  # or this many cells.
+_CHUNK = 1 << 22  # A stream's chunk of text has about this many characters, which bounds its memory.
+_CHUNK_CELLS = 1 << 19  # A table's first chunk and every chunk of a Parquet file have about this many cells instead.
 
 
 def read(
@@ -154,8 +154,9 @@ def _check_format(found: str, options: ReadingOptions, schema: Schema | None) ->
         if found == "libsvm":
             raise DataError("this is a LIBSVM file, but the training file was a table")
         raise DataError("the training file was LIBSVM ('label index:value ...'), but this file is not")
-    flags = [role for role, _ in options.roles()] + ["keep"] * len(options.keep)
-    if found == "libsvm" and (flags := ["label"] * (options.label not in (None, 0, "0")) + flags):
+    flags = ["label"] * (options.label not in (None, 0, "0"))  # A LIBSVM row's label does come first.
+    flags += [role for role, _ in options.roles()] + ["keep"] * len(options.keep)
+    if found == "libsvm" and flags:
         raise DataError(f"a LIBSVM file has no columns to choose with --{flags[0]}")
 
 

@@ -23,7 +23,7 @@ class DataError(ValueError):
 
 
 class Doubt(str):
-    """A note that matters even where the others are not shown."""
+    """A note that the answers may be wrong. `Model.predict` warns of it, and a stream shows it from any chunk."""
 
 
 def listed(names: Sequence[Any]) -> str:
@@ -131,10 +131,8 @@ class Schema:
             if column.kind == "words":
                 mark, places = ":", word_places(column.tokens, column.name, self.hashed)
             else:
-                mark, places = (
-                    "=",
-                    category_places(category_hashes(as_numbers(column.tokens)), column.name, self.hashed),
-                )
+                hashes = category_hashes(as_numbers(column.tokens))
+                mark, places = "=", category_places(hashes, column.name, self.hashed)
             for rank, (place, token) in enumerate(zip(places.tolist(), column.tokens, strict=True)):
                 ranked = rank, f"{column.name}{mark}{token or '(missing)'}"
                 hashed[place] = min(hashed.get(place, ranked), ranked)

@@ -18,7 +18,7 @@ from o2bjax.models._stream import check_streamable, stream
 from o2bjax.models._task import Recipe
 
 _say = functools.partial(print, flush=True)
-_SETTLED = {"label", "categorical"}
+_SETTLED = {"label", "categorical"}  # The model's schema fixes these, so `predict` refuses them.
 
 
 def _shown(path: Path, data: Dataset) -> Dataset:
@@ -35,7 +35,7 @@ def _check_output(out: Path, *inputs: Path | None) -> None:
 
 
 def fit_file(path: Path, out: Path, test: Path | None, reading: dict[str, Any], streams: bool, **training: Any) -> None:
-    """`training` has the fields of a `Recipe`."""
+    """Trains on the file at `path` and saves the model to `out`. `training` has the fields of a `Recipe`."""
     _check_output(out, path, test)
     recipe = Recipe(**training)
     with warnings.catch_warnings(record=True) as caught:

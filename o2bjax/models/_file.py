@@ -44,6 +44,7 @@ def write_model(path: str | os.PathLike[str], estimator: Estimator, description:
 
 def read_model(path: str | os.PathLike[str]) -> tuple[Estimator, dict[str, Any]]:
     metadata, tensors = read_tensors(path, "model", _VERSION, lambda cause: ModelError(f"{path} {cause}"))
+    # Version 1 has its description in the metadata, where the checksum covers it too.
     if metadata.get("checksum") != _checksum(metadata.get("model", ""), tensors):
         raise ModelError(f"{path} is damaged: its checksum does not match")
     description = json.loads(metadata.get("model") or tensors.pop("model").tobytes())

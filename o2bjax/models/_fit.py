@@ -27,8 +27,8 @@ from o2bjax.models._model import Model, Source
 from o2bjax.models._scores import Score, scores_of, why_unscorable
 from o2bjax.models._task import Recipe, Say, Task, choose_task
 
-_FOLDS = 5
-_WIDEST_LOG_OFFSETS = 30.0  # Exposures that differ by more than the exponential of this were never made logarithms.
+_FOLDS = 5  # More would take longer and hardly change the penalty that is chosen.
+_WIDEST_LOG_OFFSETS = 30.0  # Offsets that span more than this are surely exposures, and not their logarithms.
 _READING = inspect.signature(read).parameters.keys() - {"path", "schema", "labelled", "keep"}
 _SETTINGS = O2BClassifier().get_params().keys() | O2BRegressor().get_params().keys()
 
@@ -138,6 +138,7 @@ def _take(data: Dataset, rows: np.ndarray) -> Dataset:
 def _held_out(task: Task, data: Dataset, share: float) -> np.ndarray:
     """Marks random rows, the same share of each class, but never all of one."""
     count = data.X.shape[0]
+    # The rows are shuffled within each class, and then taken at even intervals. The first of a class always stays.
     strata = np.zeros(count) if task.classes is None else task.targets(np.asarray(data.y))
     order = np.lexsort((check_random_state(task.estimator.random_state).random_sample(count), strata))
     is_due = np.diff(np.round(np.arange(count + 1) * share)) > 0
@@ -160,10 +161,9 @@ def _column_scales(data: Dataset) -> np.ndarray:
 
 
 def _cross_validating(task: Task, targets: np.ndarray) -> Estimator:
-    """The folds are shuffled, since a file is often sorted."""
-    settings = {
-        name: value for name, value in task.estimator.get_params().items() if name not in ("alpha", "warm_start")
-    }
+    """The task's estimator in the form that chooses alpha. Its folds are shuffled, since a file is often sorted."""
+    settings = task.estimator.get_params()
+    del settings["alpha"], settings["warm_start"]
     folds = min(_FOLDS, len(targets) if task.classes is None else np.bincount(targets).max())
     if folds < 2:
         raise ValueError("there are too few rows for --alpha auto")

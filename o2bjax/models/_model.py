@@ -51,6 +51,7 @@ class Model:
         return rows
 
     def _as_given(self, labels: np.ndarray) -> np.ndarray:
+        """The reader makes text of Boolean labels, and this turns them back."""
         return labels == "True" if self.schema.classes == ("False", "True") else labels
 
     def predict(self, data: Source, **reading: Any) -> np.ndarray:

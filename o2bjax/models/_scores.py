@@ -11,6 +11,8 @@ from sklearn.base import is_classifier
 from o2bjax.datasets import Dataset, listed
 from o2bjax.linear_model import Estimator, log_link_power
 
+_LEAST_RATE = np.finfo(float).tiny ** 0.25  # A deviance needs a positive mean, even if every count is 0.
+
 
 class Score(NamedTuple):
     """One measure of a model.
@@ -19,7 +21,8 @@ class Score(NamedTuple):
         rows: `"training"`, `"holdout"` or `"test"`, or `"progressive"` for a stream's forecasts.
         name: Such as `"accuracy"` or `"RMSE"`.
         value: The model's.
-        constant: That of the best model with no features for the same rows, if it is known.
+        constant: That of the best model with no features for the same rows, if it is known. For counts it is the
+            one with the least deviance, whatever the measure.
     """
 
     rows: str
@@ -70,20 +73,16 @@ def _of_classes(
     if not totals.any():
         return
     shares, truth, weights = totals[totals > 0] / totals.sum(), truth[known], weights[known]
-    if hasattr(estimator, "predict_log_proba"):
+    has_probabilities = hasattr(estimator, "predict_log_proba")
+    if has_probabilities:
         ranks = estimator.predict_log_proba(data.X)[known]
         yield "log loss", -np.average(ranks[np.arange(len(truth)), truth], weights=weights), stats.entropy(shares)
     if len(shares) < 2:
         return
-    if len(numbers) == 2:
-        yield (
-            "AUC",
-            metrics.roc_auc_score(truth, estimator.decision_function(data.X)[known], sample_weight=weights),
-            0.5,
-        )
-        return
-    ranks = ranks if hasattr(estimator, "predict_log_proba") else estimator.decision_function(data.X)[known]
-    each = [metrics.roc_auc_score(truth == k, ranks[:, k], sample_weight=weights) for k in np.flatnonzero(totals)]
+    if len(numbers) == 2 or not has_probabilities:
+        ranks = estimator.decision_function(data.X)[known]
+    against_rest = {1: ranks} if len(numbers) == 2 else {k: ranks[:, k] for k in np.flatnonzero(totals).tolist()}
+    each = [metrics.roc_auc_score(truth == k, column, sample_weight=weights) for k, column in against_rest.items()]
     yield "AUC", float(np.mean(each)), 0.5
 
 
@@ -109,7 +108,7 @@ def _of_numbers(
     else:
         exposures = np.exp(offsets)
         rate = np.average(y / exposures, weights=weights * exposures ** (2 - power))
-        mean = median = exposures * max(rate, np.finfo(float).tiny ** 0.25)
+        mean = median = exposures * max(rate, _LEAST_RATE)
         yield pair("deviance", metrics.mean_tweedie_deviance, mean, power=power)
     if estimator.loss == "quantile":
         yield pair("pinball loss", metrics.mean_pinball_loss, at_quantile(estimator.quantile), alpha=estimator.quantile)

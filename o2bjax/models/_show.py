@@ -11,6 +11,7 @@ from o2bjax.models._model import Model
 
 _MOST_COLUMNS = 100  # A wider table's other columns are only counted.
 _ROLES = {"label": "the label", "unused": "left out", "weight": "the weight", "offset": "the offset"}
+# Each of these settings is shown only if the first name in its tuple has one of the values that follow.
 _ONLY_WITH = {
     "epsilon": ("loss", "huber", "epsilon_insensitive"),
     "quantile": ("loss", "quantile"),
@@ -56,10 +57,8 @@ def _meaning(column: Column) -> str:
     if column.kind == "text":
         return f"{len(column.categories):,} categories: {listed(column.categories)}"
     if column.kind == "date":
-        return (
-            f"date, in {column.unit} since {spelt_time(column.origin)}"
-            + f", with its {' and '.join(column.parts)}" * bool(column.parts)
-        )
+        with_parts = f", with its {' and '.join(column.parts)}" * bool(column.parts)
+        return f"date, in {column.unit} since {spelt_time(column.origin, column.unit)}{with_parts}"
     others = {"number": f"number, mean {column.fill:.6g}", "words": "hashed words", "hashed": "hashed categories"}
     return (_ROLES | others)[column.kind]
 
@@ -81,10 +80,8 @@ def _columns(schema: Schema) -> list[str]:
 
 def _coefficients(model: Model, top: int) -> list[str]:
     estimator, schema = model.estimator, model.schema
-    coef, classes = (
-        np.atleast_2d(estimator.coef_),
-        schema.spell(np.asarray(getattr(estimator, "classes_", [])).tolist()),
-    )
+    coef = np.atleast_2d(estimator.coef_)
+    classes = schema.spell(np.asarray(getattr(estimator, "classes_", [])).tolist())
     outputs, places = np.nonzero(coef)
     largest = np.argsort(-np.abs(coef[outputs, places]), kind="stable")[:top]
     towards = [f"  for {name}" for name in classes] if len(coef) > 1 else [""]
@@ -95,9 +92,6 @@ def _coefficients(model: Model, top: int) -> list[str]:
     ]
     intercepts = zip(np.atleast_1d(estimator.intercept_)[:top], towards, strict=False)
     rows += [("(intercept)", f"{value: .6g}{toward}") for value, toward in intercepts]
-    scale = (
-        f"; positive favours {classes[1]}"
-        if len(classes) == 2
-        else "; on a log scale" * bool(log_link_power(estimator))
-    )
-    return [f"Largest coefficients ({len(places):,} are not 0{scale})", *_aligned(rows)]
+    scale = "; on a log scale" * bool(log_link_power(estimator))
+    reading = f"; positive favours {classes[1]}" if len(classes) == 2 else scale
+    return [f"Largest coefficients ({len(places):,} are not 0{reading})", *_aligned(rows)]

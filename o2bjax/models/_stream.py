@@ -46,9 +46,10 @@ class _Pass:
         self._task, self._schema, self._notes = task, schema, notes
         expect_many_rows(task.estimator)
         self.rows = self._unlabelled = 0
-        self._weight, self._shown_weight, self._shown_loss = 0.0, 0.0, 0.0
+        self._weight = 0.0
+        self._shown_weight = self._shown_loss = 0.0  # The totals when progress was last shown.
         self._totals: Any = 0.0  # The weight of each class, or the weighted sums of the targets and their squares.
-        self._centre: float | None = None
+        self._centre: float | None = None  # The targets are summed about this, so that their variance keeps its digits.
 
     def learn(self, chunk: Dataset) -> None:
         (estimator, classes), y = self._task, _labels(chunk)
@@ -75,7 +76,7 @@ class _Pass:
         self._shown_weight, self._shown_loss = self._weight, loss * self._weight
         return f"{self.rows:,} rows: progressive loss {loss:.6g}, and {recent:.6g} since the last line"
 
-    def _constants_loss(self) -> float | None:
+    def _constant_model_loss(self) -> float | None:
         means, loss = self._totals / self._weight, self._task.estimator.loss
         if loss == "log_loss" and self._task.estimator.class_weight is None:
             return float(stats.entropy(means))
@@ -84,7 +85,7 @@ class _Pass:
     def model(self) -> Model:
         estimator = self._task.name_classes(copy.copy(self._task.estimator))
         notes = [*self._notes, f"Streamed {self.rows:,} rows, and left out {self._unlabelled:,} without a label."]
-        score = Score("progressive", "loss", float(estimator.progressive_loss_), self._constants_loss())
+        score = Score("progressive", "loss", float(estimator.progressive_loss_), self._constant_model_loss())
         origins = [each.origin * (each.kind == "number") for each in self._schema.columns for _ in range(each.width)]
         estimator.intercept_ = estimator.intercept_ - estimator.coef_[..., : len(origins)] @ np.array(origins)
         return Model(estimator, _uncentred(self._schema), tuple(notes), (score,))
@@ -176,6 +177,7 @@ def _stream(
 
 
 def _learn_all(run: _Pass, chunks: Iterator[Dataset], out: Path, show: Say) -> None:
+    """Saves the model and shows progress whenever the rows have doubled or a save is due."""
     shown_rows, saved_at = 0, -np.inf
     for chunk in chunks:
         run.learn(chunk)

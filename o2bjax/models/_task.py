@@ -9,10 +9,10 @@ import numpy as np
 from o2bjax.datasets import Schema, listed
 from o2bjax.linear_model import Estimator, O2BClassifier, O2BRegressor
 
-MOST_CLASSES = 1000
+MOST_CLASSES = 1000  # More than this suggests that the wrong column was taken for the label.
 _CLASSIFICATION_LOSSES = ("log_loss", "hinge", "squared_hinge")
 _MOST_NUMBERED_CLASSES = 30  # More whole numbers than this are taken for a quantity.
-_MOST_COEFFICIENTS = 1 << 26
+_MOST_COEFFICIENTS = 1 << 26  # These fill half a gigabyte, and a fit holds several copies.
 
 Say = Callable[[str], Any]
 """Takes a line for the user."""
@@ -65,20 +65,24 @@ class Task(NamedTuple):
         return y if self.classes is None else np.searchsorted(self.classes, y)
 
     def name_classes(self, fitted: Estimator) -> Estimator:
+        """Gives an estimator that learnt from `targets` the classes' own labels, in place."""
         if self.classes is not None:
             fitted.classes_ = self.classes
             if isinstance(weights := fitted.get_params()["class_weight"], dict):
-                fitted.set_params(
-                    class_weight={self.classes.tolist()[number]: each for number, each in weights.items()}
-                )
+                labels = self.classes.tolist()
+                fitted.set_params(class_weight={labels[number]: each for number, each in weights.items()})
         return fitted
+
+
+def _has_offset(schema: Schema) -> bool:
+    return any(column.kind == "offset" for column in schema.columns)
 
 
 def infer_task(values: np.ndarray, schema: Schema) -> tuple[str, str]:
     """The task that the different labels suggest, and the reason."""
     if schema.text_labels:
         return "classification", "the labels are text"
-    if any(column.kind == "offset" for column in schema.columns):
+    if _has_offset(schema):
         return "regression", "there is an offset"
     if len(values) <= 2:
         return "classification", "the labels take at most two values"
@@ -88,7 +92,7 @@ def infer_task(values: np.ndarray, schema: Schema) -> tuple[str, str]:
 
 
 def choose_task(values: np.ndarray, schema: Schema, recipe: Recipe, say: Say) -> Task:
-    """`values` are the different labels, in order."""
+    """The task that was asked for, or else the one that the different labels, `values`, suggest. They are sorted."""
     asked = recipe.task or recipe.implied_task
     task, reason = (asked, "as asked") if asked else infer_task(values, schema)
     say(f"Task: {task} ({reason}{'' if asked else '; --task overrides this'})")
@@ -111,7 +115,7 @@ def choose_task(values: np.ndarray, schema: Schema, recipe: Recipe, say: Say) ->
 
 
 def _check_classes(classes: np.ndarray, schema: Schema) -> None:
-    if any(column.kind == "offset" for column in schema.columns):
+    if _has_offset(schema):
         raise ValueError("--offset is for regression")
     if len(classes) < 2:
         raise ValueError(f"every row has the label {schema.spell(classes)[0]}; is --label right?")

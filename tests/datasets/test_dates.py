@@ -76,6 +76,12 @@ def test_the_span_decides_the_calendar_parts(step, count, parts):
     assert names[data.X[-1] != 0].tolist() == ["at", *(f"at:{part}={expected[part]}" for part in parts)]
 
 
+def test_dotted_halves_of_the_day_and_midnight():
+    data = read(frame(["12:00 a.m.", "2:30 p.m.", "3:00p.m"]))
+    assert data.X[:, 0].tolist() == [0, 870, 900] and "from 00:00:00 to 15:00:00" in data.notes[-1]
+    assert read(frame(["2025-02-13 1:00 a.m.", "Feb 13, 2025 1:00 P.M."])).X[:, 0].tolist() == [0, 720]
+
+
 def test_clock_times_zones_gaps_and_lookalikes():
     assert read(frame(["9:00", "10:30", "1:00 pm", "NA"])).X[:, 0].tolist() == [0, 90, 240, 110]
     zoned = ["2024-01-01T10:00:00+02:00", "2024-01-01T09:00:00Z", "2024-01-01 9:30 PM EST", "Mon Jan 1 09:05:00 2024"]

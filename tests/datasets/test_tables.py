@@ -1,3 +1,4 @@
+import csv
 import tempfile
 from pathlib import Path
 
@@ -146,6 +147,25 @@ def test_totals_row_is_left_out_and_reported(load, total):
 def test_totals_row_at_the_top_is_reported(load):
     data = load("shop,a,y\nTotal,6,1\nu,1,0\nv,2,1\nu,3,0\n")
     assert any("look like totals" in note and "line 2" in note for note in data.notes)
+
+
+def test_signs_that_cancel_make_no_totals_row(load):
+    data = load("a,b,y\n1,1,1\n1,-1,-1\n-1,1,1\n1,1,-1\n-1,-1,1\n1,1,1\n")
+    assert len(data.y) == 6 and not any("totals" in note for note in data.notes)
+
+
+def test_a_huge_cell_is_not_blamed_on_quotes_alone(load, request):
+    before = csv.field_size_limit(131_072)  # SciPy's ARFF reader lifts the limit for the whole process.
+    request.addfinalizer(lambda: csv.field_size_limit(before))
+    with pytest.raises(DataError, match="line 3: a cell has more than 131,072 characters"):
+        load("a,y\nshort,0\n" + "long" * 40_000 + ",1\n")
+
+
+def test_options_of_the_wrong_type_are_named(load):
+    with pytest.raises(TypeError, match="header takes True or False"):
+        load(CLEAN, header=0)
+    with pytest.raises(DataError, match="--hash-bits must be from 1 to 25"):
+        load(CLEAN, hash_bits=18.0)
 
 
 def test_prediction_keeps_rows_that_resemble_totals(load):

@@ -13,7 +13,7 @@ from o2bjax.datasets._schema import Schema
 from o2bjax.datasets.formats._layout import filled_rows, find_grid, find_separator, split_lines, stack
 from o2bjax.datasets.formats._text import Text
 
-_SHORT = np.dtype("S32")
+_SHORT = np.dtype("S32")  # pandas cuts a longer cell silently, so a column that fills this is read again as strings.
 _USUAL_NO_NUMBERS = sorted({spell(marker) for marker in NO_NUMBER for spell in (str.lower, str.upper)} | {"NaN"})
 
 
@@ -23,7 +23,7 @@ class Delimited:
     def __init__(self, text: Text, options: ReadingOptions, schema: Schema | None) -> None:
         self._text, self._options, self._schema = text, options, schema
         self._separator = options.separator or find_separator(text.head, schema)
-        self._long: set[int] = set()
+        self._long: set[int] = set()  # The positions of the columns whose cells do not fit `_SHORT`.
 
     def _table(self, arrays: list[np.ndarray], lines: object, notes: list[str], may_end_in_totals: bool) -> RawTable:
         arrays = list(itertools.compress(arrays, self._used))

@@ -68,7 +68,8 @@ def _reading(path: Path) -> Iterator[str]:
         raise DataError(f"it cannot be read as {kind}: {str(error) or 'it ends too soon'}") from None
 
 
-def _numbered(frame: pd.DataFrame, first_row: int) -> RawTable:
+def _table_from_row(frame: pd.DataFrame, first_row: int) -> RawTable:
+    """A frame from a file, whose rows messages will count from `first_row`."""
     frame = frame.reset_index(drop=None in frame.index.names)  # A named index was a column before it was saved.
     return table_of_frame(frame.set_axis(frame.index + first_row), may_end_in_totals=False)
 
@@ -79,7 +80,8 @@ def read_typed_file(path: Path, options: ReadingOptions, schema: Schema | None) 
             raise DataError(f"{kind} files have no --separator")
         if kind == "Excel":
             return _first_sheet(path, options, schema)
-        return _numbered(pd.read_parquet(path) if kind == "Parquet" else _arff_frame(path, options, schema), 1)
+        frame = pd.read_parquet(path) if kind == "Parquet" else _arff_frame(path, options, schema)
+        return _table_from_row(frame, 1)
 
 
 def parquet_tables(path: Path, cells: int) -> Iterator[RawTable]:
@@ -91,7 +93,7 @@ def parquet_tables(path: Path, cells: int) -> Iterator[RawTable]:
 
         file, first_row = pyarrow.parquet.ParquetFile(path), 1
         for batch in file.iter_batches(cells // len(file.schema_arrow) + 1):
-            yield _numbered(batch.to_pandas(), first_row)
+            yield _table_from_row(batch.to_pandas(), first_row)
             first_row += len(batch)
         if first_row == 1:
             raise DataError("the table has no data rows")
@@ -109,10 +111,8 @@ def _arff_frame(path: Path, options: ReadingOptions, schema: Schema | None) -> p
 
 def _first_sheet(path: Path, options: ReadingOptions, schema: Schema | None) -> RawTable:
     with pd.ExcelFile(path) as book:
-        sheet, names = (
-            pd.read_excel(book, header=None, dtype=object, keep_default_na=False, na_values=[""]),
-            book.sheet_names,
-        )
+        sheet = pd.read_excel(book, header=None, dtype=object, keep_default_na=False, na_values=[""])
+        names = book.sheet_names
     rows = enumerate((list(map(as_text, row)) for row in sheet.to_numpy()), 1)
     header, used, _, lines, notes = find_grid(filled_rows(rows), options, schema)
     if len(names) > 1:

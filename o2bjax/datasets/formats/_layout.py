@@ -17,8 +17,11 @@ from o2bjax.datasets._numbers import is_number, is_word
 from o2bjax.datasets._options import ReadingOptions
 from o2bjax.datasets._schema import DataError, Schema
 
-_SAMPLE_ROWS = 100
-_CHUNK_CELLS = 100_000  # No more cells than this are held as Python strings at once.
+_SAMPLE_ROWS = 100  # The separator, the width and the header are inferred from this many rows.
+_LAST_ROWS = 5  # This many rows at the end of a sample are surely data, and not a title or a header.
+_LEAST_POSITIONS = 3  # A first row of 0, 1, 2, … could be the names that pandas gives, if it is this long.
+_BATCH_CELLS = 100_000  # No more cells than this are held as Python strings at once.
+_SPACED_NUMBERS = re.compile(r" *(-?\d+(,\d+)? +)+-?\d+(,\d+)? *")
 
 
 class TextRow(NamedTuple):
@@ -70,7 +73,7 @@ def find_grid(
         header = first.cells
         if not used[len(header) :].any():  # Only the data rows end in a separator.
             header = header + [""] * (width - len(header))
-        header = _fitted(TextRow(first.line, [header[0].removeprefix("# "), *header[1:]]), width)
+        header = _cells_of(TextRow(first.line, [header[0].removeprefix("# "), *header[1:]]), width)
         used |= [bool(name) for name in header]
         header = list(itertools.compress(header, used))
     elif schema and width <= len(schema.columns):
@@ -86,9 +89,10 @@ def stack(rows: Iterator[TextRow], width: int, notes: list[str]) -> tuple[np.nda
     """The rows as an array of text, and their lines."""
     blocks: list[np.ndarray] = [np.empty((0, width), TEXT)]
     lines, blank = list[int](), 0
-    while chunk := list(itertools.islice(rows, _CHUNK_CELLS // width + 1)):
-        blocks.append(np.array([_fitted(row, width) for row in chunk], TEXT))
-        blank += sum(row.blank_rows_above for row in chunk[not lines :])
+    while chunk := list(itertools.islice(rows, _BATCH_CELLS // width + 1)):
+        blocks.append(np.array([_cells_of(row, width) for row in chunk], TEXT))
+        inner = chunk if lines else chunk[1:]  # Blank rows above the first one are not among the data.
+        blank += sum(row.blank_rows_above for row in inner)
         lines += [row.line for row in chunk]
     if blank:
         notes.append(f"Skipped {blank} blank row(s).")
@@ -117,6 +121,9 @@ def split_lines(lines: Iterable[str], separator: str, first_line: int = 1) -> It
             yield line, [cell.strip() for cell in row]
             line = first_line + reader.line_num
     except csv.Error as error:
+        if "field limit" in str(error):
+            cause = f"a cell has more than {csv.field_size_limit():,} characters, or a quote is never closed"
+            raise DataError(f"line {line}: {cause}; a Parquet file or a DataFrame can hold longer cells") from None
         raise DataError(f"line {line}: a quote is misplaced or never closed ({error})") from None
 
 
@@ -136,8 +143,8 @@ def find_separator(lines: list[str], schema: Schema | None) -> str:
     rows: dict[str, list[list[str]]] = {}
     # The order breaks ties, since commas and spaces also occur inside cells.
     for separator in dict.fromkeys("\t;|, " + ((schema and schema.separator) or "")):
-        with contextlib.suppress(DataError):
-            rows[separator] = []
+        rows[separator] = []
+        with contextlib.suppress(DataError):  # The head may end inside quotes, and the rows before that still count.
             rows[separator].extend(row.cells for row in filled_rows(split_lines(head, separator)))
     shapes = {separator: _usual_width(each) if each else (1, 0) for separator, each in rows.items()}
     agreeing = {separator: count for separator, (width, count) in shapes.items() if width > 1}
@@ -145,12 +152,13 @@ def find_separator(lines: list[str], schema: Schema | None) -> str:
         width, count = shapes[schema.separator]
         if width in (len(schema.columns), len(schema.columns) - 1) and count == max(agreeing.values()):
             return schema.separator
-    if "," in head[-1] and all(re.fullmatch(r" *(-?\d+(,\d+)? +)+-?\d+(,\d+)? *", x) for x in head[-5:]):
+    if "," in head[-1] and all(map(_SPACED_NUMBERS.fullmatch, head[-_LAST_ROWS:])):
         return " "  # The commas are decimal marks.
     by_spaces = agreeing.pop(" ", 0)
     best = max(agreeing, key=agreeing.__getitem__, default=" " if by_spaces else ",")
-    is_mixed = best == "\t" and by_spaces >= agreeing[best] and all(map(_has_run_of_numbers, rows[best][-5:]))
-    return " " if is_mixed else best
+    if best == "\t" and by_spaces >= agreeing[best] and all(map(_has_run_of_numbers, rows[best][-_LAST_ROWS:])):
+        return " "  # Both tabs and spaces separate the cells.
+    return best
 
 
 def _has_run_of_numbers(cells: list[str]) -> bool:
@@ -163,7 +171,8 @@ def _lacks_a_name_for_row_names(cells: list[str], below: list[list[str]], width:
     return is_short and len({row[0] for row in below}) == len(below) and not any(map(is_date, cells))
 
 
-def _fitted(row: TextRow, width: int) -> list[str]:
+def _cells_of(row: TextRow, width: int) -> list[str]:
+    """Exactly `width` cells. Any further ones must be empty."""
     line, cells, _ = row
     if len(cells) < width or any(cells[width:]):
         raise DataError(
@@ -174,12 +183,14 @@ def _fitted(row: TextRow, width: int) -> list[str]:
 
 
 def _may_be_title(cells: list[str], width: int) -> bool:
+    """Whether a row above a header can be skipped: it is mostly empty, or a comment, or too long."""
     filled = [cell for cell in cells if cell]
     sparse = 2 * len(filled) <= width and is_word(filled[0]) and not (cells[0] == "" and cells[-1])
     return sparse or (len(cells) != width and (cells[0].startswith("#") or len(filled) > width))
 
 
 def _is_plain_title(cells: list[str], width: int) -> bool:
+    """Whether a row can be skipped even in a file without a header, because it cannot be data."""
     if cells[0].startswith("#"):
         return len(cells) != width
     return len(cells) < width and all(map(is_word, cells))
@@ -194,6 +205,7 @@ def _is_name(cell: str) -> bool:
 
 
 def _is_training_header(cells: list[str], schema: Schema) -> bool:
+    """Whether a later file's first row holds names: those of training, or else words that are no known category."""
     keys, needed = set(map(name_key, cells)), [column for column in schema.columns if column.kind in NEEDED_KINDS]
     if all(name_key(column.name) in keys for column in needed):
         return True
@@ -226,7 +238,7 @@ def _is_header(first: TextRow, body: list[list[str]], options: ReadingOptions, s
         if not numbers and repeated <= len(above_numbers):
             return True
     elif numbers:
-        if len(numbers) < 3 or numbers != [str(position) for position in range(len(numbers))]:
+        if len(numbers) < _LEAST_POSITIONS or numbers != [str(position) for position in range(len(numbers))]:
             return False
     elif repeated:
         return False

@@ -19,12 +19,13 @@ from o2bjax.datasets._numbers import parse_numbers
 from o2bjax.datasets._options import ReadingOptions
 from o2bjax.datasets._schema import MAX_FEATURES, DataError, Dataset, Doubt, Schema
 
-# Narrow enough that a table with a column of clock times does not match.
+# This is narrow enough that a table with a column of clock times does not match.
 _ROW = re.compile(r"[-+]?[\d.,]+\s+(qid|-?\d+):[^\s:]*(\s+\S*:\S*)*|([^\s,;|:]+\s+)?\d+:[-+.\w]+(\s+\d+:[-+.\w]+)*")
 _IGNORED = re.compile(r"#.*|\bqid:\S*")
 _LINE_START = re.compile(rb"\n[ \t]*([^\s:]++(?!:)|)")
 _ONE_A_LINE = bytes.maketrans(b" \t", b"\n\n")
 _LONGEST_LABEL = 256  # The longest label sets the width of them all.
+_SAMPLE_ROWS = 20  # Half of this many rows must look right, so that one damaged row gets LIBSVM's own message.
 _PAIR = {0: np.int64, 1: np.float64}
 
 
@@ -35,7 +36,7 @@ def _content(line: str) -> str:
 def is_libsvm(lines: list[str], schema: Schema | None) -> bool:
     """Tells from the first rows; those that are a bare label say nothing either way."""
     rows = (row for row in map(_content, lines) if re.search(r"[\s:,;|]", row))
-    sample = list(itertools.islice(rows, 20))
+    sample = list(itertools.islice(rows, _SAMPLE_ROWS))
     if not sample:
         return schema is not None and schema.format == "libsvm"
     return 2 * sum(bool(_ROW.fullmatch(row)) for row in sample) >= len(sample)
@@ -100,9 +101,8 @@ def read_libsvm(blocks: Iterable[tuple[str, int]], options: ReadingOptions, sche
     notes, labels = list[str](), Labels()
     if options.labelled:
         cells = Cells("the label", texts, lines)
-        labels = read_labels(
-            cells, parse_numbers(np.array(cells.distinct, TEXT), ".")[cells.codes], schema, options, notes
-        )
+        values = parse_numbers(np.array(cells.distinct, TEXT), ".")[cells.codes]
+        labels = read_labels(cells, values, schema, options, notes)
     if schema is None:
         if X.nnz == 0:
             raise DataError("no row has an index:value pair")
@@ -116,7 +116,7 @@ def read_libsvm(blocks: Iterable[tuple[str, int]], options: ReadingOptions, sche
 
 
 def _on_training_indices(X: sparse.csr_array, schema: Schema, streams: bool, notes: list[str]) -> sparse.csr_matrix:
-    """Changes the arrays of `X` in place."""
+    """`X` with the schema's columns. Its arrays are changed in place, so that they are never held twice."""
     X.indices -= schema.index_base
     is_inside = X.indices.min(initial=0) >= 0 and X.indices.max(initial=0) < schema.width
     if not is_inside and schema.hashed:

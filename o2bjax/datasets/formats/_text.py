@@ -14,7 +14,8 @@ from o2bjax.datasets._schema import DataError
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _READ_SIZE = 1 << 16
-_HEAD_LINES, _HEAD_SIZE = 1000, 1 << 22  # A format shows itself within either of these.
+_HEAD_LINES, _HEAD_SIZE = 1000, 1 << 22  # A format shows itself within this many lines or characters.
+_LEAST_HEAD_LINES = 3  # However long the lines are, the head has a header and two rows to compare.
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
@@ -32,7 +33,7 @@ class Text:
         size = 0
         while (
             len(self.head) < _HEAD_LINES
-            and (size < _HEAD_SIZE or len(self.head) < 3)
+            and (size < _HEAD_SIZE or len(self.head) < _LEAST_HEAD_LINES)
             and (block := self._read(_READ_SIZE))
         ):
             lines = (block if size else block.removeprefix("\ufeff")).split("\n")[:-1]

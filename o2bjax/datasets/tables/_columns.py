@@ -18,7 +18,9 @@ _FEW_CATEGORIES = 20  # This many are kept even if each has one row.
 _NEARLY_ALL = 0.9  # A column that differs in more than this share of the rows tells them apart and teaches nothing.
 _PHRASE = 3  # Cells with this many words on average are free text, unless most of them repeat.
 _LONG_COUNT = 20  # A shorter run of 1, 2, 3, … may well be a measurement.
+# These names mark an identifier whatever its values are, as long as they differ.
 _IDENTIFIER = re.compile(r"(^|[\W_])(?i:id|uuid|guid)($|[\W_])|[a-z](Id|ID)$|^(?i:unnamed: 0|row.?(names?|id))$")
+# These names may also be measurements, so they mark an identifier only if its numbers are nearly consecutive.
 _COUNTER = re.compile(
     r"(^|[\W_])(index|idx|no|nr|number|row|obs|observation|sample|record|case|serial|key|instant|patient|subject)\W?$"
     r"|^#$|^rownumber$|(?<!pa)id\d*$",
@@ -71,11 +73,11 @@ def category_token(cell: str, merges_spellings: bool) -> str:
 
 def _mean(values: np.ndarray) -> float:
     present = values[~np.isnan(values)]
-    return float(np.sum(present / len(present)))
+    return float(np.sum(present / len(present)))  # Dividing first keeps the sum from overflowing.
 
 
 def _origin(values: np.ndarray, options: ReadingOptions) -> float:
-    """A stream learns slowly from a column that lies far from 0, and cannot shift it as a fit does."""
+    """The mean, if a stream's column lies far from 0, since a stream would learn slowly from it. Otherwise 0."""
     return mean if options.streams and abs(mean := _mean(values)) > np.nanstd(values) else 0.0
 
 
@@ -88,10 +90,11 @@ def _date_column(name: str, cells: Cells, options: ReadingOptions, notes: list[s
     present = seconds[~np.isnan(seconds)]
     unit, origin = "days" if np.ptp(present) >= DAY or not (present % DAY).any() else "minutes", float(present.min())
     parts = supported_parts(present, is_sample=options.streams)
-    start, end = spelt_time(origin), spelt_time(present.max())
+    start, end = spelt_time(origin, unit), spelt_time(present.max(), unit)
     with_parts = f", and its {' and '.join(parts)}" * bool(parts)
     notes.append(f"Column {name!r} runs from {start} to {end}, and gives the {unit} since its start{with_parts}.")
-    return Column(name, "date", _mean((present - origin) / UNITS[unit]), (), origin, unit, parts, order), seconds
+    fill = _mean((present - origin) / UNITS[unit])
+    return Column(name, "date", fill, origin=origin, unit=unit, parts=parts, order=order), seconds
 
 
 def is_numeric_identifier(name: str, values: np.ndarray, is_first_and_unnamed: bool) -> bool:

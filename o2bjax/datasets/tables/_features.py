@@ -14,6 +14,7 @@ from o2bjax.datasets.tables._columns import category_token
 
 _MISSING_HASHES = category_hashes(as_numbers(sorted(MISSING)))
 _MAX_DENSE_CELLS = 2**23  # A larger matrix stays sparse if it is mostly zeros.
+_MOSTLY_ZEROS = 4  # That means more than this many features for each entry of a row.
 
 
 class Found(NamedTuple):
@@ -85,7 +86,7 @@ def _hashed_places(column: Column, cells: Cells, schema: Schema) -> np.ndarray:
 
 
 def encode(found: list[Found], schema: Schema, notes: list[str]) -> np.ndarray | sparse.csr_matrix:
-    # Each cell gives one entry, so memory does not grow with the number of categories.
+    """The features. Each cell gives one entry at first, so memory does not grow with the number of categories."""
     count, length = len(found[0].values), sum((each.column.kind != "words") + len(each.column.parts) for each in found)
     data, indices = np.empty((length, count)), np.empty((length, count), np.int32)
     for place, entry in enumerate(_entries(found, schema, notes)):
@@ -95,7 +96,8 @@ def encode(found: list[Found], schema: Schema, notes: list[str]) -> np.ndarray |
     X = sparse.csr_matrix((data.T.ravel(), indices.T.ravel(), np.arange(count + 1) * length), (count, schema.width))
     X.eliminate_zeros()
     if not schema.hashed:
-        return X if count * schema.width > _MAX_DENSE_CELLS and schema.width > 4 * length else X.toarray()
+        is_mostly_zeros = schema.width > _MOSTLY_ZEROS * length
+        return X if count * schema.width > _MAX_DENSE_CELLS and is_mostly_zeros else X.toarray()
     for column, cells, _ in found:
         if column.kind == "words":
             texts = ["" if cell.lower() in MISSING else cell for cell in cells.distinct]

@@ -130,9 +130,9 @@ def _later_table(table: RawTable, options: ReadingOptions, schema: Schema) -> Da
     label = label if options.label is None else choose(options.label, table.names, "label")
     present = [(column, positions[column.name]) for column in schema.columns if column.name in positions]
     numeric = {at for column, at in present if column.kind in ("number", "weight", "offset")}
-    rows, _ = _data_rows(
-        table, numeric | ({label} if label is not None and not schema.text_labels else set()), options, schema
-    )
+    if label is not None and not schema.text_labels:
+        numeric.add(label)
+    rows, _ = _data_rows(table, numeric, options, schema)
     labels = _labels(table, rows, label, options, schema)
     rows, found = rows.take(labels.rows), []
     for column, at in present:
@@ -166,8 +166,7 @@ def _complete_numbers(found: list[Found], kind: str) -> np.ndarray | None:
     for column, cells, values in found:
         if column.kind == kind:
             if (faults := ~np.isfinite(values) | ((values < 0) & (kind == "weight"))).any():
-                raise cells.fault(
-                    faults, f"is no {kind}; each row needs a number{' of 0 or more' * (kind == 'weight')}"
-                )
+                needed = "a number of 0 or more" if kind == "weight" else "a number"
+                raise cells.fault(faults, f"is no {kind}; each row needs {needed}")
             return values
     return None

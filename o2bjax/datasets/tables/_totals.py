@@ -10,7 +10,10 @@ from o2bjax.datasets._schema import Doubt, Schema
 _TOTAL = re.compile(r"(grand |sub-? ?)?totals?:?|sum:?", re.IGNORECASE)
 # These could be data ("Total Recall"), so they count only where the numbers agree.
 _SUMMARY = re.compile(r"totals? .*|(average|mean|avg):?", re.IGNORECASE)
-_MAX_SUMMARY_ROWS = 3
+_MAX_SUMMARY_ROWS = 3  # Only this many closing rows can be left out, such as a total, a subtotal and a mean.
+_MARKED_TOLERANCE = 5e-3  # A spreadsheet rounds what it shows, so a row that a word marks may be this far off.
+_UNMARKED_TOLERANCE = 1e-3  # A row that only its numbers give away must agree more closely.
+_LEAST_SUMMED = 3  # A cell is too often the sum of fewer others by chance.
 
 
 def count_data_rows(table: RawTable, values: list[np.ndarray], schema: Schema | None) -> int:
@@ -52,7 +55,7 @@ def _summarises(values: list[np.ndarray], row: int) -> bool:
     for column in values:
         above = column[:row][np.isfinite(column[:row])]
         if len(above) and np.isfinite(column[row]):
-            matches.append(np.isclose(column[row], [above.sum(), above.mean()], rtol=5e-3).any())
+            matches.append(np.isclose(column[row], [above.sum(), above.mean()], rtol=_MARKED_TOLERANCE).any())
     return bool(2 * sum(matches) > len(matches))
 
 
@@ -61,7 +64,10 @@ def _rows_of_sums(values: list[np.ndarray], count: int) -> np.ndarray:
     matches, numbers = np.zeros(count, int), np.zeros(count, int)
     for column in values:
         finite = np.isfinite(column)
-        if np.count_nonzero(column[finite]) > 3:
+        if np.count_nonzero(column[finite]) > _LEAST_SUMMED:
             numbers += finite
-            matches += (column != 0) & np.isclose(2 * column, column[finite].sum(), rtol=1e-3, atol=0)
+            is_sum = (column != 0) & np.isclose(2 * column, column[finite].sum(), rtol=_UNMARKED_TOLERANCE, atol=0)
+            # Where terms cancel, as in a column of ±1, many rows equal the sum of the others. None of them is a total.
+            if np.count_nonzero(is_sum) == 1:
+                matches += is_sum
     return (matches >= 2) & (2 * matches >= numbers)
