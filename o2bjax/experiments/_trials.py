@@ -22,6 +22,9 @@ from o2bjax.experiments.problems import ExperimentProblem
 from o2bjax.learners import OGD, StronglyConvexOGD
 from o2bjax.weights import Uniform
 
+_SAME_REGRET = 1e-4  # Two float32 sums of one regret differ by less than this share.
+_BOUND_SLACK = 1e-3  # Rounding can put a regret this share above a bound that holds.
+
 
 class Point(NamedTuple):
     """A row of `curve.csv`. Measures are means over the seeds, and None where they do not apply or a seed diverged."""
@@ -94,9 +97,21 @@ class Trial:
             "method": self.method,
             "batch_size": self.config.batch_size,
             "penalty": problem.penalty,
-            "regret": None if isinstance(self.method, NonConvex) else comparator,
+            "regret": comparator if _has_regret(self.method, problem.x0) else None,
             "certificate": self.certificate,
         }
+
+
+def _has_regret(method: Method, x0: np.ndarray) -> bool:
+    """Whether the learner plays points of the problem, and the method says what it passes to the learner."""
+    if isinstance(method, NonConvex):
+        return False
+    return jax.eval_shape(lambda x: method.feedback(method.init(x), x), x0) is not None
+
+
+def _is_covered_by_theorem(method: Method, x0: np.ndarray) -> bool:
+    """Whether regret bounds the gap of the method's answer. It does not under `last_iterate`."""
+    return jax.eval_shape(lambda x: method.theorem_weight(method.init(x)), x0) is not None
 
 
 def formula_variables(problem: ExperimentProblem, horizon: int) -> Variables:
@@ -105,16 +120,21 @@ def formula_variables(problem: ExperimentProblem, horizon: int) -> Variables:
 
 def plan_trials(config: Config, problem: ExperimentProblem) -> list[Trial]:
     """Every trial of the experiment. Whatever is wrong with a method shows here, before anything runs."""
+    if taken := config.vary.keys() & {ROUND, *formula_variables(problem, 1)}:
+        raise ConfigError(f"vary: formulas already have a variable {min(taken)!r}; choose another name")
     trials: list[Trial] = []
     for number, method in enumerate(config.methods, 1):
         place = f"methods[{number}]"
         trials += _trials_of(method, place, config, problem)
+        if method.batch_size > problem.rows:
+            cause = f"batch_size is {method.batch_size:,}, but the data has only {problem.rows:,} rows"
+            raise ConfigError(f"{method.section_of('batch_size', place)}: {cause}")
         try:
             _rehearse(trials[-1], problem)
         except (OverflowError, TypeError, ValueError) as error:
             raise ConfigError(f"{place}: {error}") from None
-    for name in config.vary.keys() - {name for trial in trials for name in trial.setting}:
-        raise ConfigError(f"vary: no method's formula mentions {name!r}")
+    if unused := config.vary.keys() - {name for trial in trials for name in trial.setting}:
+        raise ConfigError(f"vary: no method's formula mentions {min(unused)!r}")
     metrics = ["gap", "objective", *problem.scores(problem.x0)]
     if config.metric not in metrics:
         raise ConfigError(f"metric: this problem has no {config.metric!r}. Choose from {', '.join(metrics)}.")
@@ -122,8 +142,6 @@ def plan_trials(config: Config, problem: ExperimentProblem) -> list[Trial]:
 
 
 def _trials_of(method: MethodConfig, place: str, config: Config, problem: ExperimentProblem) -> Iterator[Trial]:
-    for name in config.vary.keys() & {ROUND, *formula_variables(problem, 1)}:
-        raise ConfigError(f"vary: formulas already have a variable {name!r}; choose another name")
     seeds = config.seeds if method.sampling in ("iid", "shuffle") else 1
     horizons, grids = config.horizons_of(method, problem.rows), {k: sorted(set(v)) for k, v in config.vary.items()}
     mentioned = set()
@@ -136,9 +154,13 @@ def _trials_of(method: MethodConfig, place: str, config: Config, problem: Experi
         variables = dict(formula_variables(problem, horizon))
         variables.update({name: functools.partial(read, name) for name in setting})
         built = build_method(method, variables, place)
-        certificate = method.certificate and build(Monitor, method.certificate, variables, f"{place}.certificate")
-        return Trial(method, setting, horizon, seeds, built, certificate or None)
+        certificate = None
+        if method.certificate is not None:
+            section = method.section_of("certificate", place)
+            certificate = build(Monitor, method.certificate, variables, f"{section}.certificate")
+        return Trial(method, setting, horizon, seeds, built, certificate)
 
+    # Building one trial shows which of the varied names this method mentions.
     trial({name: values[0] for name, values in grids.items()}, horizons[0])
     names = [name for name in grids if name in mentioned]
     for values, horizon in itertools.product(itertools.product(*(grids[name] for name in names)), horizons):
@@ -146,9 +168,8 @@ def _trials_of(method: MethodConfig, place: str, config: Config, problem: Experi
 
 
 def _rehearse(trial: Trial, problem: ExperimentProblem) -> None:
+    """Traces the run without making a step, so that it raises what it would raise later."""
     problem.check_domain(trial.domain)
-    if trial.config.batch_size > problem.rows:
-        raise ValueError(f"batch_size is {trial.config.batch_size:,}, but the data has only {problem.rows:,} rows")
     jax.eval_shape(lambda: minimize(**trial.arguments(problem, problem.x0), steps=0, key=jax.random.key(0)))
 
 
@@ -166,9 +187,8 @@ def run_trial(trial: Trial, problem: ExperimentProblem, checkpoint: Path, bar: A
         metrics = {"gap": metrics["objective"] - reference.optimum} | metrics | _guarantees(runs, trial, problem)
     by_seed = {name: finite_or_none(np.where(ok, values, np.nan)) for name, values in metrics.items()}
 
-    point = Point(
-        trial.config.name, next(iter(trial.setting.values()), None), trial.horizon, trial.seeds, int(sum(~ok))
-    )
+    varied = next(iter(trial.setting.values()), None)
+    point = Point(trial.config.name, varied, trial.horizon, trial.seeds, diverged=int(sum(~ok)))
     if point.diverged:
         return Measurements(point, None, by_seed)
     means: dict[str, Any] = dict(zip(("gap", "gap_low", "gap_high"), runs.band(metrics["gap"]), strict=True))
@@ -211,12 +231,14 @@ def _regret_bound(trial: Trial, problem: ExperimentProblem, regret: Regret, dist
     method, learner = trial.method, trial.method.learner
     if regret.bound is None or regret.bounded is None or trial.config.sampling not in ("iid", "exact"):
         return np.nan
-    if not np.allclose(regret.bounded, regret.linearised, rtol=1e-4, atol=0):
+    if not _is_covered_by_theorem(method, problem.x0):
+        return np.nan
+    if not np.allclose(regret.bounded, regret.linearised, rtol=_SAME_REGRET, atol=0):
         return np.nan  # The learner bounds something other than the theorem's regret.
-    is_textbook = type(learner) is OGD and learner.domain is None and isinstance(vars(method)["weights"], Uniform)
+    is_textbook = type(learner) is OGD and learner.domain is None and isinstance(vars(method).get("weights"), Uniform)
     if is_textbook and np.isfinite(problem.gradient_bound):
         # The worst case is known before the run. For the hinge loss and η = 1/(D√T) it is D(|x*|² + 1)√T/2.
         step_size = vars(learner)["step_size"]
         return distance**2 / (2 * step_size) + step_size * problem.gradient_bound**2 * trial.horizon / 2
     # A learner that was told too small a gradient bound can exceed its own.
-    return regret.bound if np.all(regret.linearised <= regret.bound * (1 + 1e-3)) else np.nan
+    return regret.bound if np.all(regret.linearised <= regret.bound * (1 + _BOUND_SLACK)) else np.nan

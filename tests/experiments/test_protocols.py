@@ -84,7 +84,29 @@ def quartic(x, example):
 
 def gentle(step_size):
     return o2b.learners.AdaGrad(step_size)
+
+class Bare(o2b.Method):
+    def init(self, x0):
+        return self.learner.init(x0)
+
+    def query(self, state):
+        return self.learner.iterate(state)
+
+    def update(self, state, grad):
+        return self.learner.update(state, grad)
+
+    average = query
 """
+
+
+def test_a_conversion_that_weights_no_rounds_runs_without_regret(run, monkeypatch):
+    monkeypatch.delitem(sys.modules, "own_method", raising=False)
+    Path("own_method.py").write_text(OWN)
+    config = """horizons = 1
+        methods = [{ conversion = "own_method:Bare", learner = { name = "OGD", step_size = 0.01 } }]"""
+    assert run(*SHORT, "--allow-imports", config=config)[0] == 0
+    (point,) = summary()["methods"][0]["curve"]
+    assert point["gap"] > 0 and point["regret"] is None and point["bound"] is None
 
 
 @pytest.mark.slow

@@ -107,6 +107,19 @@ def test_nothing_is_called_a_bound_under_shuffling(run):
     assert curve()[0]["bound"] == "" and float(curve()[0]["gap"]) > 0
 
 
+@pytest.mark.parametrize("learner", ["OGD", "AdaGradNorm"])
+def test_nothing_is_called_a_bound_on_the_last_iterate(run, learner):
+    config = f"horizons = 1\nmethods = [{{ conversion = 'last_iterate', learner.name = '{learner}', "
+    domain = "" if learner == "OGD" else ", learner.domain = { name = 'Ball', radius = 9 }"
+    assert run(*SHORT, config=config + f"learner.step_size = 0.01{domain} }}]")[0] == 0
+    assert curve()[0]["bound"] == "" and float(curve()[0]["regret"]) > 0
+
+
+def test_a_new_figure_format_replaces_the_old_figure(run):
+    assert run(*SHORT, config="horizons = 1")[0] == run(*SHORT, "--figure", "svg", config="horizons = 1")[0] == 0
+    assert [path.name for path in Path("out").glob("convergence.*")] == ["convergence.svg"]
+
+
 @pytest.mark.slow
 def test_the_three_rates_have_their_slopes(run):
     run(CONFIGS / "rates.toml", "--steps", 2000, "--seeds", 30, "--out", "out")

@@ -103,13 +103,12 @@ def build(family: type, part: Any, variables: Variables, place: str, **built: An
         raise ConfigError(f"{place}: {title} is neither a {noun} nor a class or function that makes one")
     make = maker
     if title in _optax_optimisers():
-        domain = (
-            build(domains.Domain, settings.pop("domain"), variables, f"{place}.domain")
-            if "domain" in settings
-            else None
-        )
+        domain = None
+        if "domain" in settings:
+            domain = build(domains.Domain, settings.pop("domain"), variables, f"{place}.domain")
         make = functools.partial(from_optax, maker, domain)
-    arguments = _arguments(maker, title, settings, built, variables, place, 0 if family is weights.Weights else 1)
+    shift = 0 if family is weights.Weights else 1  # Weights count their rounds from 1, and schedules from 0.
+    arguments = _arguments(maker, title, settings, built, variables, place, shift)
     try:
         made = make(**arguments)
         if family is learners.Learner and isinstance(made, optax.GradientTransformation):
@@ -152,7 +151,7 @@ def _arguments(
 
 
 def _guessed_hint(maker: Any, parameter: inspect.Parameter, value: Any) -> Any:
-    """What other people's code takes. Its annotations may be missing, or may speak of arrays of every kind."""
+    """A stand-in for the annotation in other people's code, which may be missing or too broad to use."""
     for kind in (*_mentioned(_hints(maker).get(parameter.name)), _PARTS_BY_KEY.get(parameter.name)):
         if kind in _FAMILIES:
             return kind
@@ -164,10 +163,13 @@ def _guessed_hint(maker: Any, parameter: inspect.Parameter, value: Any) -> Any:
 
 
 def build_method(config: MethodConfig, variables: Variables, place: str) -> conversions.Method:
-    parts = {"learner": build(learners.Learner, config.learner, variables, f"{place}.learner")}
+    def part(family: type, key: str, **built: Any) -> Any:
+        return build(family, getattr(config, key), variables, f"{config.section_of(key, place)}.{key}", **built)
+
+    parts = {"learner": part(learners.Learner, "learner")}
     if config.weights is not None:
-        parts["weights"] = build(weights.Weights, config.weights, variables, f"{place}.weights")
-    return build(conversions.Method, config.conversion, variables, f"{place}.conversion", **parts)
+        parts["weights"] = part(weights.Weights, "weights")
+    return part(conversions.Method, "conversion", **parts)
 
 
 def _require_float32(value: Any, place: str) -> None:

@@ -49,39 +49,46 @@ def load_config(
     if given.keys() & {"steps", "epochs"}:
         table = {key: value for key, value in table.items() if key not in ("steps", "epochs")}
     table |= given
+    inherited: list[set[str]] = []
     try:
         if path is not None:
-            table = with_imports(_with_defaults(table), path.parent, allow_imports)
+            inherited = _apply_defaults(table)
+            table = with_imports(table, path.parent, allow_imports)
         if isinstance(section := table.setdefault("problem", {}), dict):
             _locate_files(section, path, problem or {})
-        return Config.model_validate(table)
+        config = Config.model_validate(table)
+        for method, keys in zip(config.methods, inherited, strict=False):
+            method.mark_inherited(keys)
+        return config
     except pydantic.ValidationError as error:
-        complaints = "\n  ".join(map(_complaint, error.errors()))
+        # A fault under [defaults] is found once for each method.
+        complaints = "\n  ".join(dict.fromkeys(_complaint(each, inherited) for each in error.errors()))
     except ConfigError as error:
         complaints = str(error)
     raise ConfigError(complaints if path is None else f"{path}: {complaints}")
 
 
-def _with_defaults(table: dict[str, Any]) -> dict[str, Any]:
-    """`table`, with the keys of `[defaults]` copied into each method that lacks them."""
+def _apply_defaults(table: dict[str, Any]) -> list[set[str]]:
+    """Moves the keys of `[defaults]` into each method that lacks them, and returns those that each method got."""
     defaults, methods = table.pop("defaults", {}), table.get("methods", [{}])
     if not isinstance(defaults, dict):
         raise ConfigError("defaults: must be one table, which starts with [defaults]")
-    for key in defaults.keys() - MethodConfig.model_fields.keys():
-        raise ConfigError(f"defaults: unknown key {key!r}. {suggestion(key, MethodConfig.model_fields)}")
-    if defaults and isinstance(methods, list):
-        table["methods"] = [defaults | method if isinstance(method, dict) else method for method in methods]
-    return table
+    if unknown := [key for key in defaults if key not in MethodConfig.model_fields]:
+        raise ConfigError(f"defaults: unknown key {unknown[0]!r}. {suggestion(unknown[0], MethodConfig.model_fields)}")
+    if not defaults or not isinstance(methods, list):
+        return []
+    table["methods"] = [defaults | method if isinstance(method, dict) else method for method in methods]
+    return [defaults.keys() - method.keys() if isinstance(method, dict) else set() for method in methods]
 
 
 def _locate_files(section: dict[str, Any], path: Path | None, given: dict[str, Any]) -> None:
-    """The config's files lie beside it. Other data from the command line leaves its test files without a partner."""
+    """Makes the config's file names relative to its folder, and lays the `given` keys over them, in place."""
     for key in section.keys() & {"data", "test"}:
         names = [section[key]] if isinstance(section[key], str) else section[key]
         if path is not None and isinstance(names, list) and all(isinstance(name, str) for name in names):
             section[key] = [str(path.parent / Path(name).expanduser()) for name in names]
     if "data" in given:
-        section.pop("test", None)
+        section.pop("test", None)  # The config's test files belong to the data that is being replaced.
     section |= {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
 
 
@@ -112,8 +119,12 @@ def _nests_deeper(value: Any, depth: int) -> bool:
     return any(depth == 0 or _nests_deeper(each, depth - 1) for each in inside)
 
 
-def _complaint(error: Any) -> str:
-    place = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
+def _complaint(error: Any, inherited: list[set[str]]) -> str:
+    """One of pydantic's errors in the config's own terms. `inherited` has each method's keys from `[defaults]`."""
+    parts = error["loc"]
+    if inherited and len(parts) > 2 and parts[0] == "methods" and parts[2] in inherited[parts[1]]:
+        parts = "defaults", *parts[2:]
+    place = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in parts).lstrip(".")
     if error["type"] == "value_error":
         message = str(error["ctx"]["error"])
     elif error["type"] == "list_type" and place in ("methods", "players"):

@@ -16,7 +16,7 @@ Variables: TypeAlias = Mapping[str, Callable[[], float]]
 """Each is worked out only if a formula asks for it, because some take a solver."""
 
 ROUND = "t"
-_MAX_LENGTH = 200
+_MAX_LENGTH = 200  # A longer formula could nest deeply enough to exhaust Python's stack.
 _CHECKED_ROUNDS = 1000  # Checking a schedule at every round of a long run would take as long as the run.
 _ROUNDING = 1e-12  # A schedule that ends at 0 may miss it by this share of its first value.
 _OPERATORS = {
@@ -77,7 +77,8 @@ def _require_usable(text: str, values: dict[str, float], horizon: float) -> None
     rounds = np.unique(np.rint([np.geomspace(1, horizon, _CHECKED_ROUNDS), np.linspace(1, horizon, _CHECKED_ROUNDS)]))
     with np.errstate(all="ignore"):
         sizes = _walk(_parse(text), {**values, ROUND: rounds}.__getitem__, np)
-    for first in np.flatnonzero(~np.isfinite(sizes) | (sizes < -_ROUNDING * abs(sizes[0])))[:1]:
+    if (faults := ~np.isfinite(sizes) | (sizes < -_ROUNDING * abs(sizes[0]))).any():
+        first = faults.argmax()
         raise ValueError(f"{text!r} is {'negative' if sizes[first] < 0 else sizes[first]} at t = {rounds[first]:,.0f}")
 
 

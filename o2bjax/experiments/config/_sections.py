@@ -11,8 +11,10 @@ from pydantic import BaseModel, Field
 
 from o2bjax.experiments.config._spelling import suggestion
 
-MAX_STEPS = 2**31 - 1
-MAX_SEEDS = 100_000
+MAX_STEPS = 2**31 - 1  # The loop counts its steps in int32.
+MAX_SEEDS = 100_000  # Every seed's measures are kept in `progress.json`.
+MAX_HORIZONS = 1000  # Each horizon is a run of its own.
+MAX_L2 = 1e38  # The loop runs in float32.
 MAX_SETTINGS = 10_000  # Several varied names multiply, and each combination is built before the first one runs.
 
 _SLACK = 1e-6  # Rounding must not add a step to epochs that come to a whole number of them.
@@ -29,6 +31,7 @@ _READING = {
     "numeric",
     "exact_text",
 }
+_PORTFOLIO_KEYS = {"kind", "data"} | (_READING - {"label", "categorical", "text", "dates"})
 # Folders that version 1 wrote know nothing of these keys, so they count toward an identity only where they are used.
 _LATER_PROBLEM_KEYS = {"intercept", "normalize", "penalty"}
 
@@ -47,7 +50,7 @@ def _as_table(part: Any) -> Any:
 
 
 def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value  # TOML reads 1e6 as a float
+    return int(value) if isinstance(value, float) and value.is_integer() else value  # TOML reads 1e6 as a float.
 
 
 def _as_list(value: Any) -> Any:
@@ -88,7 +91,7 @@ class ProblemConfig(_Section):
     test: Annotated[list[str], _LISTED, _UNLISTED] = []
     dataset: Annotated[list[Bundled], Field(min_length=1), _LISTED, _UNLISTED] = ["diabetes"]
     loss: Part = {"name": "Hinge"}
-    l2: Annotated[float, Field(ge=0, le=1e38)] = 0.0
+    l2: Annotated[float, Field(ge=0, le=MAX_L2)] = 0.0
     penalty: Part | None = None
     intercept: bool = False
     standardize: bool = False
@@ -108,9 +111,7 @@ class ProblemConfig(_Section):
     @pydantic.model_validator(mode="after")
     def _refuse_idle_keys(self) -> Self:
         changed = self.model_dump(exclude_defaults=True).keys()
-        if self.kind == "portfolio" and (
-            idle := changed - {"kind", "data", *_READING - {"label", "categorical", "text", "dates"}}
-        ):
+        if self.kind == "portfolio" and (idle := changed - _PORTFOLIO_KEYS):
             raise ValueError(f"a portfolio takes no {' or '.join(sorted(idle))}")
         if not self.data and (idle := changed & {"test", *_READING}):
             raise ValueError(f"{' and '.join(sorted(idle))} can only go with a file; name one with --data")
@@ -154,6 +155,15 @@ class MethodConfig(PlayerConfig):
     certificate: Part | None = None
     sampling: Annotated[Literal["iid", "shuffle", "sequential", "exact"], _ANY_CASE] = "iid"
     batch_size: Count = 1
+    _inherited: frozenset[str] = frozenset()
+
+    def mark_inherited(self, keys: Iterable[str]) -> None:
+        """Records that these keys came from `[defaults]`."""
+        self._inherited = frozenset(keys)
+
+    def section_of(self, key: str, place: str) -> str:
+        """Where a message should say that `key` was written: under `[defaults]`, or at this method's `place`."""
+        return "defaults" if key in self._inherited else place
 
     @pydantic.model_validator(mode="after")
     def _refuse_idle_batch_size(self) -> Self:
@@ -168,7 +178,7 @@ class Config(_Section):
     steps: Count = 100_000
     epochs: Annotated[float, Field(gt=0, le=MAX_STEPS)] | None = None
     seeds: Annotated[Count, Field(le=MAX_SEEDS)] = 100
-    horizons: Annotated[Count, Field(le=1000)] = 7
+    horizons: Annotated[Count, Field(le=MAX_HORIZONS)] = 7
     first_horizon: Count = 100
     slopes: bool = False
     metric: Annotated[str, _ANY_CASE] = "gap"

@@ -5,7 +5,7 @@ import glob
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,8 @@ from o2bjax.experiments.output._report import versions
 from o2bjax.experiments.problems import Reference
 
 VERSION = 2
-_OUTPUTS = ["summary.json", "curve.csv", "seeds.csv", "best.csv", "wealth.csv"]
-_OUTPUTS += [f"{name}.{suffix}" for name in ("convergence", "wealth") for suffix in FIGURE_FORMATS]
+_FIGURES = [f"{name}.{suffix}" for name in ("convergence", "wealth") for suffix in FIGURE_FORMATS]
+_OUTPUTS = ["summary.json", "curve.csv", "seeds.csv", "best.csv", "wealth.csv", *_FIGURES]
 
 _SOFTWARE = "library versions or device"  # This part of an identity may change while a run goes on.
 _PRIVATE_FIELD = re.compile(r", _finite=\w+")  # Version 1 had this in the name of a box.
@@ -47,6 +47,7 @@ def joint_identity(identities: list[dict[str, str]]) -> dict[str, str]:
 
 
 def _differences(identity: dict[str, str], stored: dict[str, str]) -> list[str]:
+    """The settings whose digests differ. Version 1 stored one for the config's `version`, which decides nothing."""
     keys = [key for key in identity | stored if key not in (_SOFTWARE, "version")]
     return [key for key in keys if stored.get(key) != identity.get(key)]
 
@@ -87,6 +88,14 @@ def require_own_overview(path: Path, parts: list[Path]) -> None:
     found = [name for name in ("progress.json", *_OUTPUTS) if (path / name).exists()]
     if found and ("progress.json" in found or not any((part / "progress.json").exists() for part in parts)):
         raise ValueError(f"{path} holds {found[0]}, which may be another run's. {_ELSEWHERE}")
+
+
+def remove_other_formats(path: Path, written: Iterable[str]) -> None:
+    """Removes the figures that an earlier run drew in another format, which may show another title or metric."""
+    kept = {Path(name).stem: name for name in written if name in _FIGURES}
+    for name in _FIGURES:
+        if kept.get(Path(name).stem, name) != name:
+            (path / name).unlink(missing_ok=True)
 
 
 class Folder:

@@ -8,6 +8,7 @@ from o2bjax.experiments.output._report import Curve, Report
 from o2bjax.experiments.problems import Reference
 
 _MOST_HOLDINGS = 10  # A wide portfolio would otherwise fill the screen.
+_LEAST_HOLDING = 0.001  # A smaller share would be printed as about 0%.
 _ON_EDGE = "* This is the least or the greatest value in [vary]; a wider grid may do better."
 
 
@@ -44,7 +45,7 @@ def _holdings(report: Report, curve: Curve) -> str:
     if curve.answer is None:
         return ""
     held = sorted(zip(curve.answer, report.problem.table.columns, strict=True), reverse=True)
-    shares = ", ".join(f"{name} {share:.1%}" for share, name in held[:_MOST_HOLDINGS] if share >= 0.001)
+    shares = ", ".join(f"{name} {share:.1%}" for share, name in held[:_MOST_HOLDINGS] if share >= _LEAST_HOLDING)
     return f"{curve.name} found the log-wealth {-report.problem.objective(np.array(curve.answer)):.6f}: {shares}"
 
 

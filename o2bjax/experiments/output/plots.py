@@ -62,7 +62,7 @@ def wealth(report: Report) -> Figure:
 
 
 def _column(points: list[Point], field: str) -> np.ndarray:
-    """With NaN for what a log axis cannot show."""
+    """One field of the points, with NaN for what a log axis cannot show."""
     values = np.array([getattr(point, field) for point in points], float)
     return np.where(values > 0, values, np.nan)
 

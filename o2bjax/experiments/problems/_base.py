@@ -13,7 +13,14 @@ from o2bjax.penalties import Penalty
 
 
 class Reference(NamedTuple):
-    """What gaps and regrets are measured against, in a form that JSON holds exactly."""
+    """What gaps and regrets are measured against, in a form that JSON holds exactly.
+
+    Attributes:
+        domain: The name of the set over which F was minimised.
+        optimum: The least value of F, or its infimum if that is not `attained`.
+        norm: |x*|.
+        accuracy: A bound on how far F(x*) is above the least value, if the solver gives one.
+    """
 
     domain: str
     optimum: float

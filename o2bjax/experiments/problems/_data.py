@@ -13,6 +13,7 @@ MAX_CELLS = 2**27
 
 _LARGEST_VALUE = 1e18  # The square of this still fits float32.
 _CLASSES_SHOWN = 4  # A message that listed every label of a regression would fill the screen.
+_USUAL_RELATIVES = 0.5, 2  # A column whose median is outside these holds prices or returns, not price relatives.
 
 Task = Literal["two classes", "classes", "numbers"]
 
@@ -83,7 +84,7 @@ def price_relatives(config: ProblemConfig) -> ProblemData:
         if column.min() <= 0:
             place = f"column {name!r} has {column.min():g} in data row {column.argmin() + 1}"
             raise ValueError(f"{path}: {place}. {explanation}.")
-        if not 0.5 <= np.median(column) <= 2:
+        if not _USUAL_RELATIVES[0] <= np.median(column) <= _USUAL_RELATIVES[1]:
             raise ValueError(f"{path}: column {name!r} has the median {np.median(column):g}. {explanation}.")
     return table._replace(features=relatives, columns=tuple(names))
 

@@ -76,14 +76,16 @@ class LinearProblem(ExperimentProblem):
         self.risk = Risk(features, labels, loss, l2, self.penalty)
         self.loss = _cross_entropy if self._task == "classes" else loss
         self._require_usable_loss(config.loss["name"])
-        self.loss, self.strong_convexity = _Penalised(self.loss, l2) if config.l2 else self.loss, np.min(l2)
+        if config.l2:
+            self.loss, self.strong_convexity = _Penalised(self.loss, l2), np.min(l2)
 
         parts = [f"{type(loss).__name__} loss" if isinstance(loss, losses.Loss) else config.loss["name"]]
         parts += [f"L2 {config.l2:g}"] * bool(config.l2)
         parts += [f"{type(self.penalty).__name__} penalty"] * bool(self.penalty)
         self.description = f"{', '.join(parts)}{',' * (len(parts) > 1)} on {table.name}"
         self.row_norm = float(row_norms(features).max())
-        if len(parts) == 1 and isinstance(loss, losses.Loss):
+        if not config.l2 and self.penalty is None and isinstance(loss, losses.Loss):
+            # The multinomial slopes are the difference of two probability vectors, whose norm is at most √2.
             steepest = 2**0.5 if self._task == "classes" else max(np.abs(end).max() for end in loss.slope_range(labels))
             self.gradient_bound = self.row_norm * float(steepest)
 

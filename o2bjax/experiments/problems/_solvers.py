@@ -15,7 +15,11 @@ from o2bjax.penalties import Penalty
 _PIECEWISE_LINEAR = (losses.Hinge, losses.EpsilonInsensitive, losses.Quantile)
 _WIDEST_WHITENED = 2000  # For more features, the eigenvectors would cost more than they save.
 _FAR = 1e4  # A minimiser whose scores are this many times the labels would make every bound useless.
-_FAINT_PENALTY = 1e-6
+_FAINT = 1e-6  # An L2 penalty this faint brings such a minimiser in, and may raise F by no more than this.
+_UNSEEN = 1e-13  # An eigenvalue below this share of the trace is rounding, so no row sees its direction.
+_MOST_ROUNDS = 40  # The multipliers get this many updates, after which the report shows the gap that was reached.
+_LEAST_DAMPING = 1e-3  # With less, a smoothed kink is too sharp for L-BFGS.
+_LEAST_GROWTH = 1e-12  # A line search may step outside the simplex, where the growth would have no logarithm.
 _STALL = 0.01  # With no duality gap to go by, a round must change F by less than this share of the tolerance.
 
 
@@ -54,7 +58,7 @@ class Risk(NamedTuple):
 
 
 def minimise_risk(risk: Risk, domain: Domain) -> Minimiser:
-    """Where minimisers differ by a direction that no row sees, and there is no domain, it takes the shortest."""
+    """A minimiser over the domain. Without a domain or a penalty, it has no part in a direction that no row sees."""
     is_free = isinstance(domain, Unconstrained) and not np.any(risk.l2) and risk.penalty is None
     basis, unseen = _whitening(risk, is_free)
     # Thousands of small products run many times slower on threads that share their cores with anything else.
@@ -77,7 +81,7 @@ def _whitening(risk: Risk, is_free: bool) -> tuple[Any, np.ndarray]:
         return sparse.diags(1 / scales), np.zeros((width, 0))
     gram = sparse.csr_matrix(features.T @ features).toarray() / count + np.diag(l2)
     values, vectors = np.linalg.eigh(gram / np.outer(scales, scales))
-    seen, vectors = values > 1e-13 * width, vectors / scales[:, None]
+    seen, vectors = values > _UNSEEN * width, vectors / scales[:, None]
     if is_free:
         return vectors[:, seen] / np.sqrt(values[seen]), np.linalg.qr(vectors[:, ~seen])[0]
     return vectors / np.sqrt(np.where(seen, values, 1)), np.zeros((width, 0))
@@ -101,10 +105,10 @@ def _shortened(solution: Minimiser, risk: Risk) -> Minimiser:
     """On nearly separable rows a vertex can lie so far out that its bound says nothing. A faint penalty mends it."""
     if np.abs(risk.features @ solution.x).max() < _FAR * np.abs(risk.labels).max():
         return solution
-    faint = risk._replace(l2=_FAINT_PENALTY)
-    x = _method_of_multipliers(faint, Unconstrained(), _whitening(faint, is_free=False)[0], tolerance=1e-6).x
+    faint = risk._replace(l2=_FAINT)
+    x = _method_of_multipliers(faint, Unconstrained(), _whitening(faint, is_free=False)[0], tolerance=_FAINT).x
     excess = max(risk(x) - risk(solution.x), 0.0)
-    return Minimiser(x, "HiGHS and L-BFGS-B", (solution.accuracy or 0) + excess) if excess < 1e-6 else solution
+    return Minimiser(x, "HiGHS and L-BFGS-B", (solution.accuracy or 0) + excess) if excess < _FAINT else solution
 
 
 def _method_of_multipliers(risk: Risk, domain: Domain, basis: Any, tolerance: float = 1e-9) -> Minimiser:
@@ -132,7 +136,7 @@ def _method_of_multipliers(risk: Risk, domain: Domain, basis: Any, tolerance: fl
         return value, (basis.T @ (features.T @ q / len(q) + l2 * x + sum(outward))).ravel(), q, outward
 
     options = {"maxiter": 2000, "maxcor": 20, "ftol": 0, "gtol": tolerance / 10}
-    for _ in range(40 if is_kinked or maps else 1):
+    for _ in range(_MOST_ROUNDS if is_kinked or maps else 1):
         if w.size:
             w = optimize.minimize(lambda w: smoothed(w)[:2], w, jac=True, method="L-BFGS-B", options=options).x
         _, _, slopes, pushes = smoothed(w)
@@ -141,7 +145,7 @@ def _method_of_multipliers(risk: Risk, domain: Domain, basis: Any, tolerance: fl
         accuracy, before, reached = _duality_gap(risk, domain, x, slopes), reached, risk(x)
         if (abs(before - reached) / _STALL if accuracy is None else accuracy) < tolerance * max(reached, 1):
             break
-        damping, stiffness = max(damping / 2, 1e-3), stiffness * 1.5
+        damping, stiffness = max(damping / 2, _LEAST_DAMPING), stiffness * 1.5
     return Minimiser(x, "L-BFGS-B", accuracy)
 
 
@@ -161,6 +165,7 @@ def _on_host(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _duality_gap(risk: Risk, domain: Domain, x: np.ndarray, slopes: np.ndarray) -> float | None:
+    """F(x) less the lower bound that the slopes give, or None where that bound is infinite or has no closed form."""
     if risk.penalty is not None or np.ndim(risk.l2) or (risk.l2 == 0 and not domain.bounded):
         return None
     pull = -risk.features.T @ slopes / len(slopes)
@@ -174,8 +179,7 @@ def best_constant_portfolio(relatives: np.ndarray) -> Minimiser:
     assets = relatives.shape[1]
 
     def negated(b: np.ndarray) -> tuple[float, np.ndarray]:
-        growth = (relatives - 1) @ b + 1
-        growth = np.maximum(growth, 1e-12)  # the line search may step outside the simplex
+        growth = np.maximum((relatives - 1) @ b + 1, _LEAST_GROWTH)
         return -np.log(growth).sum(), -(relatives - 1).T @ (1 / growth)
 
     result = optimize.minimize(

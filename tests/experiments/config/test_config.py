@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import o2bjax as o2b
-from o2bjax._csv import as_text
+from o2bjax._csv import escape_formula
 from o2bjax.experiments.config import Config, MethodConfig, load_config
 from o2bjax.experiments.config._catalogue import build, build_method, catalogue
 from o2bjax.experiments.config._formula import evaluate
@@ -92,14 +92,8 @@ def test_horizons_rise_to_the_number_of_steps(steps, count):
 
 
 def test_cells_that_a_spreadsheet_would_run_stay_text():
-    assert [as_text(cell) for cell in ("=1+1", " @a", "-x", "-1", "+1", "a=b")] == [
-        "'=1+1",
-        "' @a",
-        "'-x",
-        "-1",
-        "+1",
-        "a=b",
-    ]
+    cells = "=1+1", " @a", "-x", "-1", "+1", "a=b"
+    assert list(map(escape_formula, cells)) == ["'=1+1", "' @a", "'-x", "-1", "+1", "a=b"]
 
 
 def method(line):
@@ -124,6 +118,10 @@ def ogd(settings, more=""):
         ("metric = 'accuracy!'", "Choose from gap, objective, accuracy"),
         ("[vary]\nrate = [1]", "no method's formula mentions 'rate'"),
         ("[defaults]\nbatchsize = 2", "Did you mean 'batch_size'?"),
+        ("[defaults]\nbatch_size = 0\n" + method("learner = 'KT'") * 9, "defaults.batch_size: must be at least 1"),
+        ("[defaults]\nbatch_size = 999\n" + method("learner = 'KT'"), "defaults: batch_size is 999"),
+        ("[defaults]\nconversion = 'anytim'\n" + method("learner = 'KT'"), "defaults.conversion: unknown conversion"),
+        ("[defaults]\nbatch_size = 2\n" + ogd("step_size = 1", "batch_size = 0"), "methods[1].batch_size: must be"),
         ("[problem]\ndataset = 'iris'", 'loss = "Multinomial"'),
         (method("learner = 'adam'"), "Did you mean 'optax.adam'?"),
         (method("learner = 'optax.adam'"), "needs learning_rate"),
