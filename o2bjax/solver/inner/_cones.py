@@ -7,6 +7,8 @@ import numpy as np
 
 from o2bjax.solver.problem import Vector
 
+_INSIDE = 1e-6  # A first slack is inside its cone by this share, so that a long tail cannot round it on to the surface.
+
 
 class Cones:
     """The constraints that each row of `offsets − matrix @ z` is in the cone, with their slacks and multipliers."""
@@ -18,8 +20,9 @@ class Cones:
         self.count = len(offsets)
 
     def start(self, barrier: float) -> None:
+        """Sets slacks inside the cones, and multipliers whose products with them are all `barrier`."""
         self.slack = self.offsets.copy()
-        self.slack[:, 0] = np.maximum(self.slack[:, 0], np.linalg.norm(self.slack[:, 1:], axis=1) * (1 + 1e-6) + 1)
+        self.slack[:, 0] = np.maximum(self.slack[:, 0], np.linalg.norm(self.slack[:, 1:], axis=1) * (1 + _INSIDE) + 1)
         self.dual = barrier * _reflected(self.slack) / _determinant(self.slack)
 
     def pull(self) -> Vector:
@@ -27,6 +30,7 @@ class Cones:
         return np.tensordot(self.dual, self.matrix, 2)
 
     def complementarity(self, length: float = 0.0) -> float:
+        """The sum of the slacks times the multipliers, after `length` times the step that `follow` worked out."""
         if not length:
             return float(np.vdot(self.slack, self.dual))
         return float(np.vdot(self.slack + length * self._slack_step, self.dual + length * self._dual_step))

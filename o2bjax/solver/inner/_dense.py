@@ -19,7 +19,7 @@ class DenseModel:
 
     def __init__(self, space: Space, root: np.ndarray) -> None:
         self._space, self._structure, self.root = space, Structure(space), root
-        self.is_held = self._structure.is_held
+        self.is_held = self._structure.is_held  # The array is shared, so that the search can hold more coordinates.
 
     def learn(self, step: Vector, turn: Vector) -> None:
         step_here, turn_here = np.linalg.solve(self.root, step), turn @ self.root
@@ -40,11 +40,12 @@ class DenseModel:
             found = problem.mixture()
             if not self._structure.excludes(found.point, ACCURACY * np.linalg.norm(found.point - centre)):
                 break
-        self._spread = lambda: problem.basis @ problem.method.spread()[: problem.free] * np.sqrt(stiffness / unit)
+        self._last_proximal = problem, np.sqrt(stiffness / unit)
         return found._replace(point=self._with_zeros(planes, centre, found, stiffness))
 
     def scattered(self, count: int, generator: np.random.Generator) -> np.ndarray:
-        spread = self._spread()
+        problem, scale = self._last_proximal
+        spread = problem.basis @ problem.method.spread()[: problem.dimension] * scale
         return generator.normal(size=(count, spread.shape[1])) @ spread.T / np.sqrt(len(spread))
 
     def lowest(self, planes: Planes, centre: Vector, stiffness: float, unit: float, level: float) -> Mixture:
@@ -77,11 +78,12 @@ class DenseModel:
         plain = space.project(found.point)
         exact = np.where(is_placed, stepped, plain)
         before, without, after = (planes.value(u) + space.penalty_at(u) for u in (centre, plain, exact))
+        # The zeros may cost at most half of the fall that the step promises.
         return exact if before - after >= (before - without) / 2 else plain
 
 
 class _Whitened:
-    """One inner problem, for points `centre + basis @ z[:free]` and an objective that is measured in `unit`."""
+    """One inner problem, for points `centre + basis @ z[:dimension]` and an objective that is measured in `unit`."""
 
     def __init__(
         self,
@@ -98,21 +100,23 @@ class _Whitened:
             basis = basis @ np.linalg.qr((equations @ basis).T, mode="complete")[0][:, len(equations) :]
             basis[structure.is_held] = 0
             basis = basis if basis.size else np.zeros((len(centre), 1))
-        self.basis, self.free, self._space, self._centre, self._unit = basis, basis.shape[1], space, centre, unit
+        self.basis, self.dimension = basis, basis.shape[1]
+        self._space, self._centre, self._unit = space, centre, unit
         terms, linear, self._norm_slope = structure.terms(centre, basis, unit)
-        padded = np.pad(basis, [(0, 0), (0, len(linear) - self.free)])
+        padded = np.pad(basis, [(0, 0), (0, len(linear) - self.dimension)])
         hessian = (padded.T * (space.l2 / unit)) @ padded
         heights, slopes = planes.heights(centre), planes.slopes.reshape(-1, len(centre)) @ (padded / unit)
         self._cuts = Maxima((heights - heights.max(axis=1, keepdims=True)) / unit, slopes.reshape(*heights.shape, -1))
         linear += (space.l2 * centre / unit) @ padded
         self.method = InteriorPoint(
-            hessian, linear, [self._cuts, *terms], stiffness * (np.arange(len(linear)) < self.free)
+            hessian, linear, [self._cuts, *terms], stiffness * (np.arange(len(linear)) < self.dimension)
         )
 
     def point(self) -> Vector:
-        return self._centre + self.basis @ self.method.z[: self.free]
+        return self._centre + self.basis @ self.method.z[: self.dimension]
 
     def fall(self) -> float:
+        """How far the planes and the penalty are below their value at the centre, as a multiple of `unit`."""
         of_penalty = self._space.penalty_at(self._centre) - self._space.penalty_at(self.point())
         return of_penalty / self._unit - self._cuts.value(self.method.z)
 

@@ -13,6 +13,8 @@ _MOST_STEPS = 50  # A method that has not converged by now has met its rounding.
 _BALANCING_STEPS = 4  # Each gains many digits, so more would only stir rounding.
 _FEASIBLE = 1e-4  # The share of its first infeasibility that a solution may keep.
 _RIDGE = 1e-14  # This share of the Newton matrix's diagonal is added, since collinear columns make it singular.
+_RIDGES = _RIDGE * 1e3 ** np.arange(3)  # If the factorisation still fails, it is tried with these larger ones in turn.
+_LEAST_PREDICTOR = 0.1  # The second-order term of a predictor that is blocked before this length does harm.
 
 
 class InteriorPoint:
@@ -22,8 +24,8 @@ class InteriorPoint:
 
     Attributes:
         stiffness: A proximal term, which the caller may take away before it calls `balance`.
-        z: The present point, which may violate the constraints by the share `unmet` of what it did at first.
-        unmet: Also the share that is left of the first error in the gradient of the Lagrangian.
+        z: The present point, which need not meet the constraints yet.
+        unmet: The share that is left of the first errors in the constraints and in the gradient of the Lagrangian.
     """
 
     def __init__(self, hessian: np.ndarray, linear: Vector, terms: Sequence[Maxima | Cones], stiffness: Vector) -> None:
@@ -63,8 +65,7 @@ class InteriorPoint:
         gradient, now = self._gradient(), self.complementarity()
         _, room = self._direction(gradient, 0.0)
         barrier = min(self.complementarity(min(room, 1)) / now, 1) ** 3 * now / self._count
-        # After a predictor that was blocked early, its second-order term would do more harm than good.
-        return self._move(*self._direction(gradient, barrier, is_corrector=room > 0.1))
+        return self._move(*self._direction(gradient, barrier, is_corrector=room > _LEAST_PREDICTOR))
 
     def balance(self) -> None:
         """Moves the multipliers as little as it takes to cancel the gradient of the Lagrangian down to its rounding."""
@@ -83,7 +84,7 @@ class InteriorPoint:
 
         matrix = self._hessian + sum(term.curvature(self.z) for term in self._terms)
         diagonal = matrix.diagonal() + self.stiffness
-        for ridge in _RIDGE * 1e3 ** np.arange(3):
+        for ridge in _RIDGES:
             np.fill_diagonal(matrix, diagonal * (1 + ridge) + ridge * (np.median(diagonal) or 1))
             self._factor, failed = lapack.dpotrf(matrix, lower=True)
             if not failed:

@@ -9,7 +9,7 @@ class Maxima:
     """The term `Σ_b max_k (heights[b, k] + slopes[b, k] @ z)`, with the planes' slacks and multipliers.
 
     Each block's maximum is a variable, and is eliminated from the Newton system. The multipliers, `dual`, add up to 1
-    in each block. The methods are those of `Cones`.
+    in each block. Apart from `value`, the methods mean what they do in `Cones`.
     """
 
     _slack_step: np.ndarray

@@ -7,16 +7,16 @@ from o2bjax.solver.inner._maxima import Maxima
 from o2bjax.solver.inner._model import ACCURACY, Mixture, Planes
 from o2bjax.solver.problem import Space, Vector
 
-_MOST_NEWTON_STEPS = 12
-_STEP_LENGTHS = 0.25 ** np.arange(6)
-_MOST_TURNS = 30
+_MOST_NEWTON_STEPS = 12  # Any weights give a true bound, so a slow inner problem is cut short.
+_STEP_LENGTHS = 0.25 ** np.arange(6)  # A Newton step is tried at these lengths, since it may cross kinks.
+_MOST_TURNS = 30  # The penalty's map and the domain's take at most this many turns, as they may converge slowly.
 _AGREEMENT = 1e-6  # The two maps need agree no better than this, since any slope gives a true bound.
 _STUCK_SHARE = 0.01  # A coordinate on a kink or a bound counts this much in the curvature, since it may come loose.
 _NO_CURVATURE = 1e-14  # Smaller eigenvalues, as a share of the largest, are rounding.
 
 
 def open_coordinates(space: Space) -> np.ndarray:
-    """The coordinates that neither the domain nor an L2 penalty confines, along which the cuts alone must."""
+    """The coordinates that neither the domain nor an L2 penalty confines, so that the cuts alone must do it."""
     return ~np.isfinite(space.widths) & (space.l2 == 0) & (space.lower < space.upper)
 
 
@@ -31,7 +31,7 @@ class WideModel:
         """One step says too little about so many dimensions."""
 
     def scattered(self, count: int, generator: np.random.Generator) -> None:
-        return None
+        """So few blocks cannot surround the minimum in so many dimensions."""
 
     def proximal(self, planes: Planes, centre: Vector, stiffness: float, unit: float) -> Mixture:
         return self._solve(planes, centre, stiffness, unit, None)
@@ -58,6 +58,7 @@ class WideModel:
         weights, u, dual = np.zeros_like(planes.intercepts), centre, -np.inf
         for number in range(_MOST_NEWTON_STEPS):
             is_stuck = ((u == 0) & (space.l1 > 0)) | (u == space.lower) | (u == space.upper)
+            # This is how far each coordinate moves for a unit of slope.
             give = np.where(is_open, 0, np.where(is_stuck, _STUCK_SHARE, 1) * steps / (1 + steps * space.l2))
             gram = (rows * give) @ rows.T / unit
             # Before there are any weights, the penalty's squares are the only pull on the point.
