@@ -1,4 +1,4 @@
-"""Alternates stages and proofs for any convex loss."""
+"""Minimises any convex loss, and proves how far a point is above its minimum."""
 
 from o2bjax.solver._results import Proof, Solution
 from o2bjax.solver._solve import certify, solve

@@ -15,7 +15,7 @@ from o2bjax.solver.problem import Space, Vector
 # hide a real slope, such as the one between the powers of a year.
 _FLAT = 32 * np.finfo(float).eps
 _REFINABLE = 1e-6  # A slope below this share may be an inner problem's rounding, which is worth refining away.
-_REFINEMENTS = 3
+_REFINEMENTS = 3  # Each gains many digits, so a slope that outlasts this many is real.
 _RIDGE = 1e-12  # This keeps the refinement's matrix regular when columns are collinear.
 
 
@@ -43,34 +43,34 @@ def lower_bound(space: Space, bundle: Bundle, mixture: Mixture, centre: Vector, 
         epsilon: The machine epsilon of the loss.
     """
     slopes, weights = bundle.planes.slopes, np.maximum(mixture.weights, 0)
-    is_pinned = np.isinf(space.lower) & np.isinf(space.upper) & ~space.is_coupled & (space.l1 + space.l2 == 0)
-    for attempt in reversed(range(_REFINEMENTS + 1)):
+    must_cancel = space.is_unrestricted
+    for refinements_left in reversed(range(_REFINEMENTS + 1)):
         weights = weights / weights.sum(axis=1, keepdims=True)
         slope = np.tensordot(weights, slopes, 2)
         norm_slope, touch = _penalty_plane(space, slope, mixture)
         total = slope + norm_slope + space.l2 * touch
-        left_over = np.where(_is_open(space, total), total, 0)
+        left_over = np.where(_falls_for_ever(space, total), total, 0)
         slope_sizes = np.tensordot(weights, np.abs(slopes), 2) + np.abs(norm_slope) + np.abs(space.l2 * touch)
         if np.all(np.abs(left_over) <= _FLAT * slope_sizes):
             break
-        if not attempt or not np.all(np.abs(left_over) <= _REFINABLE * slope_sizes):
+        if not refinements_left or not np.all(np.abs(left_over) <= _REFINABLE * slope_sizes):
             return Bound()
-        is_pinned |= left_over != 0
-        weights = _refined(weights, slopes[..., is_pinned], left_over[is_pinned])
-    height, closed = np.vdot(weights, bundle.planes.heights(centre)), total - left_over
-    way = np.where(closed == 0, 0, space.extreme_point(-closed) - centre)
+        must_cancel = must_cancel | (left_over != 0)
+        weights = _refined(weights, slopes[..., must_cancel], left_over[must_cancel])
+    # The cuts and the penalty's plane add up to one plane. It is read at the centre, and followed down to the edge.
+    height, confined = np.vdot(weights, bundle.planes.heights(centre)), total - left_over
+    to_edge = np.where(confined == 0, 0, space.extreme_point(-confined) - centre)
     squares = space.l2 @ (touch * centre - touch * touch / 2)
-    value = height + norm_slope @ centre + squares + closed @ way
-    size = np.vdot(weights, bundle.sizes) + slope_sizes @ (
-        np.abs(centre) + np.abs(way) + np.abs(touch) * (space.l2 > 0)
-    )
+    value = height + norm_slope @ centre + squares + confined @ to_edge
+    lengths = np.abs(centre) + np.abs(to_edge) + np.abs(touch) * (space.l2 > 0)
+    size = np.vdot(weights, bundle.sizes) + slope_sizes @ lengths
     value -= rounding_share(epsilon) * size + np.abs(left_over) @ np.abs(centre)
     unknown = np.abs(left_over) + rounding_share(epsilon) * slope_sizes * (np.isinf(space.widths) & (space.l2 == 0))
     return Bound(float(value), float(np.linalg.norm(unknown)), slope) if np.isfinite(value) else Bound()
 
 
-def _is_open(space: Space, slope: Vector) -> np.ndarray:
-    """Where downhill is a side on which the domain has no end."""
+def _falls_for_ever(space: Space, slope: Vector) -> np.ndarray:
+    """The coordinates along which a plane with this slope falls without ever leaving the domain."""
     return ~np.isfinite(space.extreme_point(-slope))
 
 
@@ -81,7 +81,7 @@ def _penalty_plane(space: Space, slope: Vector, mixture: Mixture) -> tuple[Vecto
     """
     norm_slope = space.clipped(mixture.norm_slope)
     total = slope + norm_slope + space.l2 * mixture.point
-    norm_slope = space.clipped(norm_slope - np.where(_is_open(space, total) & (space.l2 == 0), total, 0))
+    norm_slope = space.clipped(norm_slope - np.where(_falls_for_ever(space, total) & (space.l2 == 0), total, 0))
     is_curved = (space.l2 > 0) & ~space.is_coupled
     lowest = np.clip(-(slope + norm_slope) / np.where(is_curved, space.l2, 1), space.lower, space.upper)
     return norm_slope, np.where(is_curved, lowest, mixture.point)

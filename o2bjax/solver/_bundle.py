@@ -6,7 +6,7 @@ from o2bjax.solver._convexity import NotConvexError, Values, overshoot, planes_o
 from o2bjax.solver.inner import Planes
 from o2bjax.solver.problem import Cuts, Vector
 
-_REMEMBERED = 2  # A new cut is tested against the values of this many earlier passes.
+_REMEMBERED = 2  # A new cut is tested against this many earlier passes. Each takes as much memory as a cut.
 
 
 class Bundle:
@@ -27,7 +27,10 @@ class Bundle:
         self._seen: list[Values] = []
 
     def add(self, cuts: Cuts, centre: Vector, usual_slopes: np.ndarray) -> None:
-        """Keeps a pass's cuts, once they and the older ones have been tested against each other's values."""
+        """Keeps a pass's cuts, once they and the older ones have been tested against each other's values.
+
+        `usual_slopes` is as in `planes_of`. A failed test raises `NotConvexError`.
+        """
         new, sizes = planes_of(cuts, usual_slopes)
         own = Values(cuts.points, cuts.values, sizes)
         for values in (*self._seen, Values(centre[None], cuts.centre_values, sizes)):
@@ -38,7 +41,7 @@ class Bundle:
             intercepts, slopes, self.sizes, self.weights = (np.hstack(pair) for pair in zip(arrays, added, strict=True))
             self.planes = Planes(intercepts, slopes)
             return
-        # The two lightest planes of each block make room by becoming their mixture, which is a plane below it too.
+        # The two lightest planes of each block make room by becoming their mixture, which is below the loss too.
         blocks = np.arange(len(sizes))
         lightest, second = np.argsort(self.weights, axis=1, kind="stable")[:, :2].T
         together = self.weights[blocks, lightest] + self.weights[blocks, second]

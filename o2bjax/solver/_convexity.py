@@ -7,8 +7,8 @@ import numpy as np
 from o2bjax.solver.inner import Planes
 from o2bjax.solver.problem import Cuts, Passes, Space, Vector
 
-_TRIALS = 24  # The first chunk is evaluated at least this many times,
-_TRIAL_POINTS = 256  # and at this many points in all.
+_TRIALS = 24  # Each block of the first chunk is tested at this many points or more.
+_TRIAL_POINTS = 256  # If there are few blocks, each is tested at more points, to make up this number.
 _DECADES = (-4, 3)  # The trial points are these powers of ten away, in units of the point's own size.
 _CONFIRMATIONS = (1.0, 0.97, 0.94, 0.91)  # A block must fail at all these shares of a move.
 _CANCELLATION = 64  # A loss near 0 may be off by this many roundings of the size that it had at the start.
@@ -19,7 +19,7 @@ class NotConvexError(Exception):
 
 
 class Values(NamedTuple):
-    """Each block's value at a point of its own, with the size of the terms in it as a column."""
+    """Each block's value at a point of its own. `sizes` is a column with the size of the terms in each value."""
 
     points: np.ndarray
     values: Vector
@@ -29,7 +29,8 @@ class Values(NamedTuple):
 def planes_of(cuts: Cuts, usual_slopes: np.ndarray | None = None) -> tuple[Planes, np.ndarray]:
     """One plane for each block, and the sizes of the terms in their intercepts.
 
-    Far away, a loss may be flat and yet a difference of large numbers. The slopes that it usually has reveal those.
+    Far away, a loss may be flat and yet be a difference of large numbers, which its own slope does not show. The
+    blocks' slopes at an ordinary point, `usual_slopes`, then give the size of those numbers.
     """
     planes = Planes((cuts.values - np.einsum("bd,bd->b", cuts.slopes, cuts.points))[:, None], cuts.slopes[:, None])
     steepness = np.abs(cuts.slopes) + (0 if usual_slopes is None else np.abs(usual_slopes))
@@ -44,7 +45,7 @@ def overshoot(
     excess = np.where(np.isfinite(excess), np.maximum(excess, 0), 0)
     margin = np.sqrt(epsilon) * (sizes + at.sizes) + _CANCELLATION * epsilon * first_sizes[:, None]
     margin += np.finfo(float).tiny / epsilon
-    if np.any(excess > margin):
+    if np.any(excess > margin):  # This part of the margin is slow to work out and seldom needed.
         margin += np.sqrt(epsilon) * (np.abs(planes.slopes) @ np.abs(at.points)[..., None])[..., 0]
     return excess, np.any(excess > margin, axis=1)
 

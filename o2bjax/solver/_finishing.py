@@ -10,34 +10,39 @@ from o2bjax.solver.inner import Planes
 
 _SCATTERED = 3  # With this many random slopes for each dimension, some mixture of them almost surely cancels.
 _TAIL_LENGTH = 300  # A logistic tail has underflowed to 0 at about this many times a usual coefficient.
+_FAR_TOO_LONG = -10  # A step that achieves less than this share of its promise was too long to count as a failure.
+_PLUNGE = 0.25  # A step plunges if it gains this share of the metric's scale.
+_LEAST_PROGRESS = 0.01  # A pass is idle unless the value or the gap gains this share of the wanted or the present gap.
 
 
 @dataclasses.dataclass(frozen=True)
 class Descent:
-    """Proximal quasi-Newton steps. They use whole gradients and not the blocks' cuts, so little lies between passes.
+    """Proximal quasi-Newton steps. They use whole gradients and not the blocks' cuts, so the inner problems are tiny.
+
+    A step's *promise* is the fall that the tangents predict, and `achieved` is the share of that which comes true.
 
     Attributes:
         depth: It ends when a step promises less than the wanted gap over this many times the dimension. The cuts of a
             smooth loss cancel so small a slope at once.
         window: The number of passes over which `least_fall` is measured.
         least_fall: It also ends when they have gained less than this share of the wanted gap, as happens among kinks.
-        failures: It ends too when this many steps with one metric have not lowered the objective.
+        most_failures: It ends too when this many steps with one metric have not lowered the objective.
         remembered: How many failed steps lend their tangents to the next.
-        plunges: After this many steps in a row that each removed much of the loss, the steps double.
+        most_plunges: After this many steps in a row that each removed much of the loss, the steps double.
     """
 
     depth: float = 2.0
     window: int = 4
     least_fall: float = 0.3
-    failures: int = 6
+    most_failures: int = 6
     remembered: int = 5
-    plunges: int = 3
+    most_plunges: int = 3
 
     def run(self, search: Search) -> bool:
         """Returns whether it has come to the full `depth`, as it does on a smooth loss."""
         space, stiffness, promise = search.space, 1.0, search.metric.scale
         values, failed, failures, plunges = [search.best.value], list[Probe](), 0, 0
-        while search.goes_on and failures < self.failures:
+        while search.goes_on and failures < self.most_failures:
             if search.remeasure_if_due():
                 stiffness, failures = min(stiffness, 1), 0
             best, planes = search.best, _whole_tangents([search.best, *failed[-self.remembered :]])
@@ -56,22 +61,27 @@ class Descent:
                 failed = [] if achieved > 0 else [*failed, found]
                 # The cuts that are kept for the proof should be the best point's and its nearest neighbours'.
                 search.bundle.weights *= 0.1 if achieved > 0 else np.where(search.bundle.weights < 1, 1, 0.5)
-            failures += -10 < achieved <= 0
+            failures += _FAR_TOO_LONG < achieved <= 0
             # On an exponential slope, Newton steps would each gain only a factor of e.
-            plunges = plunges + 1 if best.value - search.best.value > search.metric.scale / 4 else 0
-            stiffness = stiffness / 2 if plunges > self.plunges else _after_descent(stiffness, achieved)
+            plunges = plunges + 1 if best.value - search.best.value > _PLUNGE * search.metric.scale else 0
+            stiffness = stiffness / 2 if plunges > self.most_plunges else _after_descent(stiffness, achieved)
             values.append(search.best.value)
         return False
 
 
 def _whole_tangents(probes: list[Probe]) -> Planes:
+    """The tangents of the whole mean loss at the probes, as the planes of a single block."""
     each = [planes_of(probe.cuts)[0] for probe in probes]
     return Planes(*(np.stack([array.sum(axis=(0, 1)) for array in arrays])[None] for arrays in zip(*each, strict=True)))
 
 
 def _after_descent(stiffness: float, achieved: float) -> float:
-    """The next stiffness. A Newton step on a quadratic achieves half of what its tangent promises."""
-    if achieved < -10:
+    """The next stiffness, which is 1 for a Newton step. On a quadratic, that achieves half of its promise.
+
+    A step that achieves much more was too short. Otherwise the stiffness moves back toward 1, unless the step was
+    far too long. After an ordinary failure it need not rise, because the failed step's tangent shortens the next.
+    """
+    if achieved < _FAR_TOO_LONG:
         return max(4 * stiffness, stiffness**0.5)
     if achieved > 0.8 or (achieved > 0.3 and stiffness > 1):
         return stiffness / 2
@@ -96,14 +106,18 @@ class Surrounding:
     patience: int = 4
 
     def run(self, search: Search, scatters: bool) -> None:
-        """`scatters` is for a search that has descended, so that a scattered pass may well finish the proof."""
+        """Probes until the wanted gap is proved, the epochs are spent, or passes stop helping.
+
+        Proximal steps alternate with *hopeful* ones, which have only a `faint` stiffness and try to finish the proof.
+        `scatters` says whether scattered passes are worth their cost.
+        """
         space, model, bundle = search.space, search.model, search.bundle
         bundle.capacity = search.sizing.proof_cuts
         stiffness, faint, promise, is_hopeful = 1.0, self.least_stiffness, search.wanted, scatters
         if scatters and search.goes_on:
             _scatter(search, search.wanted)
-        progress, failures = _Progress(search), 0
-        while search.goes_on and progress.idle_passes() < self.patience * bundle.capacity:
+        idle, failures = _IdlePasses(search), 0
+        while search.goes_on and idle.count() < self.patience * bundle.capacity:
             if failures >= self.scatter_after and scatters and search.passes.blocks >= space.size:
                 failures = 0
                 _scatter(search, max(promise, search.wanted))
@@ -129,17 +143,16 @@ class Surrounding:
             found = search.probe(mixture.point)
             achieved = (best.value - found.value) / promise if found and promise > 0 else -np.inf
             if is_hopeful:
-                # A slope too faint to matter nearby is left, and has to be followed until it ends.
+                # After a step that went too far the next is shorter. Without a bound, the cuts still have a slope
+                # that is too slight to matter nearby, and longer steps must follow it to its end.
                 faint *= 100 if not found else 0.1 if bound.value == -np.inf else 1
             else:
-                stiffness, failures = (
-                    _after_bundle_step(stiffness, achieved, promise > wanted),
-                    failures + (achieved < 0),
-                )
+                stiffness = _after_bundle_step(stiffness, achieved, promise > wanted)
+                failures += achieved < 0
             is_hopeful = not is_hopeful and promise < self.hopeful * wanted and found is not None
 
     def settle(self, search: Search) -> None:
-        """Proves a wider gap, when the wanted one is out of reach."""
+        """Proves a wider gap when the wanted one is out of reach, by scattering ever further until slopes cancel."""
         search.bundle.capacity = search.sizing.proof_cuts
         space, model, planes = search.space, search.model, search.bundle.planes
         point = model.proximal(planes, search.centre, 1.0, search.wanted).point
@@ -182,9 +195,7 @@ def _leave_tails(search: Search) -> bool:
         if found is search.best:
             return True
     signs = np.sign(best.slope)
-    is_unlimited = (
-        np.isinf(np.where(signs > 0, space.lower, space.upper)) & ~space.is_coupled & (space.l1 + space.l2 == 0)
-    )
+    is_unlimited = np.isinf(np.where(signs > 0, space.lower, space.upper)) & ~space.is_coupled & ~space.is_penalised
     is_tail = is_unlimited & np.all(best.cuts.slopes * signs >= 0, axis=0)
     is_tail &= np.any(search.bundle.planes.slopes != 0, axis=(0, 1)) & ~search.model.is_held
     while is_tail.any() and search.epochs_left >= 1:
@@ -195,26 +206,27 @@ def _leave_tails(search: Search) -> bool:
             search.model.is_held |= is_tail & ~found.cuts.slopes.any(axis=0)
             search.bundle.replace_steeper(found.cuts, is_tail)
             return True
-        # Where the slope has turned, the rows of one block had only hidden each other.
+        # A slope that has turned was no tail: rows that rise had been hidden in their blocks by rows that fall.
         has_turned = is_tail & np.any(found.cuts.slopes * signs < 0, axis=0) if found else is_tail
         is_tail &= ~has_turned if has_turned.any() else False
     return False
 
 
-class _Progress:
+class _IdlePasses:
     """Counts the passes since the best value or the gap last improved by anything that matters."""
 
     def __init__(self, search: Search) -> None:
         self._search, self._mark = search, (search.epochs, search.best.value, search.gap)
 
-    def idle_passes(self) -> float:
+    def count(self) -> float:
         search, (epochs, value, gap) = self._search, self._mark
-        if search.best.value < value - search.wanted / 100 or search.gap < 0.99 * gap:
-            self._mark = epochs, _, _ = search.epochs, search.best.value, search.gap
+        if search.best.value < value - _LEAST_PROGRESS * search.wanted or search.gap < (1 - _LEAST_PROGRESS) * gap:
+            self._mark = search.epochs, search.best.value, search.gap
+            return 0.0
         return search.epochs - epochs
 
 
-def with_zeros(search: Search) -> None:
+def move_to_zeros(search: Search) -> None:
     """Moves to a point with more exact zeros if a proximal step finds one, and that is still within the tolerance."""
     space, best = search.space, search.best
     if (space.is_free and not space.groups) or search.epochs_left < 1:

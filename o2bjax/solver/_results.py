@@ -17,9 +17,10 @@ class Proof:
     """An interval that holds the true gap of a point: `floor ≤ F(point) − min F ≤ gap`.
 
     Attributes:
-        floor: How much lower the best point that was met is.
+        floor: How much lower the best point that was met is. It can be negative only if rounding has put the given
+            point outside the domain.
         gap: The proved bound. It is infinite if nothing could be proved.
-        x: That best point, shaped like the one given.
+        x: The best point that was met, shaped like the one given.
         value: F at the point that was given, with the penalty.
         slope: What rounding has left of the slope where the domain is unbounded. No point at the distance R from `x`
             is better than the given one by more than `gap + slope × R`.
@@ -41,7 +42,7 @@ class Trace(NamedTuple):
 
     Attributes:
         epochs: The rows read so far, in units of the table.
-        values: The lowest value of F so far.
+        values: F at the best point so far.
         gaps: The bound on how far that is above the minimum. It is infinite until there is a proof.
     """
 

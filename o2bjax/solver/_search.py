@@ -14,13 +14,15 @@ from o2bjax.solver.problem import Cuts, FlatLoss, Metric, Passes, RowTable, Spac
 PASSES_TO_SETTLE = 2
 """While nothing is proved, this many passes are kept back for a last and looser proof."""
 
+_DESCENT_CUTS = 4  # Until the proof a block keeps only this many cuts, since those far from the minimum seldom help.
 _FAR = 1e14  # A point this many times larger than the start has lost the digits that the start had.
-_ABSURD = 1e4  # Cuts from this many times the scale of the loss uphill would swamp the others in an inner problem.
+_ABSURD = 1e4  # A probe that is uphill by this many times the scale of the loss has cuts that swamp the others.
 _REMEASURE_AFTER = 0.1  # The metric is out of date once the objective has fallen by this share of its scale.
 _GROWTH = 1.1  # A step runs away if it makes the point this many times larger.
 _MOST_ESCAPES = 3  # After this many steps that gain by running beyond `_FAR`, there seems to be no minimum.
 _REFUTED = 1e-6  # A bound that is above a value by more than this share, which float32 could explain, is withdrawn.
 _PROVABLE = 100  # A gap must be this many times the allowance for rounding to be worth pursuing.
+_LEAST_GAP = np.finfo(float).tiny ** 0.5  # The inner problems divide by the wanted gap, and square the result.
 
 
 class NoMinimumError(Exception):
@@ -31,7 +33,8 @@ class Goal(NamedTuple):
     """When a search may stop: once its gap is at most `atol + rtol × |best value| + of_fall × (start − best value)`.
 
     Attributes:
-        rounds_points: Whether values are those of points that are rounded to the dtypes of the start.
+        rounds_points: Whether each point is first rounded to the dtypes of the start, so that its value is that of
+            the answer as it would be returned.
     """
 
     rtol: float
@@ -49,7 +52,7 @@ class Probe(NamedTuple):
 
     Attributes:
         value: The objective, with the penalty.
-        rounding: How wrong that may be.
+        rounding: The most by which rounding may have changed `value`.
     """
 
     point: Vector
@@ -66,11 +69,14 @@ class Search:
     """Makes the passes that the policies ask for, and keeps their findings.
 
     Attributes:
-        first: The start.
-        best: The lowest point of the domain so far.
+        first: The probe at the start.
+        best: The lowest probe so far.
         bound: The highest bound under the minimum so far.
         epochs: The rows that have been read, in units of the table.
         history: The epochs, the best value and the gap, after each pass.
+        sample: The rows on which the metric is measured.
+        units: For each coordinate, a move that changes the objective by about the metric's scale.
+        model: What solves the inner problems.
     """
 
     def __init__(
@@ -88,7 +94,9 @@ class Search:
         self.history: list[tuple[float, float, float]] = []
         self.goal, self._on_pass, self._escapes = goal, on_pass, 0
         self._noise = self.generator.normal(size=(self.passes.blocks, space.size))
-        self.sample, self._avoids_faces = table.sample(self.sizing.sample_rows, np.random.default_rng(1)), False
+        self.sample = table.sample(self.sizing.sample_rows, np.random.default_rng(1))
+        self._avoids_faces = False
+        # The first pass needs units for its jitter, and the real metric needs that pass.
         rough = diagonal_metric(loss, start, self.sample, 0.0)
         self.units: Vector = table.first_process(np.fmin(rough.root * np.sqrt(rough.scale), 1))
         first = self._pass(start, None)
@@ -100,7 +108,7 @@ class Search:
                 else "the loss or its gradient is NaN or infinite at the start. Start from another point."
             )
         self.first = self.best = first
-        self.bundle = Bundle(first.cuts, self.sizing.descent_cuts, self.passes.epsilon)
+        self.bundle = Bundle(first.cuts, _DESCENT_CUTS, self.passes.epsilon)
         self.metric: Metric
         self.model: CutModel = (WideModel if self.sizing.is_wide else DenseModel)(space, np.empty(0))
         self.measure(start)
@@ -123,7 +131,7 @@ class Search:
     @property
     def wanted(self) -> float:
         """The gap to work toward: the tolerance, unless rounding puts that out of reach."""
-        return max(self.tolerance, _PROVABLE * self.best.rounding, np.finfo(float).tiny ** 0.5)
+        return max(self.tolerance, _PROVABLE * self.best.rounding, _LEAST_GAP)
 
     @property
     def epochs_left(self) -> float:
@@ -149,11 +157,14 @@ class Search:
 
     def _block_spread(self) -> Vector | float:
         """Half the spread of the rows' gradients as the blocks show it, for the columns that the sample has missed."""
+        if self.sizing.sample_rows >= self.table.count:
+            return 0.0
         slopes = self.best.cuts.slopes
-        is_partial = self.sizing.sample_rows < self.table.count
-        return np.sqrt(self.table.count * len(slopes) * slopes.var(axis=0)) / 2 if is_partial else 0.0
+        spread = np.sqrt(self.table.count * len(slopes) * slopes.var(axis=0)) / 2
+        return np.where(np.isfinite(spread), spread, np.abs(slopes.sum(axis=0)))  # The variance may have overflowed.
 
     def remeasure_if_due(self) -> bool:
+        """Measures the metric at the best point if it is out of date, and returns whether it was."""
         is_due = self._measured_at - self.best.value > _REMEASURE_AFTER * self.metric.scale
         if is_due:
             self.measure(self.best.point)
@@ -175,10 +186,14 @@ class Search:
                 # Every block is flat here, as on rows that a hinge loss separates, so no point is lower.
                 self.bound = Bound(float(found.cuts.values.sum() - found.rounding), 0.0, found.slope)
             if self.bound.value > self.best.value + self.best.rounding + _REFUTED * self.best.cuts.sizes.sum():
-                self.bound, self.history = Bound(), [(epochs, value, np.inf) for epochs, value, _ in self.history]
+                self.withdraw_bound()
         self._note()
         self._watch_for_escape(before)
         return found
+
+    def withdraw_bound(self) -> None:
+        """Forgets what has been proved, in the history too, because a premise has turned out to be false."""
+        self.bound, self.history = Bound(), [(epochs, value, np.inf) for epochs, value, _ in self.history]
 
     def _watch_for_escape(self, before: Probe) -> None:
         """Raises `NoMinimumError` if the best point keeps gaining by running away, or has run out of digits."""
@@ -189,14 +204,15 @@ class Search:
         if self._escapes >= _MOST_ESCAPES or (self.best.rounding > self._first_size and size > _FAR**0.5 * start):
             raise NoMinimumError
 
-    def outside(self, point: Vector) -> Probe:
-        """The value at a point that rounding has put just outside the domain. It cannot become the best."""
+    def probe_outside(self, point: Vector) -> Probe:
+        """Makes a pass at a point that rounding has put just outside the domain, and keeps nothing of it."""
         found = self._pass(point, None)
         if found is None:
             raise FloatingPointError("the loss is NaN or infinite at x, which is just outside the domain; project it")
         return found
 
     def _pass(self, point: Vector, moves: np.ndarray | None) -> Probe | None:
+        """Reads every row once. It returns None if a value or a gradient is not finite."""
         self.epochs += 1
         jitter = self.passes.jitter(point, self.units, self._noise)
         moves = jitter if moves is None else moves
@@ -213,9 +229,8 @@ class Search:
         size = cuts.sizes.sum() + np.abs(cuts.slopes).sum(axis=0) @ np.abs(centre) + penalty
         if not (cuts.is_finite and np.isfinite(size)):
             return None
-        return Probe(
-            centre, float(cuts.centre_values.sum() + penalty), rounding_share(self.passes.epsilon) * size, cuts
-        )
+        value = float(cuts.centre_values.sum() + penalty)
+        return Probe(centre, value, rounding_share(self.passes.epsilon) * size, cuts)
 
     def prove(self, mixture: Mixture) -> Bound:
         """Works out what `mixture` proves, and keeps that if it is the best bound so far."""
@@ -226,7 +241,7 @@ class Search:
 
     @property
     def centre(self) -> Vector:
-        """The best point, with any rounding undone that has taken it out of the domain."""
+        """The best point, put back in the domain if rounding to float32 has taken it out."""
         return self.space.project(self.best.point)
 
     def _note(self) -> None:

@@ -15,19 +15,19 @@ from o2bjax._settings import PyTree, is_traced, require_count
 from o2bjax._threads import own_threads
 from o2bjax.conversions import Method
 from o2bjax.domains import Domain, Unconstrained
+from o2bjax.driver.readers import is_iterator
 from o2bjax.engine import LossFunction, require_loss
 from o2bjax.learners import Constrained
 from o2bjax.penalties import as_penalty
-from o2bjax.solver._bound import Bound
 from o2bjax.solver._convexity import NotConvexError, try_far_points
-from o2bjax.solver._finishing import Descent, Surrounding, with_zeros
+from o2bjax.solver._finishing import Descent, Surrounding, move_to_zeros
 from o2bjax.solver._results import Proof, Solution, Trace
 from o2bjax.solver._search import PASSES_TO_SETTLE, Goal, NoMinimumError, Search
 from o2bjax.solver._stages import Stages
 from o2bjax.solver.problem import FlatLoss, RowTable, Space
 
-_TIGHTNESS = 1.5  # `certify` stops once its gap is at most this many times its floor,
-_AS_GOOD_AS_OPTIMAL = 1e-8  # or at most this share of the objective.
+_TIGHTNESS = 1.5  # `certify` stops once its gap is at most this many times its floor.
+_AS_GOOD_AS_OPTIMAL = 1e-8  # It also stops at this share of the objective, since the floor is 0 at a minimiser.
 
 _NOT_CONVEX = (
     "the loss of some rows lies below one of its own tangents, so it is not convex or its gradient is wrong, "
@@ -59,7 +59,8 @@ def solve(
 
     Args:
         loss: A function of a point and one example, which is convex in the point.
-        x0: The start: any pytree of arrays. The answer has NumPy's float64 or JAX's float32 wherever this has.
+        x0: The start: any pytree of arrays. The answer has the same kind of leaves, in float64 where these have
+            64 bits and in float32 elsewhere.
         data: A pytree of arrays with one row an example, which may be sharded or memory-mapped, or None for a
             deterministic objective.
         domain: One of `o2bjax.domains`; all of space by default.
@@ -74,7 +75,7 @@ def solve(
         A `Solution`. If it has not converged, a `RuntimeWarning` gives the gap that was reached and the reason.
 
     Raises:
-        FloatingPointError: The data, or the loss at the start, is NaN or infinite.
+        FloatingPointError: The loss at the start is NaN or infinite, as it usually is if the data holds such values.
 
     Examples:
         >>> import numpy as np, o2bjax as o2b
@@ -91,14 +92,15 @@ def solve(
         reason = _run(search, Stages(method))
         converged = bool(search.gap <= search.tolerance)
         if not converged:
-            reason = reason or _shortfall(search)
+            reason = reason or _shortfall(search, takes_atol=True)
         history = Trace(*np.array([*search.history[:-1], (search.epochs, search.best.value, search.gap)]).T)
+        x = search.space.as_given(search.best.point)
         show(search)
     if reason:
         message = f"solve stopped at a gap of {search.gap:.3g}, and {search.tolerance:.3g} was asked for: {reason}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    x, best = search.space.as_given(search.best.point), search.best
-    return Solution(x, best.value, float(search.gap), converged, search.bound.slope, search.epochs, history, reason)
+    value, gap = search.best.value, float(search.gap)
+    return Solution(x, value, gap, converged, search.bound.slope, search.epochs, history, reason)
 
 
 def certify(
@@ -136,27 +138,21 @@ def certify(
     goal = Goal(_AS_GOOD_AS_OPTIMAL, 0.0, require_count("max_epochs", max_epochs), _TIGHTNESS - 1, rounds_points=False)
     with _arithmetic(), _bar(progress) as show:
         search = _begin(loss, x, data, domain, penalty, goal, show, must_contain=True)
-        given = search.first
-        if not np.array_equal(search.space.flatten(x), given.point):
-            given = search.outside(search.space.flatten(x))
+        point = search.space.flatten(x)
+        is_inside = np.array_equal(point, search.first.point)
+        given = search.first if is_inside else search.probe_outside(point)
         reason = _run(search, None)
         if search.gap + given.rounding - search.best.rounding > search.tolerance:
-            reason = reason or _shortfall(search)
+            reason = reason or _shortfall(search, takes_atol=False)
+        best_x = search.space.as_given(search.best.point)
         show(search)
-    best, gap = search.best, max(given.value + given.rounding - search.bound.value, 0.0)
-    floor = 0.0 if best is given else given.value - best.value - given.rounding - best.rounding
+    gap = max(given.value + given.rounding - search.bound.value, 0.0)
     if gap == np.inf:
         warnings.warn(f"certify has proved nothing: {reason}.", RuntimeWarning, stacklevel=2)
-    floor = max(floor, 0.0) if given is search.first else floor
-    return Proof(
-        float(floor),
-        float(gap),
-        search.space.as_given(best.point),
-        given.value,
-        search.bound.slope,
-        search.epochs,
-        reason,
-    )
+    floor = given.value - search.best.value - given.rounding - search.best.rounding
+    # A point that rounding has put outside the domain may really be below the minimum.
+    floor = max(floor, 0.0) if is_inside else floor
+    return Proof(float(floor), float(gap), best_x, given.value, search.bound.slope, search.epochs, reason)
 
 
 def _run(search: Search, stages: Stages | None) -> str | None:
@@ -171,22 +167,26 @@ def _run(search: Search, stages: Stages | None) -> str | None:
         if search.gap > search.wanted:
             Surrounding().settle(search)
         elif stages is not None:
-            with_zeros(search)
+            move_to_zeros(search)
         try_far_points(search.passes, search.space, search.first.point, search.centre, search.units, search.generator)
     except (NotConvexError, NoMinimumError) as error:
-        search.bound, search.history = Bound(), [(epochs, value, np.inf) for epochs, value, _ in search.history]
+        search.withdraw_bound()
         return _NOT_CONVEX if isinstance(error, NotConvexError) else _NO_MINIMUM
     return None
 
 
-def _shortfall(search: Search) -> str:
+def _shortfall(search: Search, takes_atol: bool) -> str:
+    """Why a search that found nothing wrong with the problem has not reached its tolerance."""
     if search.gap <= search.wanted:
-        return "rounding allows no smaller gap. If the minimum is near 0, pass atol; centre columns far from 0"
+        near_zero = "pass atol" if takes_atol else "judge the gap by its absolute size"
+        return f"rounding allows no smaller gap. If the minimum is near 0, {near_zero}. Centre any columns far from 0"
     if search.epochs_left < 1 + PASSES_TO_SETTLE:
         return f"it ran out of epochs after {search.epochs:.0f}. Raise max_epochs, or accept a wider gap"
+    is_rounded = search.goal.rounds_points and search.space.is_narrow.any()
+    in_float64 = ". The answer is rounded to float32 like x0, so a float64 x0 may do better" if is_rounded else ""
     return (
         "further passes have stopped helping. The minimum may not be attained, which a small L2 penalty settles, or "
-        "rounding may hide it, as it does with wild values or columns that are far from 0"
+        f"rounding may hide it, as it does with wild values, a wild start or columns far from 0{in_float64}"
     )
 
 
@@ -200,7 +200,13 @@ def _begin(
     show: Callable[[Search], None],
     must_contain: bool = False,
 ) -> Search:
+    """Checks the arguments that `solve` and `certify` share, and makes the first pass."""
     require_loss(loss)
+    if callable(data) or is_iterator(data):
+        raise TypeError(
+            "a proof needs every row, so data must be arrays with one row an example, or None. "
+            "Draw the examples first, or use minimize or drive, which take samplers and iterators."
+        )
     if is_traced((x0, data, domain, penalty)):
         raise TypeError("solve and certify run on the host, so they cannot be under jit, vmap or grad; minimize can")
     if not isinstance(domain, Domain | None):
@@ -235,7 +241,7 @@ def _with_one_domain(method: Method | None, domain: Domain | None) -> tuple[Meth
 
 @contextlib.contextmanager
 def _arithmetic() -> Iterator[None]:
-    """Float64 for this call alone. A probe may overflow, which is then handled and not worth a warning.
+    """Turns on float64 for this call alone, and silences NumPy, since a probe that overflows is simply discarded.
 
     The inner problems get one thread, since the idle threads of BLAS would spin on the cores that the passes need.
     """
@@ -245,6 +251,7 @@ def _arithmetic() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _bar(progress: bool) -> Iterator[Callable[[Search], None]]:
+    """Gives a function that shows the state of a search on a progress bar, or does nothing."""
     if not isinstance(progress, bool):
         raise TypeError(f"progress must be True or False, got {progress!r}")
     if not progress:

@@ -20,6 +20,10 @@ from o2bjax.solver.problem import FlatLoss, Vector, each_loss
 from o2bjax.weights import Polynomial
 
 _WINDOW_BYTES = 1 << 23  # A stage draws its rows into windows of this size, so its memory does not grow with the table.
+_BATCH_SIZES = 32, 256  # A smaller batch is mostly overhead, and a larger one leaves a stage too few steps.
+_STALE_AFTER = 0.5  # A stage that gains this share of the metric's scale is run again with a new metric.
+_MOST_SLOWING = 4  # A short stage divides the step size by at most this, or the next might not move at all.
+_SLOWING_AFTER_A_RISE = 8  # A stage that is undone divides the step size by this.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +37,8 @@ class Stages:
         method: The user's own method, which runs in the user's coordinates and is never restarted.
         least_samples: On a table no larger than this many of the metric's samples, the passes are as quick.
         first_steps: The length of the first stage.
-        most_epochs: The stages end after this many epochs,
-        least_fall: or once one has changed the objective by less than this share of the wanted gap.
+        most_epochs: The stages end after this many epochs.
+        least_fall: They also end once one has changed the objective by less than this share of the tolerance.
         reach: The step size, as a multiple of the last stage's travel.
         doubt: A stage is undone if it raised the sample's objective by this many standard errors.
     """
@@ -48,7 +52,7 @@ class Stages:
     doubt: float = 3.0
 
     def run(self, search: Search) -> None:
-        """Probes the last stage's answer."""
+        """Runs the stages, and probes the last one's answer."""
         if self.method is None and search.table.count <= self.least_samples * search.sizing.sample_rows:
             return
         runner = _Preconditioned(search, self.reach) if self.method is None else _Given(search, self.method)
@@ -66,11 +70,10 @@ class Stages:
                 runner.slow_down()
             else:
                 x, losses = reached, new_losses
-                if abs(rise) + error < self.least_fall * search.goal.tolerance(
-                    search.table.first_process(losses.mean())
-                ):
+                tolerance = search.goal.tolerance(search.table.first_process(losses.mean()))
+                if abs(rise) + error < self.least_fall * tolerance:
                     break
-                if -rise > search.metric.scale / 2 and self.method is None:
+                if -rise > _STALE_AFTER * search.metric.scale and self.method is None:
                     search.measure(x)
                     continue
             steps *= 2
@@ -96,15 +99,13 @@ class _Windows:
 
     def minimize(self, loss: LossFunction, x0: PyTree, method: Method, steps: int, **options: Any) -> Result:
         self._runs += 1
-        if self._first is not None:
+        if self._first is not None:  # A deterministic objective has no rows.
             options |= {"batch_size": self.batch_size, "sampling": "shuffle", "key": jax.random.key(self._runs)}
-        is_whole = self._table.count <= self._steps * self.batch_size
-        for first in range(0, steps, steps if is_whole else self._steps):
-            rows, count = (
-                self._drawn() if first else self._first,
-                steps if is_whole else min(self._steps, steps - first),
-            )
-            options["resume"] = minimize(loss, x0, rows, method, steps=count, **options)
+        holds_every_row = self._table.count <= self._steps * self.batch_size
+        window_steps = steps if holds_every_row else self._steps
+        for done in range(0, steps, window_steps):
+            rows = self._drawn() if done else self._first
+            options["resume"] = minimize(loss, x0, rows, method, steps=min(window_steps, steps - done), **options)
         return options["resume"]
 
 
@@ -131,6 +132,8 @@ class _Given(_Windows):
 
 
 class _OnPoints(Settings):
+    """A flat loss as a function of points that are shaped like the user's."""
+
     loss: FlatLoss
 
     def __call__(self, x: PyTree, example: PyTree) -> Array:
@@ -144,7 +147,7 @@ class _Preconditioned(_Windows):
 
     def __init__(self, search: Search, reach: float) -> None:
         # A batch of d rows costs about as much as the product with the metric.
-        super().__init__(search, int(np.clip(search.space.size, 32, 256)))
+        super().__init__(search, int(np.clip(search.space.size, *_BATCH_SIZES)))
         self._search, self._reach, self._travel = search, reach, np.sqrt(search.metric.scale) / reach
 
     def advance(self, x: Vector, steps: int) -> Vector:
@@ -154,11 +157,11 @@ class _Preconditioned(_Windows):
         domain = None if space.is_free else _InFrame(frame, space.domain)
         method = classic(AdaGradNorm(float(self._reach * self._travel), domain), Polynomial(1), average_only=True)
         z = np.asarray(self.minimize(frame, np.zeros(len(x)), method, steps).x)
-        self._before, self._travel = self._travel, np.fmax(np.linalg.norm(z), self._travel / 4)
+        self._earlier_travel, self._travel = self._travel, np.fmax(np.linalg.norm(z), self._travel / _MOST_SLOWING)
         return space.project(x + (root * z if root.ndim == 1 else root @ z))
 
     def slow_down(self) -> None:
-        self._travel = self._before / 8
+        self._travel = self._earlier_travel / _SLOWING_AFTER_A_RISE
 
 
 class _Frame(Settings):
@@ -174,13 +177,12 @@ class _Frame(Settings):
 
     def __call__(self, z: Array, example: PyTree) -> Array:
         x = self.point(z)
-        return self.loss(x, example) + (
-            0 if self.penalty is None else self.penalty.value(self.loss.shapes.unflatten(x))
-        )
+        value = self.loss(x, example)
+        return value if self.penalty is None else value + self.penalty.value(self.loss.shapes.unflatten(x))
 
 
 class _InFrame(Domain):
-    """A domain in the coordinates of a diagonal frame."""
+    """A domain in the coordinates of a diagonal frame. It gives no diameter, since the stages choose their steps."""
 
     frame: _Frame
     domain: Domain

@@ -53,6 +53,34 @@ def test_a_minimum_of_zero_needs_atol_unless_it_is_met_exactly():
     assert separated.converged and separated.value == separated.gap == 0
 
 
+def test_certify_does_not_suggest_an_argument_that_it_lacks():
+    reason = o2b.certify(squared, np.arange(6.0), (X, X @ np.arange(6.0))).reason
+    assert "rounding" in reason and "atol" not in reason
+
+
+def test_a_float32_start_is_named_when_its_rounding_may_be_in_the_way():
+    with pytest.warns(RuntimeWarning, match="a float64 x0 may do better"):
+        solution = o2b.solve(absolute, np.float32(ZEROS), (X, Y), rtol=1e-10)
+    assert solution.value - least_absolute(X, Y) <= solution.gap
+
+
+@pytest.mark.filterwarnings("ignore:solve stopped")
+@pytest.mark.parametrize(("rows", "targets"), [(1e-200, 1), (1e200, 1), (1, 1e-200), (1, 1e200), (1e200, 1e200)])
+def test_extreme_scales_get_a_true_gap(rows, targets):
+    solution = o2b.solve(absolute, ZEROS, (np.tile(rows * X, (20, 1)), np.tile(targets * Y, 20)))
+    assert solution.value - solution.gap <= targets * least_absolute(X, Y) * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("copies", [1, 20], ids=["all sampled", "partly sampled"])
+def test_gradients_whose_squares_overflow_get_a_warning_and_no_crash(copies):
+    def poisson(w, example):
+        return jnp.exp(example[0] @ w) - jnp.abs(example[1]) * (example[0] @ w)
+
+    start, data = np.full(6, 400 / X.sum(axis=1).max()), (np.tile(X, (copies, 1)), np.tile(Y, copies))
+    with pytest.warns(RuntimeWarning, match="solve stopped"):
+        assert o2b.solve(poisson, start, data, max_epochs=10).gap == np.inf
+
+
 def test_a_domain_of_one_point():
     solution = o2b.solve(absolute, ZEROS, (X, Y), o2b.domains.Box(1.0, 1.0))
     assert solution.converged and solution.x.tolist() == [1.0] * 6

@@ -90,6 +90,14 @@ def test_the_lasso_has_the_zeros_of_coordinate_descent():
     assert (solution.x == 0).tolist() == (peer == 0).tolist() and (peer == 0).any()
 
 
+def test_settings_may_be_lists_as_they_may_in_minimize():
+    numbers = [0.1, 0.2, 0.0, 0.0, 0.3, 0.1]
+    from_lists, from_arrays = (
+        o2b.solve(absolute, ZEROS, (X, Y), Ball(1.0, given), L1(given)) for given in (numbers, np.array(numbers))
+    )
+    assert from_lists.converged and from_lists.value == pytest.approx(from_arrays.value, rel=1e-9)
+
+
 def test_groups_on_one_leaf_of_a_pytree():
     from sklearn.linear_model import MultiTaskLasso
 
@@ -183,6 +191,21 @@ def test_the_answer_has_the_kind_of_the_start_and_the_value_is_that_of_the_answe
     rows, targets, x = (np.float32(array).astype(float) for array in (X, Y, narrow.x))
     assert narrow.value == pytest.approx(np.abs(rows @ x - targets).mean(), rel=1e-13)
     assert o2b.solve(absolute, ZEROS, (X, Y)).x.dtype == np.float64
+
+
+def test_a_jax_start_in_float64_is_not_rounded_on_the_way_back():
+    with jax.enable_x64():
+        start = jnp.zeros(6)
+    assert o2b.solve(absolute, start, (X, Y)).x.dtype == o2b.certify(absolute, start, (X, Y)).x.dtype == np.float64
+
+
+def test_a_number_that_is_bound_to_the_loss_may_change_between_calls():
+    def shifted(w, example, shift):
+        return absolute(w, (example[0], example[1] + shift))
+
+    for shift in (0.0, 5.0):
+        solution = o2b.solve(jax.tree_util.Partial(shifted, shift=shift), ZEROS, (X, Y))
+        assert_proved(solution, least_absolute(X, Y + shift))
 
 
 def test_it_repeats_exactly_compiles_once_and_pickles(compilations):

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from o2bjax import _numerics as nx
@@ -11,6 +10,8 @@ from o2bjax.domains import Ball, CappedSimplex, L1Ball, Simplex
 from o2bjax.solver.inner._cones import Cones
 from o2bjax.solver.inner._maxima import Maxima
 from o2bjax.solver.problem import Space, Vector
+
+_HALF_SPACES_A_DIMENSION = 20  # Older half-spaces around a user's own domain are dropped, to keep the problems small.
 
 
 class _Norms(NamedTuple):
@@ -39,7 +40,7 @@ class Terms(NamedTuple):
 
 
 class Structure:
-    """What the released domains and the penalty look like. Any other domain is learned as half-spaces around it.
+    """The shapes of the penalty and of the common domains. Any other domain is learned as half-spaces around it.
 
     Attributes:
         is_held: The coordinates that stay as they are, because the domain fixes them or the search does.
@@ -53,15 +54,13 @@ class Structure:
         self._half_spaces: list[tuple[Vector, float]] = []
         self._is_unknown = np.zeros(space.size, bool)
         self.is_held, self._sums = self._lower == self._upper, []
-        for domain, where in space.coupled:
-            places = space.flatten(where).astype(int)
+        # The types are compared exactly, because a subclass may describe another set.
+        for domain, places, like in space.coupled:
             if type(domain) in (Simplex, CappedSimplex):
                 self._lower[places], self._upper[places] = 0, getattr(domain, "cap", np.inf)
                 self._sums.append(np.isin(np.arange(space.size), places))
             elif type(domain) is Ball:
-                middle = nx.broadcast_like(
-                    0.0 if domain.center is None else domain.center, jax.tree.map(np.float64, where)
-                )
+                middle = nx.broadcast_like(0.0 if domain.center is None else domain.center, like)
                 self._balls.append((places, space.flatten(middle), float(domain.radius)))
             elif type(domain) is L1Ball:
                 self._norms.append(_Norms(places[:, None], None, float(domain.radius)))
@@ -80,7 +79,8 @@ class Structure:
         normal = np.where(self._is_unknown, point - nearest, 0)
         if not np.linalg.norm(normal) > tolerance:
             return False
-        self._half_spaces = [*self._half_spaces[-20 * len(point) :], (normal, float(normal @ nearest))]
+        kept = self._half_spaces[-_HALF_SPACES_A_DIMENSION * len(point) :]
+        self._half_spaces = [*kept, (normal, float(normal @ nearest))]
         return True
 
     def terms(self, centre: Vector, basis: np.ndarray, unit: float) -> Terms:

@@ -14,8 +14,8 @@ from jax import Array
 from o2bjax._settings import PyTree
 from o2bjax.solver.problem._space import FlatLoss, Space, Vector
 
-_NEGLIGIBLE = 64  # A direction whose gradients spread by fewer machine epsilons than this has only rounding in it,
-_UNRESOLVED = 1e-11  # and so has one below this share, which the factorisation itself may have left.
+_NEGLIGIBLE = 64  # A direction whose gradients spread by fewer machine epsilons than this has only rounding in it.
+_UNRESOLVED = 1e-11  # So has one whose spread is below this share, which the factorisation itself may have left.
 _EQUAL = 1e-7  # Losses that differ by less than this share may differ only by rounding.
 _UNSEEN = 1e-7  # A difference of gradients that is this much smaller than expected may be rounding.
 _FEW_ROWS = 8  # Fewer gradients than this say nothing about a coordinate's scale.
@@ -23,7 +23,7 @@ _RISE = 0.02  # The differences span a move that raises the loss by about this s
 _LEAST_CURVATURE = 0.02  # This share of the gradients' spread is added, since a sample may miss the kinks.
 _LARGEST_CORRECTION = 100  # A round that finds more than this factor spanned too much to be believed.
 _SETTLED = 4  # A round that changes no curvature by more than this factor is the last.
-_MOST_ROUNDS = 4  # A metric that starts from an earlier one gets half as many.
+_MOST_ROUNDS = 4  # A round costs 2d gradients of the sample. A metric that starts from an earlier one gets half.
 _MOST_OVERSHOOTS = 12  # Up to this many further rounds shrink a direction that keeps spanning too much.
 _OUT_OF_DATE = 10  # Once the loss has shrunk by this factor, an earlier metric misleads.
 _SCORES_AT_ONCE = 1 << 19  # The rows times the points that are evaluated together, which bounds the memory.
@@ -45,14 +45,14 @@ class Metric(NamedTuple):
         return self.root**2 if self.root.ndim == 1 else 1 / np.square(np.linalg.inv(self.root)).sum(axis=0)
 
 
-class Spread(NamedTuple):
+class _RowGradients(NamedTuple):
     """The losses and the gradients of some rows at one point."""
 
     losses: Vector
     gradients: np.ndarray
 
     @classmethod
-    def at(cls, loss: FlatLoss, x: Vector, rows: PyTree) -> "Spread":
+    def at(cls, loss: FlatLoss, x: Vector, rows: PyTree) -> "_RowGradients":
         losses, gradients = map(np.asarray, _each_row(loss, x, rows))
         is_finite = np.isfinite(losses + gradients.sum(axis=1))
         return cls(losses, gradients) if is_finite.all() else cls(losses[is_finite], gradients[is_finite])
@@ -66,8 +66,10 @@ class Spread(NamedTuple):
 
     def sizes(self, at_least: Vector | float = 0.0) -> Vector:
         """The root mean square of each coordinate's gradient, with a stand-in where there is none."""
-        squares = np.einsum("ij,ij->j", self.gradients, self.gradients) / max(len(self.gradients), 1)
-        sizes = np.maximum(np.sqrt(np.minimum(squares, np.finfo(float).max)), at_least)
+        sizes = np.sqrt(np.einsum("ij,ij->j", self.gradients, self.gradients) / max(len(self.gradients), 1))
+        if np.isinf(sizes).any():  # Far up an exponential loss the squares overflow. The slower `hypot` forms none.
+            sizes = np.hypot.reduce(self.gradients / np.sqrt(len(self.gradients)), initial=0)
+        sizes = np.maximum(sizes, at_least)
         if len(self.gradients) < _FEW_ROWS:
             return np.full_like(sizes, sizes.max() or 1)
         return np.where(sizes > 0, sizes, sizes.max() or 1)
@@ -75,8 +77,8 @@ class Spread(NamedTuple):
 
 def diagonal_metric(loss: FlatLoss, x: Vector, rows: PyTree, least_spread: Vector | float) -> Metric:
     """A metric for many dimensions. `least_spread` stands in for the gradients of columns that the rows miss."""
-    spread = Spread.at(loss, x, rows)
-    return Metric(np.sqrt(spread.scale) / spread.sizes(least_spread), spread.scale)
+    found = _RowGradients.at(loss, x, rows)
+    return Metric(np.sqrt(found.scale) / found.sizes(least_spread), found.scale)
 
 
 def full_metric(
@@ -89,24 +91,25 @@ def full_metric(
     epsilon: float,
 ) -> Metric:
     """Like `diagonal_metric`, but a matrix. It starts from an `earlier` one, unless the loss has shrunk a lot."""
-    spread = Spread.at(loss, x, rows)
-    scale, sizes = spread.scale, spread.sizes(least_spread)
-    mean = spread.gradients.sum(axis=0) / max(len(spread.gradients), 1)
+    found = _RowGradients.at(loss, x, rows)
+    scale, sizes = found.scale, found.sizes(least_spread)
+    mean = found.gradients.sum(axis=0) / max(len(found.gradients), 1)
     spreads, axes = np.zeros(len(x)), np.eye(len(x))
-    if len(spread.gradients) >= _FEW_ROWS:
+    if len(found.gradients) >= _FEW_ROWS:
         # A covariance matrix would square the condition number, and lose the direction between a time and its square.
-        factor = np.linalg.qr((spread.gradients - mean) / (sizes * np.sqrt(len(spread.gradients))), mode="r")
+        factor = np.linalg.qr((found.gradients - mean) / (sizes * np.sqrt(len(found.gradients))), mode="r")
         missed = np.sqrt(np.maximum((least_spread / sizes) ** 2 - np.square(factor).sum(axis=0), 0))
         axes, spreads, _ = np.linalg.svd(np.vstack([factor, np.diag(missed)]).T, full_matrices=False)
     variances = np.where(spreads > max(_NEGLIGIBLE * epsilon, _UNRESOLVED), spreads**2, 0)
     floor_root = sizes[:, None] * axes * np.sqrt(_LEAST_CURVATURE * variances / scale)
-    root = axes * np.sqrt(scale / np.where(variances > 0, variances, 1)) / sizes[:, None]
-    is_fresh = earlier is None or earlier.scale > _OUT_OF_DATE * scale
-    root = root if earlier is None or is_fresh else earlier.root
+    if earlier is None or earlier.scale > _OUT_OF_DATE * scale:
+        root, rounds = axes * np.sqrt(scale / np.where(variances > 0, variances, 1)) / sizes[:, None], _MOST_ROUNDS
+    else:
+        root, rounds = earlier.root, _MOST_ROUNDS // 2
     # Where the loss is flat, the penalty and the domain still limit how far it makes sense to move.
     confinement = np.sqrt(_LEAST_CURVATURE * (space.l1**2 / scale + scale / space.widths**2))
     span = np.sqrt(2 * _RISE * scale)
-    rounds = _MOST_ROUNDS if is_fresh else _MOST_ROUNDS // 2
+    # Each round measures the Hessian in the coordinates of `root`, where it would be the identity if that were right.
     for done in range(1, rounds + _MOST_OVERSHOOTS + 1):
         ends = x + span * np.concatenate([root.T, -root.T])
         turns = (np.asarray(_mean_gradients(loss, ends, rows)) - mean + space.l2 * (ends - x)) @ root / span

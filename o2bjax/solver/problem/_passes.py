@@ -15,8 +15,10 @@ from o2bjax.solver.problem._space import FlatLoss, Vector
 from o2bjax.solver.problem._table import RowTable
 
 _CHUNK_BYTES = 1 << 22  # A chunk is read three times, so it should stay in the cache.
+_RUNS_A_CHUNK = 16  # A block's rows are split into runs short enough that a chunk holds about this many or more.
 # A jitter must survive the rounding of the point and of the loss, and yet be too small to loosen a proof.
-_JITTER_ROUNDINGS, _JITTER_POWER = 32, 0.6
+_JITTER_ROUNDINGS = 32  # It moves a coordinate by about this many of its own roundings.
+_JITTER_POWER = 0.6  # It also moves it by the machine epsilon to this power, in the coordinate's units.
 _IN_FLIGHT = 4  # The next chunks are copied while this many are being worked on, which also bounds their memory.
 
 
@@ -53,10 +55,10 @@ class Passes:
     def __init__(self, loss: FlatLoss, table: RowTable, dimension: int, blocks: int) -> None:
         self.loss, self.table = loss, table
         chunk_rows = max(_CHUNK_BYTES // table.row_bytes, 1)
-        # A block gets several runs if one would take up much of a chunk.
-        runs_a_block = -(-table.count // (blocks * max(chunk_rows // 16, 1)))
+        runs_a_block = -(-table.count // (blocks * max(chunk_rows // _RUNS_A_CHUNK, 1)))
         self._run_rows = -(-table.count // (blocks * runs_a_block))
         blocks = min(blocks, -(-table.count // self._run_rows))
+        # The blocks are rounded up to fill whole chunks, so that each chunk adds to one slice of them.
         chunks = -(-blocks * self._run_rows // chunk_rows)
         self._runs = -(-blocks // chunks)
         self.blocks = self._runs * -(-blocks // self._runs)
@@ -133,5 +135,5 @@ def _epsilon(loss: FlatLoss, dimension: int, example: PyTree) -> float:
 
 @jax.jit
 def _traced_epsilon(loss: FlatLoss, x: Array, example: PyTree) -> float:
-    """It is jitted so that a second call with the same loss traces nothing."""
+    """The loss's `resolution`. It is jitted so that a second call with the same loss traces nothing."""
     return resolution(lambda x: loss(x, example), x)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -46,9 +46,21 @@ class FlatLoss(Settings):
             return leaf.astype(flat.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
         with nx.promoting():
-            return example_loss(self.loss, self.shapes.unflatten(flat), jax.tree.map(widened, example)).astype(
-                flat.dtype
-            )
+            value = example_loss(self.loss, self.shapes.unflatten(flat), jax.tree.map(widened, example))
+        return value.astype(flat.dtype)
+
+
+class CoupledPart(NamedTuple):
+    """A factor of the domain that is not a product of intervals.
+
+    Attributes:
+        places: Where its coordinates are in the flat vector.
+        like: A point of zeros, in the shape that `domain` takes.
+    """
+
+    domain: Domain
+    places: np.ndarray
+    like: PyTree
 
 
 class Space:
@@ -57,8 +69,10 @@ class Space:
     Attributes:
         size: The dimension d.
         lower: Each coordinate's least value, where the domain is a product of intervals, and otherwise −∞.
-        upper: Likewise.
-        coupled: Every other part of the domain, with the places of its coordinates in the shape of its point.
+        upper: Each coordinate's greatest value there, and otherwise ∞.
+        coupled: Every other part of the domain.
+        is_coupled: The coordinates of those parts.
+        is_narrow: The coordinates that are returned in float32.
         widths: How far each coordinate can move, or infinity if that is no guide to its scale.
         l1: The strength of the penalty on the norm of each coordinate's group.
         l2: The strength of the penalty on its square.
@@ -74,23 +88,26 @@ class Space:
             raise ValueError("x0 has no entries")
         domain.check_start(x0)
         self.domain, self.penalty = domain, penalty
-        self._is_narrow = self.flatten([np.full(np.shape(leaf), _is_narrow(leaf)) for leaf in leaves]) > 0
+        self.is_narrow = self.flatten([np.full(np.shape(leaf), _is_narrow(leaf)) for leaf in leaves]) > 0
         places = self.shapes.unflatten(np.arange(self.size))
-        self.coupled = [(part, where) for part, where in _parts(domain, places) if not part.separable]
+        self.coupled = [
+            CoupledPart(part, self.flatten(where).astype(int), _zeros(where))
+            for part, where in _parts(domain, places)
+            if not part.separable
+        ]
         self.is_coupled = np.zeros(self.size, bool)
-        self.is_coupled[self.flatten([where for _, where in self.coupled]).astype(int)] = True
+        for part in self.coupled:
+            self.is_coupled[part.places] = True
         self.lower, self.upper = (
             np.where(self.is_coupled, sign * np.inf, self.extreme_point(np.full(self.size, sign)))
             for sign in (-1.0, 1.0)
         )
         self.widths = np.where(self.upper > self.lower, self.upper - self.lower, np.inf)
-        for part, where in self.coupled:
-            self.widths[self.flatten(where).astype(int)] = float(part.diameter(nx.zeros_like(where))) or np.inf
+        for part in self.coupled:
+            self.widths[part.places] = float(part.domain.diameter(part.like)) or np.inf
         self.l1, self.l2, self.groups = np.zeros(self.size), np.zeros(self.size), []
         if penalty is not None:
-            for leaf, where in zip(
-                penalty.on_leaves(self.shapes.unflatten(self.l2)), jax.tree.leaves(places), strict=True
-            ):
+            for leaf, where in zip(penalty.on_leaves(_zeros(places)), jax.tree.leaves(places), strict=True):
                 self.l1[where], self.l2[where] = leaf.l1, leaf.l2
                 strengths = np.ravel(leaf.l1)
                 if strengths.any():
@@ -103,10 +120,13 @@ class Space:
 
     def representable(self, x: Vector) -> Vector:
         """`x` rounded to the dtypes in which it would be returned."""
-        return np.where(self._is_narrow, x.astype(np.float32), x) if self._is_narrow.any() else x
+        return np.where(self.is_narrow, x.astype(np.float32), x) if self.is_narrow.any() else x
 
     def as_given(self, x: Vector) -> PyTree:
-        """`x` in the structure of the start: JAX arrays where that had them, and NumPy arrays elsewhere."""
+        """`x` in the structure of the start: JAX arrays where that had them, and NumPy arrays elsewhere.
+
+        Call it while float64 is enabled, or JAX would round the point away from the one that was proved.
+        """
 
         def like(leaf: np.ndarray, given: Any) -> Any:
             leaf = leaf.astype(np.float32 if _is_narrow(given) else np.float64)
@@ -118,6 +138,15 @@ class Space:
     def is_free(self) -> bool:
         """Whether the domain is all of space."""
         return not self.coupled and bool(np.isinf(self.lower).all() and np.isinf(self.upper).all())
+
+    @property
+    def is_penalised(self) -> np.ndarray:
+        return self.l1 + self.l2 > 0
+
+    @property
+    def is_unrestricted(self) -> np.ndarray:
+        """The coordinates on which neither the domain nor the penalty has any effect."""
+        return np.isinf(self.lower) & np.isinf(self.upper) & ~self.is_coupled & ~self.is_penalised
 
     def _call(self, function: Callable[..., PyTree], settings: Settings | None, *vectors: Vector) -> Vector:
         return np.asarray(_on_vectors(function, self.shapes, settings, *vectors))
@@ -132,6 +161,7 @@ class Space:
         """`x` plus each row of `moves` where there is room, and otherwise inside the domain and off its faces."""
         if self.is_free:
             return x + moves
+        # With room on both sides this is `x + moves`. At a face, one of the two points still leads inward.
         points = (3 * self.project(x + 2 * moves) + self.project(x - 2 * moves)) / 4
         return points + _INWARD * self.is_coupled * (self.project(np.zeros_like(x)) - points)
 
@@ -157,15 +187,19 @@ class Space:
         steps = steps.copy()
         for members, _ in self.groups:
             steps[members] = steps[members].min(axis=1, keepdims=True)
-        for _, where in self.coupled:
-            places = self.flatten(where).astype(int)
-            steps[places] = steps[places].min()
+        for part in self.coupled:
+            steps[part.places] = steps[part.places].min()
         return steps
 
 
 def _is_narrow(leaf: Any) -> bool:
     """Whether a leaf of the start is returned in float32, and not in float64."""
     return np.asarray(leaf).dtype.itemsize < 8
+
+
+def _zeros(places: PyTree) -> PyTree:
+    """A point of zeros. Its leaves are JAX arrays, since only against those does a list count as one setting."""
+    return jax.tree.map(lambda leaf: jax.device_put(np.zeros(leaf.shape)), places)
 
 
 def _parts(domain: Domain, places: PyTree) -> Iterator[tuple[Domain, PyTree]]:
@@ -180,13 +214,14 @@ def _parts(domain: Domain, places: PyTree) -> Iterator[tuple[Domain, PyTree]]:
 
 
 def _slices(domain: Domain, axis: int | tuple[int, ...], places: PyTree) -> Iterator[tuple[Domain, PyTree]]:
+    """A domain with an `axis`, as one domain without it for each slice."""
     axes = np.atleast_1d(axis).tolist()
 
     def rows(leaf: Any) -> np.ndarray:
         return np.moveaxis(leaf, axes, range(-len(axes), 0)).reshape(-1, np.take(leaf.shape, axes).prod())
 
     whole, center = domain.replace(axis=None), getattr(domain, "center", None)
-    centers = nx.broadcast_like(0.0 if center is None else center, jax.tree.map(np.float64, places))
+    centers = nx.broadcast_like(0.0 if center is None else center, _zeros(places))
     for leaf, middles in zip(jax.tree.leaves(places), jax.tree.leaves(centers), strict=True):
         for row, middle in zip(rows(leaf), rows(np.asarray(middles)), strict=True):
             yield whole if center is None else whole.replace(center=middle), row
@@ -194,6 +229,8 @@ def _slices(domain: Domain, axis: int | tuple[int, ...], places: PyTree) -> Iter
 
 @functools.partial(jax.jit, static_argnums=0)
 def _on_vectors(function: Callable[..., PyTree], shapes: Shapes, settings: Settings, *vectors: Array) -> Array:
+    """`function(settings, *points)` on flat vectors, or on each row of matrices."""
+
     def on_one(*vectors: Array) -> Array:
         with nx.promoting():
             return nx.flat(function(settings, *map(shapes.unflatten, vectors)))

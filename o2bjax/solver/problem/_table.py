@@ -10,7 +10,7 @@ import numpy as np
 
 from o2bjax._inputs import checked_arrays
 from o2bjax._settings import PyTree
-from o2bjax.driver.readers import has_memmap, is_iterator, release_pages
+from o2bjax.driver.readers import has_memmap, release_pages
 from o2bjax.engine.data import ShardedData, as_sharded, count_rows, local_rows
 from o2bjax.engine.loop import gather
 
@@ -19,7 +19,7 @@ _RESIDENT_BYTES = 1 << 24  # While scattered rows are read from a file, at most 
 
 
 class RowTable:
-    """Arrays in memory, on devices or in files. Nothing as large as a large table is ever made.
+    """Arrays in memory, on devices or in files. A large table is never copied whole.
 
     Attributes:
         count: The number of rows, in all processes. A deterministic objective counts as one row.
@@ -27,24 +27,18 @@ class RowTable:
     """
 
     def __init__(self, data: Any) -> None:
-        if callable(data) or is_iterator(data):
-            raise TypeError(
-                "a proof needs every row, so data must be arrays with one row an example, or None. "
-                "Draw the examples first, or use minimize or drive, which take samplers and iterators."
-            )
-        self.count = (
-            1 if data is None else sum(data.layout.counts) if isinstance(data, ShardedData) else count_rows(data)
-        )
-        if not isinstance(data, ShardedData):
-            data = jax.tree.map(
-                lambda leaf, array: leaf if has_memmap(leaf) else array, data, checked_arrays("data", data)
-            )
+        if isinstance(data, ShardedData):
+            self.count = sum(data.layout.counts)
+        else:
+            self.count = 1 if data is None else count_rows(data)
+            checked = checked_arrays("data", data)
+            data = jax.tree.map(lambda leaf, array: leaf if has_memmap(leaf) else array, data, checked)
             if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(data)):
                 data = as_sharded(data, self.count) or data
         shards = local_rows(data) if isinstance(data, ShardedData) else [(data, self.count)]
         self._shards = [(arrays, count) for arrays, count in shards if count]
         self._is_shared = isinstance(data, ShardedData) and jax.process_count() > 1
-        if not self.total(np.array(not self._shards, int)) == 0:
+        if self.total(np.array(not self._shards, int)) > 0:
             raise ValueError("every process must hold at least one row of data")
         self.row_bytes = max(sum(8 * math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self._shards[0][0])), 8)
         self._kept: dict[int, list[tuple[PyTree, int]]] = {}
@@ -112,7 +106,7 @@ def _chunk(first: int, real: int, size: int, leaf: Any) -> Any:
 
 
 def _picked(rows: np.ndarray, leaf: Any) -> np.ndarray:
-    """The given rows, which are in order."""
+    """The given rows of `leaf`, on the host. They must be sorted, so that a file is read from start to end."""
     if isinstance(leaf, jax.Array):
         on_cpu = all(device.platform == "cpu" for device in leaf.devices())
         return np.asarray(leaf)[rows] if on_cpu else np.asarray(leaf[rows])
