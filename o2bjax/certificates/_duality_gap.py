@@ -1,6 +1,6 @@
 """The duality gap of a game's two averages. The point is the pair (x, y), and gradients are of the loss itself."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,11 @@ from o2bjax.certificates._monitor import Monitor, Round, Snapshot
 from o2bjax.certificates._probes import BLURS, CLEAR_MARGIN, Findings, probe_points
 from o2bjax.certificates._regret import LinearLosses
 from o2bjax.certificates._rounding import ROUNDINGS, Sizes
+from o2bjax.domains import Product
 
 
 def descending(grad: PyTree) -> PyTree:
-    """The gradients that the two learners get, each of whom minimises."""
+    """The gradients that the two learners get. Both minimise, so the second has its sign changed."""
     return grad[0], jax.tree.map(jnp.negative, grad[1])
 
 
@@ -46,9 +47,9 @@ class _GameSums(NamedTuple):
 class DualityGap(Monitor):
     """A bound on `max_y f(x̄, y) − min_x f(x, ȳ)`, for a loss that is convex in x and concave in y.
 
-    With exact gradients, the two regrets over `Σα` are one (Freund and Schapire 1999). If f can be evaluated, so is
-    the most that its tangent at the averages can gain on the two domains. Under a sampler only the regrets are at
-    hand, and with a term for the noise they bound the gap in expectation.
+    With exact gradients, the sum of the two regrets over `Σα` is such a bound (Freund and Schapire 1999). If f can be
+    evaluated, another is the most that its tangent at the averages can gain on the two domains. Under a sampler only
+    the regrets are at hand, and with a term for the noise they bound the gap in expectation.
     """
 
     def terms(self, run: Snapshot, round_: Round) -> _GameSums:
@@ -105,7 +106,8 @@ def _noise(run: Snapshot, totals: _GameSums) -> Array:
 def _probe_both_sides(run: Snapshot) -> Findings:
     """Tests each player's tangents against the other's start, query and answer."""
     points = nx.cast_like((run.origin, run.method.query(run.state), run.answer), (run.origin,) * 3)
-    stacked, domains = jax.tree.map(lambda *each: jnp.stack(each), *points), vars(run.method.feasible_set)["domains"]
+    stacked = jax.tree.map(lambda *each: jnp.stack(each), *points)
+    domains = cast(Product, run.method.feasible_set).domains
 
     def of_player(player: int) -> Findings:
         def against(other: PyTree) -> Findings:
@@ -115,4 +117,5 @@ def _probe_both_sides(run: Snapshot) -> Findings:
         return jax.lax.map(against, stacked[1 - player])
 
     first, second = of_player(0), of_player(1)
+    # The blur that matters is the last one, which was measured against the other's answer.
     return Findings(first.refuted.any() | second.refuted.any(), first.blur[-1] + second.blur[-1])

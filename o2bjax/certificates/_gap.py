@@ -20,6 +20,7 @@ from o2bjax.weights import Suffix, Uniform
 
 _CORRECTED_SIZE = 3  # A gradient under variance reduction is made of three, and may be this many times as long.
 _NORM_ROUNDING = 1e-5  # A gradient may exceed a true bound on its norm by this share, which the gap then pays for.
+_BETS = 16  # The noise is bounded by the best of this many bets, each half the last, which share the chance of failure.
 
 
 def _allowance(run: Snapshot, size: Array, findings: Findings) -> Array:
@@ -53,6 +54,11 @@ def _price_of_zeros(run: Snapshot, gradient_bound: Scalar | None) -> Array:
     return after - before + ROUNDINGS * run.objective.resolution(run.origin) * (jnp.abs(after) + jnp.abs(before))
 
 
+def _require_optional_domain(monitor: "FromRegret | LowerModel") -> None:
+    if monitor.domain is not None:
+        monitor._require_type("domain", Domain, "a set from o2bjax.domains, such as Ball(radius=1.0)")
+
+
 def _refuse_unbounded(monitor: Monitor, domain: Domain, remedy: str) -> None:
     if not domain.bounded:
         raise ValueError(f"{type(monitor).__name__} is infinite on an unbounded domain. {remedy}")
@@ -68,7 +74,7 @@ def _refuse_epochs(monitor: Monitor, objective: Objective) -> None:
 
 
 class _RegretSums(NamedTuple):
-    """`LinearLosses`, and the tangents too if the objective is exact and can be evaluated."""
+    """The fields of `LinearLosses`, and the tangents too if the objective is exact and can be evaluated."""
 
     weight: Array
     suffered: Array
@@ -94,6 +100,9 @@ class FromRegret(Monitor):
     domain: Domain | None = None
     covers_penalty = True
 
+    def __post_init__(self) -> None:
+        _require_optional_domain(self)
+
     def check(self, method: Method, objective: Objective) -> None:
         _refuse_epochs(self, objective)
         _refuse_unbounded(self, self.domain or method.feasible_set, "Give it or the learner a domain.")
@@ -109,6 +118,7 @@ class FromRegret(Monitor):
         return _RegretSums(*theorem_terms(run, round_), tangents)  # type: ignore[arg-type]
 
     def report(self, run: Snapshot, totals: _RegretSums, gradient_bound: Scalar | None = None) -> Certificate:
+        """The certificate. If no full pass is possible, `gradient_bound` bounds what the answer's zeros cost."""
         x0, losses, domain = run.origin, totals.losses, self.domain or run.method.feasible_set
         best, findings = losses.best_point(domain), probe(run, domain, 0.0)
         excess, refuted = losses.regret(x0, best) / losses.weight, findings.refuted
@@ -148,6 +158,7 @@ class LowerModel(Monitor):
     def __post_init__(self) -> None:
         if self.strong_convexity is not None:
             self._require_positive("strong_convexity")
+        _require_optional_domain(self)
 
     def check(self, method: Method, objective: Objective) -> None:
         if isinstance(method, NonConvex):
@@ -160,7 +171,7 @@ class LowerModel(Monitor):
 
     def terms(self, run: Snapshot, round_: Round) -> TangentSum:
         weight = run.method.theorem_weight(run.state)
-        # Any weights will do that the samples do not affect.
+        # A method that the theorem does not cover gets equal weights. Any will do if the samples do not affect them.
         weight = jnp.asarray(1.0 if weight is None else weight, round_.value.dtype)
         tangent = round_.by_epoch or Tangent(weight, weight * round_.value, nx.scale(weight, round_.grad))
         terms = TangentSum.of_one(tangent, round_.query, run.origin, self.strong_convexity)
@@ -180,6 +191,7 @@ class LowerModel(Monitor):
         return self._conclusion(run, totals, probe(run, self.domain or run.method.feasible_set, mu))
 
     def _conclusion(self, run: Snapshot, model: TangentSum, findings: Findings) -> Certificate:
+        """The gap between the answer and the floor of `model`, unless the run has refuted convexity."""
         x0, mu, answer = run.origin, self.strong_convexity, run.answer
         domain, penalty = self.domain or run.method.feasible_set, run.objective.penalty
         value, charged = run.objective.value(answer), _penalty_at(run, answer)
@@ -278,7 +290,9 @@ class HighProbability(Monitor):
         losses = theorem_terms(run, Round(round_.query, round_.value, noisy))
         largest_weight = self._largest_weight(run.method)
         ends = losses.best_point(domain), domain.extreme_point(losses.grad)
+        # The swing is the round's largest regret, of either sign, against any point of the domain.
         swing = jnp.maximum(losses.regret(x0, ends[0]), -losses.regret(x0, ends[1]))
+        # A strain above 1 shows that a stated bound is false. The keys below are part of the checkpoint format.
         strain = jnp.maximum(nx.norm(round_.grad) / self.gradient_bound, losses.weight / largest_weight)
         terms = {"losses": sums, "variation": (swing / largest_weight) ** 2, "strain": Largest(strain)}
         if round_.corrected is not None:
@@ -296,8 +310,9 @@ class HighProbability(Monitor):
         certificate = FromRegret().report(run, totals["losses"], self.gradient_bound)
         if run.objective.regime == "exact":
             return certificate
+        # No swing exceeds `span` times the largest weight, so Fan's inequality makes each bet a supermartingale.
         span = (1 + _NORM_ROUNDING) ** 2 * self.gradient_bound * run.method.feasible_set.diameter(run.origin)
-        bets = 0.5 ** jnp.arange(1, 17, dtype=certificate.gap.dtype)
+        bets = 0.5 ** jnp.arange(1, _BETS + 1, dtype=certificate.gap.dtype)
         price = jnp.log(bets.size / self.failure_probability) * span
         deviation = jnp.min((price + (-jnp.log1p(-bets) - bets) * nx.divide(totals["variation"], span)) / bets)
         deviation *= totals.get("noise_scale", 1)

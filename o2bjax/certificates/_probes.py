@@ -23,8 +23,8 @@ CLEAR_MARGIN = 8
 BLURS = 2
 """A gap is a difference of two values of the loss, and each may be blurred."""
 
-_RANDOM_DIRECTIONS = 3
-_LENGTHS = 0.125 ** np.arange(10)  # These are shares of the domain's diameter.
+_RANDOM_DIRECTIONS = 3  # Every reading of a certificate tests each direction at every length, so there are few.
+_LENGTHS = 0.125 ** np.arange(10)  # Moves are these shares of the domain's diameter, to find bends of any size.
 _UNBOUNDED_REACH = 1000  # On an unbounded domain, the longest move is this many times 1 + |x|.
 _PATTERN_LENGTH = 4099  # A direction repeats after this many entries, which keeps the program's constants small.
 
@@ -35,7 +35,7 @@ class Findings(NamedTuple):
     Attributes:
         refuted: Whether some point lies clearly below a tangent.
         blur: How much the loss changes, beyond its tangent, when the answer or the query moves by a few roundings.
-            If a point lies below a tangent by more than rounding but too little to refute, it is the depth that would.
+            If a point lies suspiciously far below a tangent, this is at least the depth that it takes to refute one.
     """
 
     refuted: Array
@@ -44,11 +44,8 @@ class Findings(NamedTuple):
 
 def probe(run: Snapshot, domain: Domain, strong_convexity: Scalar) -> Findings:
     """Tests the tangents at the start, at the coming query and at the answer, where a run is apt to sit on a kink."""
-    points = (
-        nx.cast_like(run.method.query(run.state), run.origin),
-        nx.cast_like(run.answer, run.origin),
-    )
-    return probe_points(run.objective, run.origin, *points, domain, strong_convexity)
+    query, answer = nx.cast_like(run.method.query(run.state), run.origin), nx.cast_like(run.answer, run.origin)
+    return probe_points(run.objective, run.origin, query, answer, domain, strong_convexity)
 
 
 def probe_points(objective: Any, origin: PyTree, query: PyTree, answer: PyTree, domain: Domain, mu: Scalar) -> Findings:
@@ -86,6 +83,7 @@ def _probe(objective: Objective, origin: PyTree, query: PyTree, answer: PyTree, 
         return losses.mean(), jnp.abs(losses).mean()
 
     def around(x: PyTree) -> tuple[Array, Array, Array, Array]:
+        """The deepest dip that rounding cannot explain, the two kinds of blur, and the size of the loss at `x`."""
         (value, size), grad = jax.value_and_grad(mean_and_size, has_aux=True)(x)
         reach = domain.diameter(x) if domain.bounded else _UNBOUNDED_REACH * (1 + nx.norm(x))
 
@@ -96,11 +94,9 @@ def _probe(objective: Objective, origin: PyTree, query: PyTree, answer: PyTree, 
             direction = nx.select(number == _RANDOM_DIRECTIONS, travelled, random)
             moved = domain.project(nx.add_scaled(x, nx.divide(length * reach, nx.norm(direction)), direction))
             jiggled = nx.add_scaled(x, ROUNDINGS * eps, jax.tree.map(lambda a, b: a * jnp.sign(b), x, random))
-            z = nx.select(
-                length == 0,
-                nx.select(number == _RANDOM_DIRECTIONS, nx.add_scaled(x, -1, nx.subtract(jiggled, x)), jiggled),
-                moved,
-            )
+            # The last number repeats the first one's jiggle, so it goes the opposite way.
+            jiggled = nx.select(number == _RANDOM_DIRECTIONS, nx.add_scaled(x, -1, nx.subtract(jiggled, x)), jiggled)
+            z = nx.select(length == 0, jiggled, moved)
             there, size_there = mean_and_size(z)
             offset = nx.subtract(z, x)
             bend = mu * nx.dot(offset, offset) / 2

@@ -92,12 +92,10 @@ class RegretTerms(NamedTuple):
             raise ValueError(
                 f"the bound of {learner!r} is not one number; it holds for numbers as settings, not arrays"
             )
-        rounding = (
-            ROUNDINGS
-            * max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(x0))
-            * self.losses.size(x0, comparator)
-        )
+        epsilon = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(x0))
+        rounding = ROUNDINGS * epsilon * self.losses.size(x0, comparator)
         most = regret.bounded + rounding
+        # Besides the drift, one rounding is that in `most`, and one is the regret's own.
         is_explained = most <= regret.bound + (2 + rounds.astype(rounding.dtype)) * rounding
         holds = is_explained & jnp.isfinite(regret.bounded) & learner.feasible_set.contains(comparator)
         return regret._replace(bound=jnp.where(holds, jnp.maximum(regret.bound, most), jnp.inf))
@@ -128,6 +126,7 @@ class DynamicRegretTerms(NamedTuple):
     def read(
         self, fixed: RegretTerms, learner: Learner, x0: PyTree, state: Any, first: PyTree, rounds: Array
     ) -> Regret:
+        """The regret against the path that began at `first`. Its bound is infinite if the path left the domain."""
         regret = Regret(self.regret, fixed.losses.weight, first, None, None)
         if not learner.has_regret_bound:
             return regret
@@ -150,8 +149,7 @@ def theorem_terms(run: Snapshot, round_: Round) -> LinearLosses:
     if weight is None:
         raise ValueError(
             f"the conversion theorem does not cover {repr(run.method).partition('(')[0]}, so its regret gives no "
-            "certificate. "
-            "A method of your own that it does cover says so by writing theorem_weight."
+            "certificate. A method of your own that it does cover says so by writing theorem_weight."
         )
     iterate = run.method.learner.iterate(run.state.learner)
     losses = LinearLosses.of_round(run.origin, iterate, round_.fed, weight)

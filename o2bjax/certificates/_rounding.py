@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
 
     def against(self, u: PyTree, x0: PyTree, grad_sum: PyTree) -> Array:
         """The size of all the terms in a linear function, with the slope `grad_sum`, that is read at u."""
-        # A run that 0.1.0 began has no sizes for its first steps, and there the signed sum is the larger.
+        # A checkpoint from version 0.1.0 has no sizes, so after resuming from one the signed sum may be the larger.
         return self.scalars + _reach(jax.tree.map(jnp.maximum, self.grad, nx.absolute(grad_sum)), u, x0)
 
 

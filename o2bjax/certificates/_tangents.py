@@ -40,12 +40,8 @@ class TangentSum(NamedTuple):
     def plus(self, other: "TangentSum") -> "TangentSum":
         return TangentSum(*nx.add_scaled(self[:4], 1, other[:4]), self.lowest_seen)  # type: ignore[call-arg]
 
-    def lowest_point(self, x0: PyTree, domain: Domain, mu: Scalar | None) -> PyTree:
-        downhill = nx.scale(-1 / self.weight, self.grad)
-        return domain.extreme_point(downhill) if mu is None else domain.project(nx.add_scaled(x0, 1 / mu, downhill))
-
     def mean_at(self, u: PyTree, x0: PyTree, mu: Scalar | None) -> tuple[Array, Array]:
-        """The function over its weight at u, and the size of the terms that make it up."""
+        """The function at u divided by `weight`, and the size of the terms that make it up."""
         offset = nx.subtract(nx.cast_like(u, x0), x0)
         bend = 0.0 if mu is None else mu * nx.dot(offset, offset) / 2
         size = (jnp.abs(self.value) + self.sizes.against(u, x0, self.grad)) / self.weight
@@ -53,7 +49,9 @@ class TangentSum(NamedTuple):
 
     def floor(self, x0: PyTree, domain: Domain, mu: Scalar | None) -> tuple[Array, Array]:
         """`mean_at` the lowest point of the domain."""
-        return self.mean_at(self.lowest_point(x0, domain, mu), x0, mu)
+        downhill = nx.scale(-1 / self.weight, self.grad)
+        lowest = domain.extreme_point(downhill) if mu is None else domain.project(nx.add_scaled(x0, 1 / mu, downhill))
+        return self.mean_at(lowest, x0, mu)
 
     def penalised_floor(
         self, x0: PyTree, domain: Domain, mu: Scalar | None, penalty: Penalty, near: PyTree

@@ -17,15 +17,16 @@ _LANDMARK_ROUNDING = 1e-4  # Another device or release may compute the same loss
 
 
 def refuse_hidden_penalty(method: Method) -> None:
+    """Refuses a learner that minimises something other than the objective that a certificate speaks of."""
     if method.learner.has_penalty:
         raise ValueError(
-            "a certificate speaks of the loss alone, and this learner minimises the loss plus a penalty of its own. "
-            "Put the penalty in the loss instead."
+            "this learner minimises the loss plus a penalty of its own, which a certificate cannot see. "
+            "Take it off the learner, and pass it as penalty= or put it in the loss."
         )
 
 
 def first_landmark(run: Snapshot, monitors: list[Monitor]) -> Array | None:
-    """What `vetted` will compare with, after refusing a loss that is too coarse to certify."""
+    """The landmark that `vetted` will compare with, if any. A loss that is too coarse to certify is refused."""
     if run.objective.resolution(run.method.query(run.state)) > jnp.finfo(jnp.float32).eps:
         raise ValueError(
             "a certificate needs float32 arithmetic or better, but x0 is narrower, or the loss rounds it to a narrower "

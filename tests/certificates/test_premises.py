@@ -165,6 +165,13 @@ def test_a_comparator_of_another_shape_is_refused(comparator):
         o2b.play(distance, X[1], X, IN_BALL.learner, comparator=comparator)
 
 
+@pytest.mark.parametrize("certificate", [FromRegret, LowerModel])
+@pytest.mark.parametrize("domain", [2.0, Ball])
+def test_a_domain_that_is_not_one_is_refused(certificate, domain):
+    with pytest.raises(TypeError, match="domain must be a set from"):
+        certificate(domain=domain)
+
+
 def test_a_penalty_that_the_certificate_cannot_see_is_refused():
     grid = [o2b.classic(L.Constrained(L.FTRLProximal(l1=l1), Box())) for l1 in (0.0, 0.5)]
     with pytest.raises(ValueError, match="penalty of its own"):
