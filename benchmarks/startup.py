@@ -1,29 +1,44 @@
 """The wait before a first result, in a new process each time."""
 
 import functools
+import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
+import linear_data
 from common import publish, race
+from sklearn.datasets import dump_svmlight_file
 
 FIRST_FIT = (
     "from sklearn.datasets import load_breast_cancer as load; from {} as Model; Model().fit(*load(return_X_y=True))"
 )
-COMMANDS = {
-    "`import jax, optax`": ["-c", "import jax, optax"],
-    "`import o2bjax`": ["-c", "import o2bjax"],
-    "`o2bjax run`": ["-m", "o2bjax", "run"],
-    "a first `O2BClassifier().fit`, 569 × 30": ["-c", FIRST_FIT.format("o2bjax.linear_model import O2BClassifier")],
-    "a first `SGDClassifier().fit`": ["-c", FIRST_FIT.format("sklearn.linear_model import SGDClassifier")],
+PROGRAMS = {
+    "`import jax, optax`": "import jax, optax",
+    "`import o2bjax`": "import o2bjax",
+    "a first `O2BClassifier().fit`, 569 × 30": FIRST_FIT.format("o2bjax.linear_model import O2BClassifier"),
+    "a first `SGDClassifier().fit`": FIRST_FIT.format("sklearn.linear_model import SGDClassifier"),
 }
 
 
-def launch(arguments):
+def launch(arguments, uses_cache):
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": str(uses_cache)}
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+        subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, check=True, capture_output=True)
+
+
+def row(title, arguments, has_cache):
+    runs = {uses_cache: functools.partial(launch, arguments, uses_cache) for uses_cache in {False, has_cache}}
+    seconds = race(runs, repeats=3)
+    return [title, f"{seconds[False]:.1f}", f"{seconds[True]:.1f}" if has_cache else "–"]
 
 
 if __name__ == "__main__":
-    seconds = race({name: functools.partial(launch, arguments) for name, arguments in COMMANDS.items()}, repeats=3)
-    publish("startup", ["from a cold start", "seconds"], [[name, f"{s:.1f}"] for name, s in seconds.items()])
+    rows = [row(title, ["-c", program], False) for title, program in PROGRAMS.items()]
+    with tempfile.TemporaryDirectory() as folder:
+        sparse = str(Path(folder, "sparse.svm"))
+        dump_svmlight_file(*linear_data.text_like(20_000, 20_000), sparse)
+        commands = {"`o2bjax run`": ["run"], "`o2bjax fit`, sparse 20,000 × 20,000": ["fit", sparse, "--out", "model"]}
+        rows += [row(title, ["-m", "o2bjax", *arguments], True) for title, arguments in commands.items()]
+    publish("startup", ["seconds", "from a cold start", "repeated"], rows)

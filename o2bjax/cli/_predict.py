@@ -20,7 +20,8 @@ def predict(
 
     Args:
         model: A file from `o2bjax fit`.
-        file: The rows. Columns are matched by name, and a table's label column may be absent.
+        file: The rows. Columns are matched by name, and a table's label column may be absent. The model knows which
+            are its label and its categories, so --label and --categorical are refused.
         out: The CSV file to write.
         keep: Columns to copy into the answers, such as an identifier.
     """

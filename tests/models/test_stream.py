@@ -67,7 +67,7 @@ def test_libsvm_indices_wrap_around_and_numbers_are_learnt():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
-def test_a_signal_leaves_a_usable_model_even_while_a_pipe_waits(ending, status):
+def test_a_signal_leaves_a_usable_model_even_while_a_pipe_waits(ending, status, no_user_cache):
     command = [sys.executable, "-m", "o2bjax", "fit", "/dev/stdin", "--stream", "--out", "m"]
     # A background job of a shell ignores Ctrl-C, and its children inherit that unless it has a handler.
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)

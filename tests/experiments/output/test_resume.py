@@ -29,7 +29,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_a_killed_run_carries_on_to_the_same_bytes(run, unbroken):
+def test_a_killed_run_carries_on_to_the_same_bytes(run, unbroken, no_user_cache):
     command = [sys.executable, "-m", "o2bjax", "run", *LONG, "--out", "out"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not any(Path().glob("out/checkpoint-[67].*")):
