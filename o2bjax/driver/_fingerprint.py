@@ -27,6 +27,11 @@ def digest(tree: PyTree) -> str:
     return _hashed(_contents(tree))
 
 
+def code_digest(function: Callable[..., Any], *arguments: PyTree) -> str:
+    """A digest of what `function` now computes from arguments of these shapes, with the numbers that it captures."""
+    return _hashed(_traced(function, *arguments))
+
+
 def fingerprint(program: Program, methods: Any, x0: PyTree, data: str, **arguments: PyTree) -> dict[str, str]:
     """A digest of each argument that shapes a run's result, by the argument's name. `data` is a digest already."""
     regret, certificate = program.monitors
@@ -84,7 +89,7 @@ def _code_digests(program: Program, method: Any, x0: PyTree) -> dict[str, str]:
     if _has_users_code(method):
         calls["method"] = lambda x: method.update(method.init(x), x), x
     releases = f"o2bjax {__version__}, jax {jax.__version__}, optax {optax.__version__}"
-    return {name + _BEFORE_RELEASES + releases: _hashed(_traced(*call)) for name, call in calls.items()}
+    return {name + _BEFORE_RELEASES + releases: code_digest(*call) for name, call in calls.items()}
 
 
 def _has_users_code(method: Any) -> bool:

@@ -88,7 +88,8 @@ class Search:
         goal: Goal,
         on_pass: Callable[["Search"], None],
     ) -> None:
-        self.loss, self.space, self.table, self.sizing = loss, space, table, Sizing.of(space, table)
+        self.space, self.table, self.sizing = space, table, Sizing.of(space, table)
+        self.loss = loss = loss.as_it_is_now(start, table.blank_row)
         self.passes = Passes(loss, table, space.size, self.sizing.blocks)
         self.generator, self.bound, self.epochs = np.random.default_rng(0), Bound(), 0.0
         self.history: list[tuple[float, float, float]] = []

@@ -257,3 +257,15 @@ def test_a_users_method_makes_the_stages_and_lends_its_domain():
     assert solution.history.epochs[1] > 3 and solution.history.values[1] < 1.02 * minimum
     bettor = o2b.solve(absolute, ZEROS, (X, Y), Box(-0.5, 0.3), method=o2b.classic(o2b.learners.KT()))
     assert_proved(bettor, minimum)
+
+
+def test_a_number_that_the_loss_reads_may_change_between_calls():
+    rows, shift = np.linspace(-1, 1, 11), [0.0]
+
+    def loss(x, row):
+        return (x - row - shift[0]) ** 2
+
+    for shift[0] in 1.0, 5.0:
+        np.testing.assert_allclose(o2b.solve(loss, 0.0, rows, rtol=1e-8).x, shift[0], rtol=1e-3)
+    shift[0] = 7.0
+    assert o2b.certify(loss, 5.0, rows).gap >= 4

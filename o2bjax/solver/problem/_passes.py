@@ -62,8 +62,7 @@ class Passes:
         chunks = -(-blocks * self._run_rows // chunk_rows)
         self._runs = -(-blocks // chunks)
         self.blocks = self._runs * -(-blocks // self._runs)
-        example = jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), self._first_chunk()[0])
-        self.epsilon = _epsilon(loss, dimension, example)
+        self.epsilon = _epsilon(loss, dimension, table.blank_row)
 
     def _first_chunk(self) -> tuple[PyTree, int]:
         return next(self.table.chunks(self._runs * self._run_rows))
@@ -120,11 +119,7 @@ def _run_sums(loss: FlatLoss, run_rows: int, chunk: PyTree, real: Array, centre:
 
 
 def _epsilon(loss: FlatLoss, dimension: int, example: PyTree) -> float:
-    try:
-        epsilon = float(_traced_epsilon(loss, np.zeros(dimension), example))
-    except TypeError as error:
-        error.add_note("solve and certify give the loss its point and the floats of its example in float64.")
-        raise
+    epsilon = float(_traced_epsilon(loss, np.zeros(dimension), example))
     if epsilon > np.finfo(np.float32).eps:
         raise ValueError(
             "a proof needs float32 arithmetic or better, but the loss rounds its point to a narrower type or asks for "

@@ -13,6 +13,7 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings, static
 from o2bjax.domains import Ball, CappedSimplex, Domain, L1Ball, Product, Simplex, Unconstrained
+from o2bjax.driver import code_digest
 from o2bjax.engine import LossFunction, example_loss
 from o2bjax.penalties import Penalty
 
@@ -36,10 +37,23 @@ class Shapes(Settings):
 
 
 class FlatLoss(Settings):
-    """The user's loss as a function of a flat point, with the example's floats widened like the point's."""
+    """The user's loss as a function of a flat point, with the example's floats widened like the point's.
+
+    Attributes:
+        code: A digest of what the loss computes. If a global that it reads has changed, this makes JAX compile it
+            again, where it would otherwise prove the earlier problem.
+    """
 
     loss: LossFunction
     shapes: Shapes
+    code: str = static(default="")
+
+    def as_it_is_now(self, flat: Vector, example: PyTree) -> "FlatLoss":
+        try:
+            return self.replace(code=code_digest(FlatLoss.__call__, self, flat, example))
+        except TypeError as error:
+            error.add_note("solve and certify give the loss its point and the floats of its example in float64.")
+            raise
 
     def __call__(self, flat: Array, example: PyTree) -> Array:
         def widened(leaf: Array) -> Array:

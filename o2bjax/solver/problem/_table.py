@@ -24,6 +24,7 @@ class RowTable:
     Attributes:
         count: The number of rows, in all processes. A deterministic objective counts as one row.
         row_bytes: The size of a row, as float64.
+        blank_row: A row of zeros, on which a loss can be traced.
     """
 
     def __init__(self, data: Any) -> None:
@@ -41,6 +42,7 @@ class RowTable:
         if self.total(np.array(not self._shards, int)) > 0:
             raise ValueError("every process must hold at least one row of data")
         self.row_bytes = max(sum(8 * math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self._shards[0][0])), 8)
+        self.blank_row = jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), self._shards[0][0])
         self._kept: dict[int, list[tuple[PyTree, int]]] = {}
 
     def total(self, own: np.ndarray) -> np.ndarray:
