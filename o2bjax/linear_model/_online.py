@@ -17,7 +17,7 @@ from jax import Array
 from o2bjax._numerics import PERIOD, aligned_zeros
 from o2bjax.conversions import Method, classic
 from o2bjax.learners import AdaGrad, COCOBBackprop
-from o2bjax.linear_model.prepare import Matrix, Problem, cpu, padded, renumbered, round_up
+from o2bjax.linear_model.prepare import Matrix, Problem, cpu, padded, renumbered, round_up, row_chunks
 from o2bjax.linear_model.steps import (
     BY_STEP,
     Chunk,
@@ -210,7 +210,7 @@ class Stream:
         pauses = self._pauses(int(self.leaves[1]), count)
         X, used, cells = (X, slice(width + 1), self.leaves[0]) if pauses else self._fetch(X)
         base, problem = self.base[used], dataclasses.replace(problem, X=X)
-        rows, sums = self._rows(problem, X @ base[:-1] + base[-1] if base.any() else np.zeros_like(problem.targets))
+        rows, sums = self._rows(problem, _scores(X, base) if base.any() else np.zeros_like(problem.targets))
         chunk, table, lost = self._chunk(problem, rows), self._table(cells), 0.0
         with jax.default_device(cpu()):
             for first, last in zip([0, *pauses], [*pauses, count], strict=True):
@@ -229,8 +229,8 @@ class Stream:
             all_cells, cells = (each.reshape(len(each), -1).view(as_item)[:, 0] for each in (all_cells, cells))
         all_cells[used], self.leaves[1:], self.sums = cells[: len(base)], map(np.array, shared), sums
         self.forecasts = self.forecasts[0] + lost, self.forecasts[1] + total
-        # A dot product would wake the threads of BLAS, which then spin on the other cores.
-        loss = np.sum(problem.weights * problem.loss.value(X @ model[:-1] + model[-1], problem.targets)) / total
+        # A dot product of the weights would wake the threads of BLAS, which then spin on the other cores.
+        loss = np.sum(problem.weights * problem.loss.value(_scores(X, model), problem.targets)) / total
         return float(loss), model if isinstance(used, slice) else None
 
     def _chunk(self, problem: Problem, rows: Row) -> Chunk:
@@ -268,7 +268,7 @@ class Stream:
         """The scores that `model` would give, at a cost that does not grow with the columns."""
         X, used, cells = self._fetch(X)
         model = self._model(problem, self._readings(cells), self.base[used], _Sums(*self.sums))
-        return X @ model[:-1] + model[-1]  # type: ignore[no-any-return]
+        return _scores(X, model)
 
     def experience(self, problem: Problem) -> Experience:
         """What this stream tells another, which starts from a model that the user has set."""
@@ -278,6 +278,12 @@ class Stream:
         return Experience(
             self.earlier_rows + int(self.leaves[1]), scales[:, 0], self.score_scale or deviation or 1.0, slope
         )
+
+
+def _scores(X: Matrix, model: np.ndarray) -> np.ndarray:
+    """Dense rows are widened to float64 a few at a time, so that the copy stays in the cache."""
+    pieces = [X] if scipy.sparse.issparse(X) else [X[rows] for rows in row_chunks(*X.shape)]
+    return np.concatenate([piece @ model[:-1] for piece in pieces]) + model[-1]  # type: ignore[no-any-return]
 
 
 def _length(at_least: int) -> int:

@@ -14,7 +14,9 @@ _LONGER = (2.0, 4.0)  # Far from the optimum the curvature fades on the way, so 
 _SURPRISE = 1.15  # if the step gained this many times what it promised.
 _LEAST_CAUTION = 1e-15  # Damping keeps a step short where the loss is flat. It is from this share of the first
 _MOST_CAUTION = 0.1  # curvature to this one.
-_TRUST = 0.1  # After a whole step the damping shrinks by this factor, and after a much shortened one it grows.
+_TRUST = 0.1  # The damping shrinks by this factor
+_LONG_STEP = 0.5  # after a step of at least this length. After a shorter one it grows,
+_WARY_CAUTION = 1e-3  # to at least this, since less would change nothing.
 _ROUNDS = 1000  # The active set changes at most this often in a pass, in case rounding makes it cycle.
 _PROJECTIONS = 0.25 ** np.arange(4)  # These lengths are tried with every coefficient that crosses 0 stopped there.
 _SATISFIED = 1e-10  # A gradient that exceeds the L1 penalty by less than this share may do so only by rounding.
@@ -89,7 +91,7 @@ class SmoothPasses:
         self.scores = self.scores + length * movement
         self._objective = objective
         if problem.l1:
-            caution = self._caution * _TRUST if length >= 0.5 else max(self._caution / _TRUST, _TRUST**3)
+            caution = self._caution * _TRUST if length >= _LONG_STEP else max(self._caution / _TRUST, _WARY_CAUTION)
             self._caution = np.clip(caution, _LEAST_CAUTION, _MOST_CAUTION)
         return length > 0
 
@@ -124,8 +126,8 @@ def _lasso_point(problem: Problem, hessian: Hessian, gradient: np.ndarray, start
         enters = (excess > 0) & ~is_free
         if is_solved and not enters.any():
             break
-        # With more free coefficients than rows the equations are singular, and only one can leave in a round.
-        room = 0 if not is_solved else 1 if is_stalled else max((problem.targets.size - is_free.sum()) // 4, 1)
+        # With more free coefficients than rows the equations are singular, so only half of the room left is filled.
+        room = 0 if not is_solved else 1 if is_stalled else max((problem.targets.size - is_free.sum()) // 2, 1)
         if np.count_nonzero(enters) > room:
             demands = np.where(enters, excess / np.sqrt(hessian.diagonal + np.finfo(float).tiny), 0)
             enters &= demands >= (np.partition(demands, -room, axis=None)[-room] if room else np.inf)

@@ -17,7 +17,6 @@ _CHEAP = 4e9  # Up to this many operations for a factorisation, kinks are handle
 _LARGE = 1e7  # Beyond this many entries that allowance grows with the data, since every other pass costs more too.
 _FEW_ROWS = 0.5  # Merging the rows that are far from a kink pays if at most this share is left.
 _SOLVED = 0.2  # A working set is chosen again once its own gap is this share of the whole problem's.
-_SLACK = 0.3  # Its first pass ignores this share of the largest excess outside it. The next set would undo finer work.
 _SOFTENING = 16  # New columns need wider kinks, by this factor, than the old ones had come to.
 
 
@@ -43,7 +42,7 @@ class Finisher:
         self._is_generous = problem.is_sparse and problem.rows.entries > _COSTLY_TO_PICK and is_smooth(problem)
         # Interior points start afresh on each working set, so they take all the columns if they can.
         takes_all = not problem.l1 or (has_known_kinks(problem) and factoring_cost(problem) <= _CHEAP)
-        self._begin(None if takes_all else self._excess(), 1.0)
+        self._begin(None if takes_all else self._wanted_columns(self._excess()), 1.0)
 
     def _excess(self) -> np.ndarray:
         """How far each column's gradient is beyond what the penalty can hold at 0."""
@@ -63,17 +62,15 @@ class Finisher:
         distances = -excess / np.sqrt(self._problem.column_squares[:-1] + np.finfo(float).tiny)
         return np.sort(np.argpartition(np.where(is_used, -np.inf, distances), count)[:count])
 
-    def _begin(self, excess: np.ndarray | None, sharpness: float) -> None:
-        """Starts passes from the present model, on the columns that `excess` calls for or else on all of them."""
-        problem, columns = self._problem, None if excess is None else self._wanted_columns(excess)
+    def _begin(self, columns: np.ndarray | None, sharpness: float) -> None:
+        """Chooses the kind of pass for these columns, or for all of them, and starts it from the present model."""
+        problem = self._problem
         self._part = part = problem if columns is None else problem.with_columns(columns)
         self._places = slice(None) if columns is None else np.append(columns, problem.X.shape[1])
         start = part, self.model[self._places], self.scores
         self._passes: SmoothPasses | InteriorPasses | NearRowPasses | RoundedPasses
         if is_smooth(part):
             self._passes = SmoothPasses(*start)
-            if excess is not None and columns is not None:
-                self._passes.slack = _SLACK * max(np.delete(excess, columns).max(), 0)
             return
         cost = factoring_cost(part) if has_known_kinks(part) else np.inf
         share = near_row_count(part, self.scores) / len(self.scores) if self._is_near and cost < np.inf else 1
@@ -111,6 +108,6 @@ class Finisher:
             own_gap, whole_gap = (objective - dual_value(each, self.slopes) for each in (self._part, problem))
             is_solved = own_gap <= _SOLVED * whole_gap
         if is_solved or not goes_on:
-            self._begin(excess, max(passes.sharpness / _SOFTENING, 1))
+            self._begin(self._wanted_columns(excess), max(passes.sharpness / _SOFTENING, 1))
             return True
         return goes_on
