@@ -133,7 +133,6 @@ def _fill(folder: Folder, part: _OnOneDataSet, trials: list[Trial]) -> Report:
 def _publish(text: str, files: dict[str, bytes], path: Path) -> None:
     for name, content in files.items():
         write_atomically(path / name, content)
-    output.remove_other_formats(path, files)
     print(f"\n{text}\n\nWrote {', '.join(files)} to {path}", flush=True)
 
 

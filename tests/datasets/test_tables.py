@@ -163,7 +163,7 @@ def test_a_huge_cell_is_not_blamed_on_quotes_alone(load, request):
 
 def test_options_of_the_wrong_type_are_named(load):
     with pytest.raises(TypeError, match="header takes True or False"):
-        load(CLEAN, header=0)
+        load(CLEAN, header="no")
     with pytest.raises(DataError, match="--hash-bits must be from 1 to 25"):
         load(CLEAN, hash_bits=18.0)
 

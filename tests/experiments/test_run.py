@@ -115,11 +115,6 @@ def test_nothing_is_called_a_bound_on_the_last_iterate(run, learner):
     assert curve()[0]["bound"] == "" and float(curve()[0]["regret"]) > 0
 
 
-def test_a_new_figure_format_replaces_the_old_figure(run):
-    assert run(*SHORT, config="horizons = 1")[0] == run(*SHORT, "--figure", "svg", config="horizons = 1")[0] == 0
-    assert [path.name for path in Path("out").glob("convergence.*")] == ["convergence.svg"]
-
-
 @pytest.mark.slow
 def test_the_three_rates_have_their_slopes(run):
     run(CONFIGS / "rates.toml", "--steps", 2000, "--seeds", 30, "--out", "out")

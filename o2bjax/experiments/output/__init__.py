@@ -7,7 +7,6 @@ from o2bjax.experiments.output._folder import (
     identity_of,
     joint_identity,
     json_bytes,
-    remove_other_formats,
     require_own_overview,
 )
 from o2bjax.experiments.output._report import Curve, Report, overview
@@ -24,7 +23,6 @@ __all__ = [
     "json_bytes",
     "overview",
     "overview_text",
-    "remove_other_formats",
     "report_text",
     "require_own_overview",
 ]

@@ -5,7 +5,7 @@ import glob
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -88,14 +88,6 @@ def require_own_overview(path: Path, parts: list[Path]) -> None:
     found = [name for name in ("progress.json", *_OUTPUTS) if (path / name).exists()]
     if found and ("progress.json" in found or not any((part / "progress.json").exists() for part in parts)):
         raise ValueError(f"{path} holds {found[0]}, which may be another run's. {_ELSEWHERE}")
-
-
-def remove_other_formats(path: Path, written: Iterable[str]) -> None:
-    """Removes the figures that an earlier run drew in another format, which may show another title or metric."""
-    kept = {Path(name).stem: name for name in written if name in _FIGURES}
-    for name in _FIGURES:
-        if kept.get(Path(name).stem, name) != name:
-            (path / name).unlink(missing_ok=True)
 
 
 class Folder:
