@@ -25,6 +25,7 @@ KERNEL_PRIMITIVES = frozenset(
 )
 # Past this many elements in one operation, XLA may call a library.
 _LARGEST_KERNEL_OPERATION = 4095
+_LARGE_CONSTANT = 256  # XLA may fold a constant with this many elements into the kernel.
 
 
 def hoist_closure(function: Callable[..., PyTree], *examples: PyTree) -> tuple[Callable[..., PyTree], list[Any], Any]:
@@ -59,7 +60,7 @@ def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
     def hinted(carry: PyTree, low: Array, high: Array, captured: PyTree) -> PyTree:
         # A large constant would be folded into the kernel, and its opaque use with it.
-        captured = jax.tree.map(lambda a: a if a.size < 256 else jax.lax.optimization_barrier(a), captured)
+        captured = jax.tree.map(lambda a: a if a.size < _LARGE_CONSTANT else jax.lax.optimization_barrier(a), captured)
         return set_xla_metadata(kernel(carry, low, high, captured), xla_cpu_small_call="true", inlineable="false")
 
     @jax.custom_batching.custom_vmap
