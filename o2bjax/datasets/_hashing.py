@@ -7,10 +7,10 @@ import collections
 import itertools
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.utils import murmurhash3_32
 
 _WORD = r"\w\w+"
@@ -22,7 +22,9 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFC", text.casefold())
 
 
-def _vectorizer(size: int) -> HashingVectorizer:
+def _vectorizer(size: int) -> Any:
+    from sklearn.feature_extraction.text import HashingVectorizer  # It takes a second to load, and few tables need it.
+
     return HashingVectorizer(
         preprocessor=_folded, token_pattern=_WORD, n_features=size, binary=True, alternate_sign=False
     )
