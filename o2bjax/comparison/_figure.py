@@ -14,6 +14,7 @@ from o2bjax.comparison.style import PANEL_HEIGHT, Legend, add_legend, draw_level
 _MOST_COLUMNS = 3  # More would not fit a page's width.
 _LOG_SPAN = 8  # Numbers that span a smaller ratio are easier to read on a linear axis.
 _MOST_OVER_MEDIAN = 100  # An axis ends here, or a run that blew up without failing would flatten all the others.
+_DEEPEST_BAND = 10  # A band that reaches further below the least mean than this factor is as good as 0, and is cut off.
 _LOG_MARGIN = 1.5  # A logarithmic axis reaches this factor beyond its numbers.
 
 
@@ -52,7 +53,7 @@ def draw(panels: list[Panel], metric: str, title: str) -> Figure:
 
 def _draw_panel(axes: Any, panel: Panel, metric: str) -> dict[str, Any]:
     """Draws a panel and returns each method's line. A method that does not vary the panel's number is a level."""
-    places, means, lines, name = [], [], {}, panel.against
+    places, means, lows, lines, name = [], [], [], {}, panel.against
     for (method, setting), style in zip(panel.best.items(), line_styles(), strict=False):
         own = [run for run in panel.runs if run.method == method]
         is_level = name is not None and not np.isscalar(setting.get(name))
@@ -68,7 +69,8 @@ def _draw_panel(axes: Any, panel: Panel, metric: str) -> dict[str, Any]:
             axes.fill_between(x, *band[1:], color=style["color"], alpha=0.2, lw=0)
             places += x
         means += band[0].tolist()
-    _set_scales(axes, places, means)
+        lows += band[1].tolist()
+    _set_scales(axes, places, means, lows)
     axes.set_title(panel.title, fontsize=10, parse_math=False)
     axes.set_xlabel("step" if name is None else name, parse_math=False)
     axes.set_ylabel(metric + ("" if name is None else " at the last step"), parse_math=False)
@@ -92,7 +94,7 @@ def _bands(runs: list[Run], metric: str, place: Callable[[Run], float]) -> tuple
     return sorted(samples), np.where(np.isfinite(band), band, np.nan)
 
 
-def _set_scales(axes: Any, places: list[float], means: list[float]) -> None:
+def _set_scales(axes: Any, places: list[float], means: list[float], lows: list[float]) -> None:
     positive = [place for place in places if place > 0]
     if positive and min(places) >= 0 and max(positive) >= _LOG_SPAN * min(positive):
         if min(places) > 0:
@@ -102,4 +104,5 @@ def _set_scales(axes: Any, places: list[float], means: list[float]) -> None:
     shown = [mean for mean in means if np.isfinite(mean)]
     if shown and min(shown) > 0 and max(shown) >= _LOG_SPAN * min(shown):
         axes.set_yscale("log")
-        axes.set_ylim(min(shown) / _LOG_MARGIN, _LOG_MARGIN * min(max(shown), _MOST_OVER_MEDIAN * np.median(shown)))
+        bottom = min([*shown, *(low for low in lows if low > min(shown) / _DEEPEST_BAND)])
+        axes.set_ylim(bottom / _LOG_MARGIN, _LOG_MARGIN * min(max(shown), _MOST_OVER_MEDIAN * np.median(shown)))

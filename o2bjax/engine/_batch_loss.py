@@ -51,7 +51,11 @@ class BatchLoss(Settings):
 
     def evaluate(self, x: PyTree, batch: PyTree, key: Array, state: PyTree) -> tuple[Array, tuple[PyTree, PyTree]]:
         """The loss, and beside it the new state and the metrics. Anything else that is returned is refused."""
-        returned = self.function(x, batch, key, state)
+        try:
+            returned = self.function(x, batch, key, state)
+        except TypeError as error:
+            error.add_note("The function of a BatchLoss is called as function(x, batch, key, state).")
+            raise
         parts = returned if isinstance(returned, tuple) else (returned, state, None)
         if len(parts) != 3 or not isinstance(parts[0], Array | float) or jnp.shape(parts[0]):
             raise TypeError(

@@ -30,7 +30,11 @@ def require_loss(loss: Any) -> None:
 
 def example_loss(loss: LossFunction, x: PyTree, example: PyTree) -> Array:
     """`loss(x, example)` in float32 or wider, unless that is not one number."""
-    value = loss(x, example)
+    try:
+        value = loss(x, example)
+    except TypeError as error:
+        error.add_note("The loss is called as loss(x, example), with one row of data, and must compute with jax.numpy.")
+        raise
     if not isinstance(value, Array | float) or jnp.shape(value):
         got = jax.tree.map(jnp.shape, value)
         raise TypeError(

@@ -1,5 +1,6 @@
 """Checks that a method, its data and its options go together, and works out the steps to make."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -97,7 +98,10 @@ def prepare(
 
 def require_method(method: Any) -> None:
     if not isinstance(method, Method):
-        raise TypeError(f"method must be a learner inside a conversion, such as classic(learner); got {method!r}")
+        remedy = f". Call it, as in {method.__name__}(...)" if inspect.isfunction(method) else ""
+        raise TypeError(
+            f"method must be a learner inside a conversion, such as classic(learner); got {method!r}{remedy}"
+        )
 
 
 def _premises(program: Program) -> Premises | None:

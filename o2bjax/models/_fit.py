@@ -25,7 +25,7 @@ from o2bjax.linear_model import (
 )
 from o2bjax.models._model import Model, Source
 from o2bjax.models._scores import Score, scores_of, why_unscorable
-from o2bjax.models._task import Recipe, Say, Task, choose_task
+from o2bjax.models._task import Recipe, Say, Task, check_label_repeats, choose_task
 
 _FOLDS = 5  # More would take longer and hardly change the penalty that is chosen.
 _WIDEST_LOG_OFFSETS = 30.0  # Offsets that span more than this are surely exposures, and not their logarithms.
@@ -71,7 +71,8 @@ def fit(
         {'town=Ely': -25.0, 'town=Rye': 25.0, 'area': 2.0}
     """
     if unknown := options.keys() - _READING - _SETTINGS:
-        raise TypeError(f"fit has no option {min(unknown)!r}; it has {', '.join(sorted(_READING | _SETTINGS))}")
+        known = (_READING | _SETTINGS | inspect.signature(fit).parameters.keys()) - {"data", "options"}
+        raise TypeError(f"fit has no option {min(unknown)!r}; it has {', '.join(sorted(known))}")
     reading = {name: value for name, value in options.items() if name in _READING}
     settings = {"alpha": alpha, "random_state": 0} | {name: options[name] for name in options.keys() - _READING}
     recipe, rows = Recipe(task, loss, settings, standardize, holdout), read(data, label=label, **reading)
@@ -116,6 +117,7 @@ def train(data: Dataset, test: Dataset | None, recipe: Recipe, show: Say) -> Mod
         if not data.weights.any():
             raise ValueError("every weight is 0")
         data = data if data.weights.all() else _take(data, data.weights > 0)
+    check_label_repeats(np.asarray(data.y), data.schema, recipe)
     task = choose_task(np.unique(np.asarray(data.y)), data.schema, recipe, say)
     check_test(task, test, say)
     check_offsets(task, data)

@@ -94,4 +94,4 @@ def _coefficients(model: Model, top: int) -> list[str]:
     rows += [("(intercept)", f"{value: .6g}{toward}") for value, toward in intercepts]
     scale = "; on a log scale" * bool(log_link_power(estimator))
     reading = f"; positive favours {classes[1]}" if len(classes) == 2 else scale
-    return [f"Largest coefficients ({len(places):,} are not 0{reading})", *_aligned(rows)]
+    return [f"Largest coefficients ({len(places):,} are not 0{reading}), each per unit of its column", *_aligned(rows)]

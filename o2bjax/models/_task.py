@@ -12,6 +12,7 @@ from o2bjax.linear_model import Estimator, O2BClassifier, O2BRegressor
 MOST_CLASSES = 1000  # More than this suggests that the wrong column was taken for the label.
 _CLASSIFICATION_LOSSES = ("log_loss", "hinge", "squared_hinge")
 _MOST_NUMBERED_CLASSES = 30  # More whole numbers than this are taken for a quantity.
+_LEAST_ROWS_TO_JUDGE = 50  # In a shorter table, real classes may well occur only once.
 _MOST_COEFFICIENTS = 1 << 26  # These fill half a gigabyte, and a fit holds several copies.
 
 Say = Callable[[str], Any]
@@ -112,6 +113,18 @@ def choose_task(values: np.ndarray, schema: Schema, recipe: Recipe, say: Say) ->
             raise ValueError(f"class_weight names {listed(unknown)}, but the classes are {listed(list(numbers))}")
         settings["class_weight"] = {numbers[label]: weight for label, weight in weights.items()}
     return Task(O2BClassifier(recipe.loss or "log_loss").set_params(**settings), values)
+
+
+def check_label_repeats(labels: np.ndarray, schema: Schema, recipe: Recipe) -> None:
+    """Refuses to take free text or an identifier for classes, unless classification was asked for."""
+    if schema.text_labels and not (recipe.task or recipe.implied_task) and len(labels) >= _LEAST_ROWS_TO_JUDGE:
+        distinct = len(np.unique(labels))
+        if distinct > len(labels) / 2:
+            name = next(column.name for column in schema.columns if column.kind == "label")
+            raise ValueError(
+                f"the label column {name!r} has {distinct:,} different texts in {len(labels):,} rows, like free text "
+                "or an identifier. Name another with --label, or give --task classification."
+            )
 
 
 def _check_classes(classes: np.ndarray, schema: Schema) -> None:

@@ -121,8 +121,8 @@ def averaged_params(opt_state: optax.OptState, params: PyTree) -> PyTree:
     """
     if not holds_average(opt_state):
         raise ValueError(
-            "opt_state holds no average: it must come from an optimiser built with o2bjax, and a checkpoint "
-            "must be restored into the structure that its `init` returns"
+            "opt_state holds no average: it goes before params, it must come from an optimiser built with o2bjax, and "
+            "a checkpoint must be restored into the structure that its `init` returns"
         )
     if _is_masked_later(opt_state):
         raise ValueError(

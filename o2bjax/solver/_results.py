@@ -83,10 +83,12 @@ class Solution:
         figure = (pyplot.figure if path is None else Figure)(figsize=(6, 3.8), layout="constrained")
         axes, (epochs, values, gaps) = figure.subplots(), self.history
         if np.isfinite(self.gap):
-            axes.plot(epochs, values - self.value + self.gap, ".-", label="the most, in hindsight")
+            axes.plot(epochs, values - self.value + self.gap, ".-", label="upper bound, from the final proof")
         above = np.where(values > values.min(), values - values.min(), np.nan)
-        axes.plot(epochs, above, ".-", color="C1", label="the least, in hindsight")
-        axes.plot(epochs, np.where(np.isfinite(gaps), gaps, np.nan), "k*", markersize=10, label="proved at the time")
+        axes.plot(epochs, above, ".-", color="C1", label="lower bound, from the final value")
+        axes.plot(
+            epochs, np.where(np.isfinite(gaps), gaps, np.nan), "k*", markersize=10, label="gap proved at the time"
+        )
         axes.set(xlabel="epochs", ylabel="distance above the minimum, F(x) − min F", yscale="log")
         axes.grid(alpha=0.3)
         axes.legend()

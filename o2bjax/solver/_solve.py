@@ -16,7 +16,7 @@ from o2bjax._threads import own_threads
 from o2bjax.conversions import Method
 from o2bjax.domains import Domain, Unconstrained
 from o2bjax.driver.readers import is_iterator
-from o2bjax.engine import LossFunction, require_loss
+from o2bjax.engine import LossFunction, Result, require_loss
 from o2bjax.learners import Constrained
 from o2bjax.penalties import as_penalty
 from o2bjax.solver._convexity import NotConvexError, try_far_points
@@ -210,7 +210,13 @@ def _begin(
     if is_traced((x0, data, domain, penalty)):
         raise TypeError("solve and certify run on the host, so they cannot be under jit, vmap or grad; minimize can")
     if not isinstance(domain, Domain | None):
-        raise TypeError(f"domain must be a set from o2bjax.domains, such as Box(0.0, inf); got {domain!r}")
+        is_array = hasattr(domain, "shape")
+        remedy = "Pass several arrays as one data=(X, y)" if is_array else "For a set on each leaf, use Product({...})"
+        raise TypeError(
+            f"domain must be a set from o2bjax.domains, such as Box(0.0, inf); got a {type(domain).__name__}. {remedy}."
+        )
+    if isinstance(x0, Solution | Result):
+        raise TypeError(f"the point must be arrays, and not a {type(x0).__name__}; pass its .x")
     require_start(x0)
     space = Space(x0, domain or Unconstrained(), as_penalty(penalty))
     start = space.flatten(x0)

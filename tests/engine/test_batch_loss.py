@@ -149,3 +149,10 @@ def test_ready_made_optimisers_make_a_grid_and_a_checkpoint_knows_their_settings
 def test_what_cannot_work_is_refused(changes, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         o2b.minimize(**TRAINING | changes, steps=1)
+
+
+def test_a_newcomers_slips_are_explained():
+    with pytest.raises(TypeError, match=r"called as function\(x, batch, key, state\)"):
+        o2b.minimize(o2b.BatchLoss(lambda x, batch: x), 0.0, None, o2b.schedule_free_prodigy(), steps=1)
+    with pytest.raises(TypeError, match="Call it, as in schedule_free_muon"):
+        o2b.minimize(lambda x, _: x, 0.0, None, o2b.schedule_free_muon, steps=1)

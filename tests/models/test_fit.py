@@ -111,3 +111,11 @@ def test_mistakes():
         models.fit(np.eye(3))
     with pytest.raises(ValueError, match=r"missing the training column.*'a'"):
         models.fit(FEATURES).predict(FEATURES[["b"]])
+
+
+def test_free_text_is_taken_for_classes_only_on_request():
+    frame = pd.DataFrame({"size": np.arange(60.0) % 7, "remark": [f"remark {number // 1.5}" for number in range(60)]})
+    with pytest.raises(ValueError, match=r"'remark' has 40 different texts in 60 rows.*--label"):
+        models.fit(frame)
+    with pytest.warns(UserWarning, match="unique classes"):
+        assert len(models.fit(frame, task="classification", alpha=1.0).estimator.classes_) == 40

@@ -105,6 +105,9 @@ def test_a_domain_of_one_point():
         ({"rtol": 0}, ValueError, "both be 0"),
         ({"max_epochs": 0}, ValueError, "max_epochs must be"),
         ({"domain": "simplex"}, TypeError, "domain must be"),
+        ({"data": X, "domain": Y}, TypeError, r"data=\(X, y\)"),
+        ({"domain": {"w": o2b.domains.Ball()}}, TypeError, "use Product"),
+        ({"loss": lambda w, features, label: w.sum()}, TypeError, r"called as loss\(x, example\)"),
         ({"penalty": 0.1}, TypeError, "penalty must come from"),
         ({"method": o2b.learners.KT()}, TypeError, "inside a conversion"),
         ({"loss": squared, "method": o2b.classic(o2b.learners.OGD(1e6))}, FloatingPointError, "method met a NaN"),
@@ -161,3 +164,8 @@ def test_a_loss_that_is_nan_on_the_faces_of_its_domain():
     costs = np.array([[1.0, 20, 50]])
     solution = o2b.solve(lambda w, cost: w @ (jnp.log(w) + cost), np.ones(3) / 3, costs, o2b.domains.Simplex())
     assert solution.converged and 0 <= solution.value + np.log(np.exp(-costs).sum()) <= solution.gap
+
+
+def test_a_solution_in_place_of_its_point_is_named():
+    with pytest.raises(TypeError, match=r"not a Solution; pass its \.x"):
+        o2b.certify(absolute, o2b.solve(absolute, ZEROS, (X, Y)), (X, Y))
