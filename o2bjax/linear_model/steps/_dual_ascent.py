@@ -31,9 +31,8 @@ _LATENESS = 4  # Epoch t has the weight t to this power, so that the average for
 _COPIED_AT_ONCE = 1 << 18  # This many entries are shuffled at a time, so that the data is not copied twice.
 _FEW_COLUMNS = 4096  # This many columns are enough to estimate the damping from.
 _CANDIDATES = 30  # This many pulls are tried, each half the last, from one that is safe without a penalty.
-_LEAST_DAMPING = (
-    np.finfo(np.float32).tiny ** 0.5
-)  # Padding has no weight, and a loss with kinks divides by the damping.
+# Padding has no weight, and a loss with kinks divides by the damping.
+_LEAST_DAMPING = np.finfo(np.float32).tiny ** 0.5
 _LEAST_PULL = np.finfo(np.float32).eps ** 4  # A column gets this share of the strongest pull, so its step is finite.
 
 
