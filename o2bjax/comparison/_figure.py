@@ -44,7 +44,7 @@ def draw(panels: list[Panel], metric: str, title: str) -> Figure:
     legend: Legend = {}
     for method, line in lines[0].items():
         labels = {setting_label(panel.best[method]) for panel in panels}
-        remarks = list(filter(None, labels)) if len(labels) == 1 else []
+        remarks = [f"best: {label}" for label in labels if label] if len(labels) == 1 else []
         if any(not run.ok for panel in panels for run in panel.runs if run.method == method):
             remarks.append("diverged where not shown")
         legend[line] = method + (f" ({'; '.join(remarks)})" if remarks else "")

@@ -60,6 +60,8 @@ def test_files_keep_names_as_text(table, tmp_path):
         assert (tmp_path / f"figure.{suffix}").read_bytes().startswith(start)
     assert [axes.get_xlabel() for axes in figure.axes] == ["step", "step_size", "learning_rate", "b1"]
     assert not figure.legends[0].get_texts()[0].get_parse_math()
+    names = [text.get_text() for text in figure.legends[0].get_texts()]
+    assert names[:2] == ["=KT $x$", "OGD (best: step_size=0.3; diverged where not shown)"]
     with pytest.raises(ValueError, match="must end in"):
         table.plot(tmp_path / "figure.docx")
     table.to_csv(tmp_path / "runs.csv")
