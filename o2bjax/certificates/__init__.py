@@ -13,8 +13,10 @@ from o2bjax.certificates._regret import RegretMonitor as RegretMonitor
 from o2bjax.certificates._regret import RegretTerms as RegretTerms
 from o2bjax.certificates._vetting import first_landmark as first_landmark
 from o2bjax.certificates._vetting import is_certificate as is_certificate
+from o2bjax.certificates._vetting import is_refuted as is_refuted
 from o2bjax.certificates._vetting import refuse_hidden_penalty as refuse_hidden_penalty
 from o2bjax.certificates._vetting import vetted as vetted
+from o2bjax.certificates._vetting import void_if_refuted as void_if_refuted
 
 __all__ = [
     "Certificate",

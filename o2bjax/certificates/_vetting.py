@@ -56,5 +56,20 @@ def vetted(report: Any, run: Snapshot, tally: PyTree, ok: Array, earlier_landmar
     return jax.tree.map(lambda node: vet(node) if is_certificate(node) else node, report, is_leaf=is_certificate)
 
 
+def void_if_refuted(was_refuted: Array, report: Any) -> Any:
+    """A monitor's report, in which a certificate claims nothing if an earlier reading refuted the loss."""
+
+    def void(certificate: Certificate) -> Certificate:
+        return certificate.unless(was_refuted & jnp.isfinite(certificate.gap), Fault.NOT_CONVEX)
+
+    return jax.tree.map(lambda node: void(node) if is_certificate(node) else node, report, is_leaf=is_certificate)
+
+
+def is_refuted(was_refuted: Array, report: Any) -> Array:
+    """Whether this vetted report, or an earlier one, shows that the loss is not convex."""
+    faults = [node.fault for node in jax.tree.leaves(report, is_certificate) if is_certificate(node)]
+    return jnp.array([was_refuted, *(jnp.any(fault == Fault.NOT_CONVEX) for fault in faults)]).any()
+
+
 def is_certificate(node: Any) -> bool:
     return isinstance(node, Certificate)

@@ -15,7 +15,7 @@ from o2bjax.driver._fingerprint import argument_in, digest, releases_in
 from o2bjax.engine.loop import unwrap_keys, wrap_keys
 
 FORMAT = "o2bjax checkpoint"
-VERSION = 2
+VERSION = 3
 
 # Version 2 added the tensors with these names.
 _NEW_PROGRESS = re.compile(r"progress\.(landmark|tallies.*\.(sizes|tangents|lowest_seen)\b.*)")
@@ -87,6 +87,8 @@ class Checkpoint(NamedTuple):
         wanted, tensors = _named(template), contents.tensors
         if contents.version == 1:
             tensors = _from_version_1(wanted, tensors)
+        if contents.version <= 2:
+            tensors = _from_version_2(wanted, tensors)
         for name in sorted(wanted.keys() | tensors.keys()):
             if name not in wanted or name not in tensors or wanted[name].dtype != tensors[name].dtype:
                 raise self.refusal(f"holds another kind of state than this run's (see {name})")
@@ -111,6 +113,11 @@ def _from_version_1(wanted: dict[str, np.ndarray], stored: dict[str, np.ndarray]
     # With 64-bit mode on, version 1 kept some sums of a float32 run in float64.
     sums = {name for name in stored.keys() & wanted.keys() if name.startswith(("progress.tallies", "history.regret"))}
     return added | stored | {name: stored[name].astype(wanted[name].dtype) for name in sums}
+
+
+def _from_version_2(wanted: dict[str, np.ndarray], stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A version 2 file's tensors in version 3. No certificate counts as refuted yet."""
+    return stored | {name: np.zeros_like(leaf) for name, leaf in wanted.items() if name.startswith("progress.refuted")}
 
 
 def _named(tree: PyTree) -> dict[str, np.ndarray]:

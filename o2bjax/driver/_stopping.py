@@ -32,7 +32,6 @@ class Tolerance:
                 'on a lucky reading. Use HighProbability, or LowerModel with sampling="shuffle".'
             )
         self.value, self.unit = float(value), 1
-        self._refuted = np.zeros(template.ok.shape, bool)
         needs_epochs = any(monitor.needs_epochs for monitor in jax.tree.leaves(program.monitors, is_monitor))
         if needs_epochs and isinstance(program.source, Rows):
             self.unit = -(-program.source.count // program.source.batch_size)
@@ -47,12 +46,8 @@ class Tolerance:
         return step > 0 and self.next_check(step - 1) == step
 
     def is_met(self, result: Result) -> bool:
-        """Whether every run that has not failed has proved its gap small enough.
-
-        A run whose loss has once been shown not to be convex never has, even if a later reading finds no fault.
-        """
-        for each in certificates_of(result):
-            self._refuted |= np.asarray(each.fault) == Fault.NOT_CONVEX
+        """Whether every run that has not failed has proved its gap small enough, with no certificate refuted."""
+        is_refuted = np.any([np.asarray(each.fault) == Fault.NOT_CONVEX for each in certificates_of(result)], axis=0)
         gaps = [np.asarray(each.gap) for each in certificates_of(result) if each.holds != "in expectation"]
-        is_proved = (np.min(gaps, axis=0) <= self.value) & ~self._refuted
+        is_proved = (np.min(gaps, axis=0) <= self.value) & ~is_refuted
         return bool(np.all(is_proved | ~np.asarray(result.ok)))

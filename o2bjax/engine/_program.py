@@ -13,7 +13,16 @@ from o2bjax import _numerics as nx
 from o2bjax import _tally
 from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Settings, static
-from o2bjax.certificates import Monitor, Round, Snapshot, first_landmark, is_monitor, vetted
+from o2bjax.certificates import (
+    Monitor,
+    Round,
+    Snapshot,
+    first_landmark,
+    is_monitor,
+    is_refuted,
+    vetted,
+    void_if_refuted,
+)
 from o2bjax.conversions import Conversion, Interpolated, Method
 from o2bjax.engine._batch_loss import BatchLoss, Carried, step_key
 from o2bjax.engine._objective import LossFunction, SampledObjective
@@ -45,6 +54,14 @@ def _penalty_plane(penalty: Penalty, method: Method, state: Any, round_: Round) 
         # A projection after a proximal step is the right step only on a product of intervals.
         length = learner.step_length(*fed) if learner.feasible_set.separable else None
     return penalty.minorant(learner.iterate(fed.state), fed.grad, length)
+
+
+def _remembering_refutations(progress: Progress, certificate: Any) -> tuple[Progress, Any]:
+    """A later reading may miss what an earlier one found, so the evidence is kept in the progress."""
+    if progress.refuted is None:
+        return progress, certificate
+    refuted = jax.tree.map(is_refuted, progress.refuted, certificate)
+    return progress._replace(refuted=refuted), jax.tree.map(void_if_refuted, progress.refuted, certificate)
 
 
 class Stops(NamedTuple):
@@ -186,6 +203,9 @@ class Program(Settings):
             return progress
         blank, landmark = self._blank_monitors(method, progress._replace(tallies=None, landmark=None))
         landmark = landmark if progress.landmark is None else progress.landmark
+        if progress.refuted is None:
+            refuted = jax.tree.map(lambda _: jnp.array(False), self.monitors[1], is_leaf=is_monitor)
+            progress = progress._replace(refuted=refuted)
         return progress._replace(tallies=_tally.extended(progress.tallies, blank), landmark=landmark)
 
     @jax.jit
@@ -260,6 +280,7 @@ class Program(Settings):
         if not self.records:
             progress = self._run(method, progress, start, ends[-1])
             regret, certificate = _only_if(stops.is_read[-1], functools.partial(self._reports, method), progress)
+            progress, certificate = _remembering_refutations(progress, certificate)
             return Result(self._snapshot(method, progress).answer, None, regret, certificate, progress)
 
         def read(progress: Progress) -> tuple[PyTree, Any, Any]:
@@ -269,7 +290,9 @@ class Program(Settings):
         def leg(progress: Progress, plan: tuple[Array, ...]) -> tuple[Progress, Any]:
             first, end, is_read, is_record = plan
             progress = self._run(method, progress, first, end)
-            entry: tuple[Any, ...] = progress.step, *_only_if(is_read, read, progress)
+            values, regret, certificate = _only_if(is_read, read, progress)
+            progress, certificate = _remembering_refutations(progress, certificate)
+            entry = progress.step, values, regret, certificate
             if (carried := progress.carried) is None:
                 return progress, History(*entry)
             progress = progress._replace(carried=carried.restarted_if(is_record))

@@ -55,6 +55,7 @@ class Progress(NamedTuple):
         anchor: What variance reduction corrects the gradients with.
         zeros: Under a sparse penalty, what the answer's zeros are found from.
         carried: The state and the metrics of a `BatchLoss`.
+        refuted: For each certificate, whether one of its readings has shown that the loss is not convex.
     """
 
     state: Any
@@ -67,6 +68,7 @@ class Progress(NamedTuple):
     anchor: Anchor | None = None
     zeros: ZeroEvidence | None = None
     carried: Carried | None = None
+    refuted: PyTree = None
 
     @property
     def step(self) -> Array:

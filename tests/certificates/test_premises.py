@@ -228,3 +228,29 @@ def test_every_infinite_gap_has_a_reason():
     assert "no round" in reason([1, -1], 0)
     assert "above gradient_bound" in reason([1, -2], 50)
     assert "NaN" in reason([1, np.nan], 50)
+
+
+class Fickle(Monitor):
+    """Its gap is negative after three steps, which refutes the loss, and looks sound at every other step."""
+
+    def terms(self, run, round_):
+        return round_.value
+
+    def report(self, run, totals):
+        return Certificate(jnp.where(run.step == 3, -1.0, 1 / run.step), "always")
+
+
+def test_a_refutation_outlasts_its_reading():
+    certificates = [Fickle(), FromRegret()]
+    first = exact(distance, 1.0, 0.3, IN_BALL, 4, certificate=certificates, record_at=[2, 3, 4])
+    assert first.history.certificate[0].gap.tolist() == [0.5, np.inf, np.inf]
+    fickle, sound = exact(distance, 1.0, 0.3, IN_BALL, 4, certificate=certificates, resume=first).certificate
+    assert (fickle.gap, fickle.fault, sound.fault) == (np.inf, Fault.NOT_CONVEX, Fault.NONE)
+
+
+def test_a_refutation_outlasts_a_checkpoint(tmp_path):
+    options = {"certificate": Fickle(), "tolerance": 0.1, "checkpoint": tmp_path / "run"}
+    for steps in 6, 40:
+        with pytest.warns(RuntimeWarning, match="claims nothing"):
+            result = o2b.drive(lambda x, _: x**2, 1.0, None, IN_BALL, steps=steps, **options)
+        assert (result.step, result.certificate.gap) == (steps, np.inf)
