@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +13,9 @@ import jax.extend.core
 import numpy as np
 import optax
 
+from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings
+from o2bjax.certificates import Round, Snapshot, Tangent, is_monitor
 from o2bjax.engine import BatchLoss, Program
 from o2bjax.engine.data import Sampler
 from o2bjax.engine.loop import gather, unwrap_keys
@@ -88,16 +91,30 @@ def _code_digests(program: Program, method: Any, x0: PyTree) -> dict[str, str]:
         calls["data"] = source.sample, key
     if _has_users_code(method):
         calls["method"] = lambda x: method.update(method.init(x), x), x
+    if (penalty := program.penalty) is not None and _has_users_code(penalty):
+        calls["penalty"] = lambda x: (penalty.value(x), penalty.prox(x)), x
+    if _has_users_code(program.monitors[1]):
+        calls["certificate"] = functools.partial(_terms, program, method), x, jax.random.key_data(key)
     releases = f"o2bjax {__version__}, jax {jax.__version__}, optax {optax.__version__}"
     return {name + _BEFORE_RELEASES + releases: code_digest(*call) for name, call in calls.items()}
 
 
-def _has_users_code(method: Any) -> bool:
-    """Whether `method` holds a function, or a class that the release of o2bjax does not pin down."""
-    if isinstance(method, Settings):
-        is_foreign = not type(method).__module__.startswith("o2bjax.")
-        return is_foreign or _has_users_code(list(vars(method).values()))
-    leaves = jax.tree.leaves(method, lambda node: isinstance(node, Settings | jax.tree_util.Partial))
+def _terms(program: Program, method: Any, x: PyTree, key_data: jax.Array) -> PyTree:
+    """What the certificates add to their tallies in a made-up round, which needs neither the loss nor the data."""
+    value, step = nx.sum_all(x), nx.zero_count()
+    run = Snapshot(method, program.objective(key_data), nx.widen(x), method.init(x), step)
+    plane = None if program.penalty is None else program.penalty.minorant(x, x)
+    round_ = Round(x, value, x, Tangent(value, value, x), x, plane)
+    with nx.promoting():
+        return [monitor.terms(run, round_) for monitor in jax.tree.leaves(program.monitors[1], is_monitor)]
+
+
+def _has_users_code(part: Any) -> bool:
+    """Whether `part` holds a function, or a class that the release of o2bjax does not pin down."""
+    if isinstance(part, Settings):
+        is_foreign = not type(part).__module__.startswith("o2bjax.")
+        return is_foreign or _has_users_code(list(vars(part).values()))
+    leaves = jax.tree.leaves(part, lambda node: isinstance(node, Settings | jax.tree_util.Partial))
     return any(_has_users_code(leaf) if isinstance(leaf, Settings) else callable(leaf) for leaf in leaves)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 import pytest
 from driver import long_run
-from driver.problem import GRID, PLAIN, WATCHED, X0, X, Y, assert_same_bits, loss, method, stop_after
+from driver.problem import GRID, PLAIN, WATCHED, X0, X, Y, assert_same_bits, length, loss, method, stop_after
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
@@ -220,3 +220,33 @@ def test_every_version_of_a_checkpoint_still_opens(path, version):
     np.testing.assert_allclose(result.x, expected.x, atol=1e-5)
     np.testing.assert_allclose(result.history.values, expected.history.values, atol=1e-5)
     np.testing.assert_allclose(result.certificate.gap, expected.certificate.gap, atol=1e-5)
+
+
+def own_certificate(scale):
+    class Own(o2b.certificates.Monitor):
+        needs_epochs = covers_penalty = True
+
+        def terms(self, run, round_):
+            return scale * (round_.by_epoch.value + length(round_.fed))
+
+        def report(self, run, totals):
+            return o2b.certificates.Certificate(totals, "always")
+
+    return Own()
+
+
+def own_penalty(scale):
+    class Own(o2b.penalties.L2):
+        def on_leaves(self, x):
+            return o2b.penalties.L2(scale * self.strength).on_leaves(x)
+
+    return Own(0.1)
+
+
+@pytest.mark.parametrize(("argument", "make"), [("certificate", own_certificate), ("penalty", own_penalty)])
+def test_a_users_class_is_known_by_what_it_computes(path, argument, make):
+    options = PLAIN | {"sampling": "shuffle", "penalty": o2b.penalties.L2(0.1), "checkpoint": path}
+    o2b.drive(**options | {argument: make(1.0)}, steps=10)
+    assert o2b.drive(**options | {argument: make(1.0)}, steps=20).step == 20
+    with pytest.raises(o2b.CheckpointError, match=f"with a different {argument}\\. "):
+        o2b.drive(**options | {argument: make(2.0)}, steps=30)
