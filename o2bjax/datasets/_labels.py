@@ -69,6 +69,8 @@ def read_labels(
 def _is_text(cells: Cells, values: np.ndarray) -> bool:
     if np.isnan(values).all() or not holds_numbers(cells, values):
         return True
+    if cells.values.dtype.kind in "iu":
+        return bool(np.nanmax(np.abs(values)) >= _LARGEST_EXACT)
     return cells.numbers is None and any(map(_LOSES_DIGITS.fullmatch, cells.distinct))
 
 

@@ -107,6 +107,12 @@ def test_a_late_fault_has_its_line(tmp_path, small_chunks, row, cause):
         list(read_chunks(path, ReadingOptions()))
 
 
+@pytest.mark.parametrize("dtype", ["int64", "uint64", "Int64"])
+def test_labels_too_long_for_a_float_stay_apart_as_in_a_file(load, dtype):
+    frame = pd.DataFrame({"x": [1, 2, 3], "y": pd.array([2**53, 2**53 + 1, 2**53], dtype)})
+    assert read(frame).y.tolist() == load(frame.to_csv(index=False)).y.tolist() == list(map(str, frame.y))
+
+
 def test_whole_numbers_label_a_frames_columns():
     frame = pd.DataFrame([[1.5, 2.5, 0], [3.5, 4.5, 1]])
     schema = read(frame).schema
