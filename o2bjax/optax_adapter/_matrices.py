@@ -16,7 +16,8 @@ from o2bjax.optax_adapter._boxes import unbox
 Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree]
 
 # Vectors are known by name, because they have two axes in stacked layers and in attention's biases.
-_VECTOR = re.compile(r"(.*_)?(b|g|bias(es)?|gains?|scales?|offset|gamma|beta|token|cls)(_.*|\d*)")
+# The b of a low-rank adapter is its second factor, and no bias.
+_VECTOR = re.compile(r"(.*_)?((?<!lora_)b|g|bias(es)?|gains?|scales?|offset|gamma|beta|token|cls)(_.*|\d*)")
 _NOT_HIDDEN = re.compile(r".*(embed|norm).*|(.*_)?(emb|wte|wpe|ln|pos|position)s?(_.*|\d*)")
 _HEAD = re.compile(r"(.*_)?(head|logits|classifier|readout)(_.*|\d*)")
 _WEIGHT = re.compile(r"kernel|weights?|w|table")  # These names say nothing of what a layer is for.

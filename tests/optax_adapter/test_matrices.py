@@ -80,6 +80,11 @@ def test_plain_trees_and_masks():
     assert matrices(PLAIN, chosen) == {"blocks/w": (1, 2, 12)}
 
 
+def test_both_factors_of_a_low_rank_adapter_are_matrices():
+    params = {"lora_a": np.ones((8, 2)), "lora_B": np.ones((2, 8)), "q_b": np.ones((3, 8))}
+    assert matrices(params) == {"lora_B": (1, 2, 8), "lora_a": (1, 8, 2)}
+
+
 def test_a_key_that_holds_a_path_is_read_name_by_name():
     layers = "net/multi_head_attention/query", "net/embedder/linear", "net/logits"
     params = {layer: {"w": np.ones((4, 3))} for layer in layers} | {"net/stack/bias": np.ones((2, 3))}
