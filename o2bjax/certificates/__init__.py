@@ -11,6 +11,7 @@ from o2bjax.certificates._regret import DynamicRegretTerms as DynamicRegretTerms
 from o2bjax.certificates._regret import Regret
 from o2bjax.certificates._regret import RegretMonitor as RegretMonitor
 from o2bjax.certificates._regret import RegretTerms as RegretTerms
+from o2bjax.certificates._vetting import certificates_in as certificates_in
 from o2bjax.certificates._vetting import first_landmark as first_landmark
 from o2bjax.certificates._vetting import is_certificate as is_certificate
 from o2bjax.certificates._vetting import is_refuted as is_refuted

@@ -1,5 +1,6 @@
 """What the loop checks for every certificate, a user's own too."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -53,22 +54,26 @@ def vetted(report: Any, run: Snapshot, tally: PyTree, ok: Array, earlier_landmar
             certificate = certificate.unless(change > _LANDMARK_ROUNDING * earlier_landmark, Fault.OBJECTIVE_CHANGED)
         return certificate.unless(~_tally.is_in_range(tally), Fault.OVERFLOW).unless(~ok, Fault.NOT_FINITE)
 
-    return jax.tree.map(lambda node: vet(node) if is_certificate(node) else node, report, is_leaf=is_certificate)
+    return _map_certificates(vet, report)
 
 
 def void_if_refuted(was_refuted: Array, report: Any) -> Any:
     """A monitor's report, in which a certificate claims nothing if an earlier reading refuted the loss."""
-
-    def void(certificate: Certificate) -> Certificate:
-        return certificate.unless(was_refuted & jnp.isfinite(certificate.gap), Fault.NOT_CONVEX)
-
-    return jax.tree.map(lambda node: void(node) if is_certificate(node) else node, report, is_leaf=is_certificate)
+    return _map_certificates(lambda each: each.unless(was_refuted & jnp.isfinite(each.gap), Fault.NOT_CONVEX), report)
 
 
 def is_refuted(was_refuted: Array, report: Any) -> Array:
     """Whether this vetted report, or an earlier one, shows that the loss is not convex."""
-    faults = [node.fault for node in jax.tree.leaves(report, is_certificate) if is_certificate(node)]
-    return jnp.array([was_refuted, *(jnp.any(fault == Fault.NOT_CONVEX) for fault in faults)]).any()
+    refutations = [jnp.any(each.fault == Fault.NOT_CONVEX) for each in certificates_in(report)]
+    return jnp.array([was_refuted, *refutations]).any()
+
+
+def certificates_in(report: Any) -> list[Certificate]:
+    return [node for node in jax.tree.leaves(report, is_certificate) if is_certificate(node)]
+
+
+def _map_certificates(change: Callable[[Certificate], Certificate], report: Any) -> Any:
+    return jax.tree.map(lambda node: change(node) if is_certificate(node) else node, report, is_leaf=is_certificate)
 
 
 def is_certificate(node: Any) -> bool:

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from o2bjax.certificates import Fault
+from o2bjax.certificates import Fault, certificates_in
 from o2bjax.driver._position import Position
-from o2bjax.driver._stopping import certificates_of
 from o2bjax.engine import Result
 from o2bjax.engine.data import Source
 
@@ -44,7 +43,7 @@ def _likely_cause(failed_step: int, source: Source) -> str:
 
 def warn_of_void_certificates(result: Result, already: set[str]) -> None:
     """Warns once of each reason for which a certificate of a sound run claims nothing, and adds it to `already`."""
-    for certificate in certificates_of(result):
+    for certificate in certificates_in(result.certificate):
         faults = np.asarray(certificate.fault)
         reason = certificate.replace(fault=faults[np.asarray(result.ok) & (faults != Fault.NO_STEPS)]).reason
         if reason and reason not in already:

@@ -6,13 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from o2bjax.certificates import Certificate, Fault, is_certificate, is_monitor
+from o2bjax.certificates import certificates_in, is_monitor
 from o2bjax.engine import Program, Result
 from o2bjax.engine.data import Rows
-
-
-def certificates_of(result: Result) -> list[Certificate]:
-    return [node for node in jax.tree.leaves(result.certificate, is_certificate) if is_certificate(node)]
 
 
 class Tolerance:
@@ -24,9 +20,10 @@ class Tolerance:
     def __init__(self, value: Any, program: Program, template: Result) -> None:
         if isinstance(value, bool) or not isinstance(value, numbers.Real | jax.Array) or not float(value) > 0:
             raise ValueError(f"tolerance must be a positive number, got {value!r}")
-        if not certificates_of(template):
+        certificates = certificates_in(template.certificate)
+        if not certificates:
             raise ValueError("tolerance= stops on a certificate: pass certificate= too, such as LowerModel()")
-        if all(certificate.holds == "in expectation" for certificate in certificates_of(template)):
+        if all(certificate.holds == "in expectation" for certificate in certificates):
             raise ValueError(
                 "tolerance= cannot stop on a certificate that holds only in expectation, since the run would stop "
                 'on a lucky reading. Use HighProbability, or LowerModel with sampling="shuffle".'
@@ -47,7 +44,7 @@ class Tolerance:
 
     def is_met(self, result: Result) -> bool:
         """Whether every run that has not failed has proved its gap small enough, with no certificate refuted."""
-        is_refuted = np.any([np.asarray(each.fault) == Fault.NOT_CONVEX for each in certificates_of(result)], axis=0)
-        gaps = [np.asarray(each.gap) for each in certificates_of(result) if each.holds != "in expectation"]
+        is_refuted = np.any(jax.tree.leaves(result.progress.refuted), axis=0)
+        gaps = [np.asarray(each.gap) for each in certificates_in(result.certificate) if each.holds != "in expectation"]
         is_proved = (np.min(gaps, axis=0) <= self.value) & ~is_refuted
         return bool(np.all(is_proved | ~np.asarray(result.ok)))
