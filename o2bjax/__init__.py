@@ -36,7 +36,7 @@ from o2bjax.optax_adapter import (
 )
 from o2bjax.solver import Proof, Solution, certify, solve
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "BatchLoss",

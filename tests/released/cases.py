@@ -1,155 +1,66 @@
-"""The calls whose stored results are frozen. They use only what 0.1.0 offered, and must never change."""
+"""The calls of all the releases, and what is read from their results. A release stores all that exist by then."""
 
-import importlib
-import inspect
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from released import cases_0_1, cases_0_2
+from released.cases_0_1 import LAST_STEP, SAVED_STEP, X0, X, Y
 
 import o2bjax as o2b
-from o2bjax import certificates as C
-from o2bjax import learners as L
-from o2bjax import weights as W
-from o2bjax.domains import Ball, Box, L1Ball, Product, Simplex
 
-SAVED_STEP, LAST_STEP = 9, 20
-X = (((np.arange(7)[:, None] * [3, 5, 7] + [1, 2, 3]) % 11 - 5) / 8).astype(np.float32)
-Y = np.float32([1, -1, 1, 1, -1, 1, -1])
-X0, COMPARATOR = np.float32([0.5, 0.25, 0.25]), np.float32([0.25, 0.25, 0.5])
-BALL, BOX = Ball(2.0), Box(-1.0, 2.0)
-DESCENT = L.OGD(0.1, BALL)
-SCHEDULE = optax.linear_schedule(0.3, 0.1, 20)
-
-LEARNERS = {
-    "AdaGrad": L.AdaGrad(domain=BOX),
-    "AdaGradNorm": L.AdaGradNorm(domain=Ball(2.0, center=0.5)),
-    "AdaHedge": L.AdaHedge(),
-    "COCOB": L.COCOB(),
-    "COCOBBackprop": L.COCOBBackprop(),
-    "Clipped": L.Clipped(L.FreeGrad(), 0.1),
-    "Clipped growing_ball": L.Clipped(L.FreeGrad(), 0.1, growing_ball=True),
-    "Constrained": L.Constrained(L.KT(), L1Ball(2.0)),
-    "DiscountedFTRL": L.DiscountedFTRL(domain=BOX, per_coordinate=True),
-    "DoG": L.DoG(initial_distance=0.01),
-    "DoWG": L.DoWG(BOX, 0.01),
-    "ExponentiatedGradient": L.ExponentiatedGradient(0.3),
-    "FTRL": L.FTRL(),
-    "FTRL schedule": L.FTRL(SCHEDULE, Simplex()),
-    "FTRLProximal": L.FTRLProximal(0.7, l1=0.1, l2=0.2),
-    "FreeGrad": L.FreeGrad(per_coordinate=True),
-    "KT": L.KT(),
-    "KT per_coordinate": L.KT(per_coordinate=True),
-    "MagnitudeDirection": L.MagnitudeDirection(),
-    "OGD": L.OGD(0.1, Product(Box(0.0, np.inf))),
-    "OGD schedule": L.OGD(SCHEDULE, BALL),
-    "ONSBetting": L.ONSBetting(),
-    "OnlineNewtonStep": L.OnlineNewtonStep(1.0),
-    "OptimisticFTRL": L.OptimisticFTRL(0.3),
-    "OptimisticOGD": L.OptimisticOGD(domain=BALL),
-    "ScInOL2": L.ScInOL2(),
-    "ScaleFreeFTRL": L.ScaleFreeFTRL(),
-    "StronglyConvexOGD": L.StronglyConvexOGD(0.7),
-    "Sum": L.Sum(L.KT(), L.FTRL(0.1)),
-    "from_optax": o2b.from_optax(optax.adam(0.1)),
-}
-CONVERSIONS = {
-    "anytime": o2b.anytime(DESCENT, W.Polynomial(1)),
-    "schedule_free": o2b.schedule_free(DESCENT, W.PolynomialDecay(2), average_only=True),
-    "classic Suffix": o2b.classic(DESCENT, W.Suffix(LAST_STEP, 0.75), average_only=True),
-    "classic FromFunction": o2b.classic(DESCENT, jnp.sqrt),
-    "linear_decay": o2b.linear_decay(DESCENT, LAST_STEP),
-    "accelerated": o2b.accelerated(L.OptimisticOGD(0.05)),
-    "non_convex block": o2b.non_convex(L.OGD(0.1, Ball(0.1)), block=4, output="random"),
-    "non_convex discount": o2b.non_convex(L.OGD(0.1), discount=0.9, penalty=0.1),
-}
-CERTIFICATES = {
-    "FromRegret": {"certificate": C.FromRegret(), "sampling": "iid"},
-    "HighProbability": {"certificate": C.HighProbability(2.0, 0.1), "sampling": "iid"},
-    "LowerModel": {"certificate": {"model": C.LowerModel(domain=BALL)}, "sampling": "shuffle"},
-}
+RUNS = cases_0_1.RUNS | cases_0_2.RUNS
+OPTIMISERS = cases_0_1.OPTIMISERS | cases_0_2.OPTIMISERS | cases_0_2.LAYER_OPTIMISERS
+CONFIGS = {"small": cases_0_1.CONFIG} | cases_0_2.CONFIGS
 
 
-def loss(w, example):
-    features, label = example
-    return jnp.logaddexp(0, -label * jnp.sum(features * w))
+def drive(name, first=0, last=LAST_STEP, **options):
+    """Makes the steps of a run from `first` to `last`. A memory-mapped file goes into the working folder."""
+    run = dict(RUNS[name])
+    if run["data"] == "memmap":
+        if not Path("rows.npy").exists():
+            np.save("rows.npy", X)
+        run["data"] = np.load("rows.npy", mmap_mode="r"), Y
+    elif run["data"] == "iterator":
+        run["data"] = ((X[[step % len(Y)]], Y[[step % len(Y)]]) for step in range(first, last))
+    return o2b.drive(**run, steps=last - first, **options)
 
 
-def first_entry(w):
-    return w[0]
+def start_of(name):
+    return jax.tree.map(jnp.asarray, cases_0_2.LAYER if name in cases_0_2.LAYER_OPTIMISERS else X0)
 
 
-def arguments(method, **options):
-    common = {"loss": loss, "x0": X0, "data": (X, Y), "key": jax.random.key(3), "regret": COMPARATOR}
-    return common | {"method": method} | options
-
-
-RECORDED = {"record": first_entry, "record_at": [4, SAVED_STEP]}
-RUNS = {name: arguments(o2b.classic(learner)) for name, learner in LEARNERS.items()}
-RUNS |= {name: arguments(method) for name, method in CONVERSIONS.items()}
-RUNS |= {name: arguments(o2b.classic(DESCENT), **RECORDED, **options) for name, options in CERTIFICATES.items()}
-SWEEP = {name: value for name, value in RUNS["FromRegret"].items() if name != "key"} | {"seeds": 2}
-
-# These settings take the steps of 0.1.0, which had neither.
-PRODIGY_AS_RELEASED = {} if o2b.__version__ == "0.1.0" else {"scale": 1.0, "growth": np.inf}
-OPTIMISERS = {
-    "schedule_free_adamw": o2b.schedule_free_adamw(0.1, warmup_steps=3, weight_decay=0.1),
-    "schedule_free_prodigy": o2b.schedule_free_prodigy(**PRODIGY_AS_RELEASED),
-    **{name: o2b.as_optax(run["method"]) for name, run in RUNS.items() if name not in CERTIFICATES},
-}
-
-CONFIG = 'steps = 40\nseeds = 2\nhorizons = 2\nfirst_horizon = 10\n[[methods]]\ncertificate = "FromRegret"\n'
-CONFIG += 'learner = { name = "AdaGradNorm", domain = { name = "Ball", radius = 3 } }\n'
-
-
-def train(tx, params, state, first, last):
-    """The parameters and the state after the updates from `first` to `last`."""
+def train(name, params, state, first=SAVED_STEP, last=LAST_STEP):
+    """The parameters and the state after an optimiser's updates from `first` to `last`."""
+    loss = cases_0_2.layer_loss if name in cases_0_2.LAYER_OPTIMISERS else cases_0_1.loss
 
     def step(t, carry):
         params, state = carry
         example = jnp.asarray(X)[t % len(Y)], jnp.asarray(Y)[t % len(Y)]
-        updates, state = tx.update(jax.grad(loss)(params, example), state, params)
+        updates, state = OPTIMISERS[name].update(jax.grad(loss)(params, example), state, params)
         return optax.apply_updates(params, updates), state
 
     return jax.lax.fori_loop(first, last, step, (params, state))
 
 
+def numbers(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]).tolist()
+
+
 def readings(result):
     """The numbers that a run must still reach after an upgrade."""
-    certificates = jax.tree.leaves(result.certificate, lambda node: isinstance(node, C.Certificate))
-    found = [result.x, result.regret.linearised, result.regret.bound, [each.gap for each in certificates]]
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(found)]).tolist()
+    certificates = jax.tree.leaves(result.certificate, lambda node: isinstance(node, o2b.certificates.Certificate))
+    regret = result.regret and (result.regret.linearised, result.regret.bound)
+    return numbers([result.x, regret, [each.gap for each in certificates], result.loss_state])
+
+
+def scores(estimator, rows):
+    return getattr(estimator, "decision_function", estimator.predict)(rows)
 
 
 def layout(tree):
     """Each leaf's name, dtype and shape, by which Orbax and Flax restore an Optax state."""
     leaves = jax.tree.leaves_with_path(tree)
     return [f"{jax.tree_util.keystr(path)} {leaf.dtype}{list(leaf.shape)}" for path, leaf in leaves]
-
-
-MODULES = ["certificates", "datasets", "domains", "learners", "linear_model", "losses", "models", "testing", "weights"]
-
-
-def _parameters(function):
-    if isinstance(function, type) and issubclass(function, Exception):
-        return []
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except TypeError:
-        return []
-    return [str(each.replace(annotation=each.empty)) + "*" * (each.kind == each.KEYWORD_ONLY) for each in parameters]
-
-
-def signatures():
-    """Each public name's parameters, and those of its own public members. A star marks one that is keyword-only."""
-    found = {}
-    for module in map(importlib.import_module, ["o2bjax", *(f"o2bjax.{name}" for name in MODULES)]):
-        for name in module.__all__:
-            value = getattr(module, name)
-            found[f"{module.__name__}.{name}"] = _parameters(value)
-            owners = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("o2bjax")]
-            for member in {member for owner in owners for member in vars(owner) if not member.startswith("_")}:
-                is_method = inspect.isfunction(inspect.getattr_static(value, member))
-                found[f"{module.__name__}.{name}.{member}"] = _parameters(getattr(value, member)) if is_method else []
-    return found
