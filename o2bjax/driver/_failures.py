@@ -21,12 +21,14 @@ _MOST_LISTED = 10  # A warning names at most this many of the failed runs.
 def failure(sound: Position, failed_step: int, source: Source) -> FloatingPointError:
     """The error for a run that was `sound` and had failed by `failed_step`.
 
-    Bisection finds the exact step, which costs about as much as the chunk did.
+    Bisection finds the exact step, which costs about as much as the chunk did. A GPU may round differently the second
+    time, so the step is named as the first only if it fails again.
     """
     while failed_step - sound.step > 1:
         middle = sound.move((sound.step + failed_step) // 2, source, read=False)
         sound, failed_step = (middle, failed_step) if middle.result.ok else (sound, middle.step)
-    return FloatingPointError(f"the run failed at step {failed_step:,}: {_likely_cause(failed_step, source)}")
+    when = "by" if sound.move(failed_step, source, read=False).result.ok else "at"
+    return FloatingPointError(f"the run failed {when} step {failed_step:,}: {_likely_cause(failed_step, source)}")
 
 
 def _likely_cause(failed_step: int, source: Source) -> str:

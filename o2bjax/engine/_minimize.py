@@ -66,10 +66,10 @@ def minimize(
         regret: A point to measure the linearised regret against, shaped like `x0`, or True for the best point
             of the domain.
         certificate: One of `o2bjax.certificates`, or a list or dict of them.
-        resume: An earlier result to go on from, with the same bits as an unbroken run. `x0` is then unused, and
+        resume: An earlier result to go on from, as if the run had not stopped. `x0` is then unused, and
             `key` defaults to that run's.
         loop: The hardware to shape the loop for: `"cpu"`, `"accelerator"`, or by default whichever runs it. Either
-            shape runs anywhere, and gives the same rows.
+            shape runs anywhere. `"kernel"` makes a block of steps one kernel on an NVIDIA GPU. All visit the same rows.
 
     Examples:
         >>> import jax, jax.numpy as jnp, o2bjax as o2b

@@ -24,7 +24,7 @@ def resolution(function: Callable[[PyTree], Array], x: PyTree) -> float:
 
     def inspect(x: PyTree) -> None:
         value, backward = jax.vjp(function, x)
-        found.extend(map(_epsilon, equations(jax.make_jaxpr(backward)(value).jaxpr)))
+        found.extend(map(_epsilon, equations(jax.make_jaxpr(backward)(value))))
 
     with jax.default_matmul_precision("highest"):
         jax.eval_shape(inspect, x)

@@ -239,7 +239,7 @@ class Program(Settings):
         progress, objective = self._with_monitors(method, progress), self.objective(progress.key_data)
         step = jax.make_jaxpr(functools.partial(self._step, method, objective))(progress, self._first_ticket(progress))
         record = jax.make_jaxpr(self.recorded)(method.average(progress.state), progress.loss_state)
-        return gains_from_lanes(step.jaxpr, record.jaxpr) or None
+        return gains_from_lanes(step, record) or None
 
     def _run(self, method: Method, progress: Progress, start: Array, stop: Array) -> Progress:
         key_data, objective = progress.key_data, self.objective(progress.key_data)

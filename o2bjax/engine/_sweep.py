@@ -114,7 +114,7 @@ def sweep(
         regret: The comparator.
         certificate: The certificates.
         resume: An earlier sweep over the same grid and seeds.
-        loop: The hardware to shape the loop for. An accelerator's makes the runs side by side.
+        loop: The hardware to shape the loop for. `"accelerator"` and `"kernel"` make the runs side by side.
         memory_budget: The bytes that the temporaries of such runs may take on each device, 512 MiB by default. A sweep
             that is estimated to need more is made a group of runs at a time.
 

@@ -96,6 +96,7 @@ class Trial:
             "x0": problem.x0,
             "method": self.method,
             "batch_size": self.config.batch_size,
+            "loop": self.config.loop,
             "penalty": problem.penalty,
             "regret": comparator if _has_regret(self.method, problem.x0) else None,
             "certificate": self.certificate,

@@ -13,6 +13,7 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from o2bjax._settings import PyTree, Settings, is_traced, static
+from o2bjax.engine.loop import gather
 
 _EVERYWHERE = PartitionSpec()
 
@@ -119,13 +120,11 @@ class ShardedData(Settings):
 
 def deal(data: PyTree, count: int, devices: Sequence[Any]) -> ShardedData:
     """Deals this process's `count` rows over its own of `devices`."""
-    from jax.experimental import multihost_utils
-
     devices = sorted(devices, key=lambda device: device.process_index)
     owners = [device.process_index for device in devices]
     if set(owners) != set(range(jax.process_count())):
         raise ValueError("devices must include at least one of every process")
-    totals = np.ravel(multihost_utils.process_allgather(np.int32(count))).tolist()
+    totals = gather(np.array([count], np.int32)).tolist()
     if sum(totals) > np.iinfo(np.int32).max:
         raise ValueError(f"shard_rows takes fewer than 2³¹ rows in all, got {sum(totals):,}")
     spans = []

@@ -4,17 +4,17 @@
 a step has them on its last axis.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 from jax import Array
 
 from o2bjax._settings import PyTree
-from o2bjax.engine.loop._backend import KERNEL_PRIMITIVES, equations, inner_jaxprs
-from o2bjax.engine.loop._lanes import can_walk_jaxprs
+from o2bjax.engine.loop._backend import KERNEL_PRIMITIVES
+from o2bjax.engine.loop._jaxprs import CALLS, bind, can_walk_jaxprs, equations, inner_jaxprs, walk
 
 _FIRST_THAT_GAINS = (0, 12)  # An older XLA dispatches each operation of such a step by itself.
 _WIDEST = 32  # A step with a larger value than this fills the registers by itself.
@@ -22,11 +22,10 @@ _ENTRYWISE = frozenset(
     """abs add add_any and atan2 clamp div eq exp expm1 ge gt is_finite le log log1p logistic lt max min mul ne neg
     not or pow rem select_n sign sqrt square sub xor""".split()  # noqa: SIM905
 )
-_CALLS = "jit", "closed_call", "custom_jvp_call", "custom_vjp_call"
 
 
 def _is_call(equation: Any) -> bool:
-    return equation.primitive.name in _CALLS or bool(equation.params.get("branches_platforms"))
+    return equation.primitive.name in CALLS or bool(equation.params.get("branches_platforms"))
 
 
 def gains_from_lanes(step: Any, others: Any) -> bool:
@@ -36,10 +35,10 @@ def gains_from_lanes(step: Any, others: Any) -> bool:
         is_straight = _is_call(equation) or not inner_jaxprs(equation)
         return is_straight and all(out.aval.size <= _WIDEST for out in equation.outvars)
 
-    names = {equation.primitive.name for jaxpr in (step, others) for equation in equations(jaxpr, on_cpu=True)}
+    names = {equation.primitive.name for jaxpr in (step, others) for equation in equations(jaxpr, "cpu")}
     is_known = can_walk_jaxprs() and names <= KERNEL_PRIMITIVES | {"optimization_barrier"}
     is_supported = is_known and jax.__version_info__ >= _FIRST_THAT_GAINS
-    return is_supported and all(map(is_narrow_and_straight, equations(step, on_cpu=True)))
+    return is_supported and all(map(is_narrow_and_straight, equations(step, "cpu")))
 
 
 class _EachRun(NamedTuple):
@@ -60,27 +59,23 @@ def _computed_once(value: Any, runs: int) -> Any:
 
 
 def _apply(equation: Any, operands: list[Any], runs: int) -> list[Any]:
-    primitive, name = equation.primitive, equation.primitive.name
+    name = equation.primitive.name
     if _is_call(equation):
         arguments = operands[1:] if name == "cond" else operands
-        return _evaluate(inner_jaxprs(equation, on_cpu=True)[0], arguments, runs)
-
-    def bind(*arrays: Array) -> list[Array]:
-        with equation.ctx.manager:
-            result = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
-        return result if primitive.multiple_results else [result]
+        return _evaluate(inner_jaxprs(equation, "cpu")[0], arguments, runs)
 
     axes = [-1 if isinstance(each, _EachRun) else None for each in operands]
     if not any(axes):
-        return bind(*operands)
+        return bind(equation, *operands)
     shape = equation.outvars[0].aval.shape
     if name in ("broadcast_in_dim", *_ENTRYWISE) and equation.outvars[0].aval.size > 1:
         operands = [_computed_once(each, runs) for each in operands]
     if name in _ENTRYWISE:
-        return [_EachRun(*bind(*(_in_full(each, shape, runs) for each in operands)))]
+        return [_EachRun(*bind(equation, *(_in_full(each, shape, runs) for each in operands)))]
     if name == "squeeze" or (name == "reshape" and equation.params["dimensions"] is None):
         return [_EachRun(operands[0].array.reshape(*shape, runs))]
-    results = jax.vmap(bind, axes, -1)(*(each.array if isinstance(each, _EachRun) else each for each in operands))
+    arrays = (each.array if isinstance(each, _EachRun) else each for each in operands)
+    results = jax.vmap(functools.partial(bind, equation), axes, -1)(*arrays)
     if name == "dynamic_slice" and axes[0] is None:
         # Each run reads its own row. Without this, XLA would leave them as rows and turn everything else around.
         results = [jax.lax.optimization_barrier(results[0].ravel()).reshape(*shape, runs)]
@@ -88,14 +83,7 @@ def _apply(equation: Any, operands: list[Any], runs: int) -> list[Any]:
 
 
 def _evaluate(jaxpr: Any, arguments: Sequence[Any], runs: int) -> list[Any]:
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
-
-    def read(variable: Any) -> Any:
-        return variable.val if isinstance(variable, jax.extend.core.Literal) else values[variable]
-
-    for equation in jaxpr.eqns:
-        values.update(zip(equation.outvars, _apply(equation, list(map(read, equation.invars)), runs), strict=True))
-    return list(map(read, jaxpr.outvars))
+    return walk(jaxpr, arguments, functools.partial(_apply, runs=runs))
 
 
 def with_runs_in_lanes(loop: Callable[..., PyTree], body: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -120,10 +108,10 @@ def with_runs_in_lanes(loop: Callable[..., PyTree], body: Callable[..., PyTree])
             return [_in_full(each, leaf.shape, runs) for each, leaf in zip(values, like, strict=True)]
 
         def step(i: Array, leaves: list[Array]) -> list[Array]:
-            return carried(_evaluate(traced.jaxpr, [*fixed, i, *map(_EachRun, leaves)], runs))
+            return carried(_evaluate(traced, [*fixed, i, *map(_EachRun, leaves)], runs))
 
         first = carried(map(runs_last, jax.tree.leaves(differs[0]), jax.tree.leaves(carry)))
-        fixed = [*traced.consts, *map(runs_last, differs[3], captured)]
+        fixed = list(map(runs_last, differs[3], captured))
         last = jax.lax.fori_loop(low, high, step, first)
         result = jax.tree.unflatten(structure, [jnp.moveaxis(leaf, -1, 0) for leaf in last])
         return result, jax.tree.map(lambda _: True, result)

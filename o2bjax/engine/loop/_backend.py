@@ -1,16 +1,16 @@
 """Back-end tuning: making XLA's CPU runtime treat a loop of small steps as a single kernel."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from o2bjax._settings import PyTree
+from o2bjax.engine.loop._jaxprs import equations
 from o2bjax.engine.loop._lanes import evaluate_in_lanes
 
 # The hint below is undocumented, and compilation fails on a scatter, a sort or a library call.
@@ -33,13 +33,13 @@ def hoist_closure(function: Callable[..., PyTree], *examples: PyTree) -> tuple[C
 
     The argument is everything that `function` captured.
     """
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
-    jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+    structure = jax.tree.structure(shapes)
 
     def explicit(captured: list[Any], *arguments: PyTree) -> PyTree:
         return jax.tree.unflatten(structure, evaluate_in_lanes(jaxpr, captured, *jax.tree.leaves(arguments)))
 
-    return explicit, list(closed.consts), jaxpr
+    return explicit, list(jaxpr.consts), jaxpr
 
 
 def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -66,7 +66,7 @@ def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:
     @jax.custom_batching.custom_vmap
     def tuned(*arguments: PyTree) -> PyTree:
         plain = jax.jit(loop)
-        if not all(map(_fits_in_kernel, equations(plain.trace(*arguments).jaxpr.jaxpr, on_cpu=True))):
+        if not all(map(_fits_in_kernel, equations(plain.trace(*arguments).jaxpr, "cpu"))):
             return plain(*arguments)
         return jax.lax.platform_dependent(*arguments, cpu=hinted, default=plain)
 
@@ -78,22 +78,6 @@ def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:
         return result, jax.tree.map(lambda _: True, result)
 
     return tuned
-
-
-def inner_jaxprs(equation: Any, on_cpu: bool = False) -> list[Any]:
-    """The jaxprs inside an equation, or only those that a CPU would run."""
-    inner = list(jax.extend.core.jaxprs_in_params(equation.params))
-    if on_cpu and (platforms := equation.params.get("branches_platforms")):
-        return [branch for branch, names in zip(inner, platforms, strict=True) if "cpu" in (names or ["cpu"])][:1]
-    return inner
-
-
-def equations(jaxpr: Any, on_cpu: bool = False) -> Iterator[Any]:
-    """Every equation of `jaxpr` and of its `inner_jaxprs`."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in inner_jaxprs(equation, on_cpu):
-            yield from equations(inner, on_cpu)
 
 
 def _fits_in_kernel(equation: Any) -> bool:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 
 from o2bjax._settings import PyTree
+from o2bjax.engine.loop._jaxprs import inner_jaxprs
 
 MEMORY_BUDGET = 1 << 29
 """The bytes that the temporaries of a sweep may take on each device, unless the user says otherwise."""
@@ -20,7 +20,7 @@ def in_groups(task: Callable[[PyTree, PyTree], PyTree], shared: PyTree, each: Py
     """`vmap` of `task` over `each`, for as many inputs at a time as fit in `budget` bytes."""
     count, together = len(jax.tree.leaves(each)[0]), functools.partial(jax.vmap(task, (None, 0)), shared)
     one_run = jax.make_jaxpr(task)(shared, jax.tree.map(lambda leaf: leaf[0], each))
-    groups = math.ceil(count / max(budget // max(_COPIES * _peak_bytes(one_run.jaxpr), 1), 1))
+    groups = math.ceil(count / max(budget // max(_COPIES * _peak_bytes(one_run), 1), 1))
     if groups == 1:
         return together(each)
     # Repeating the last input fills the last group, which then needs no program of its own.
@@ -35,7 +35,7 @@ def _peak_bytes(jaxpr: Any) -> int:
     last_read = {id(variable): place for place, variables in enumerate(readers) for variable in variables}
     freed_after, alive, peak = [0] * len(readers), 0, 0
     for place, equation in enumerate(jaxpr.eqns):
-        inner = max(map(_peak_bytes, jax.extend.core.jaxprs_in_params(equation.params)), default=0)
+        inner = max(map(_peak_bytes, inner_jaxprs(equation)), default=0)
         made = 0
         for variable in equation.outvars:
             size = variable.aval.size * variable.aval.dtype.itemsize if hasattr(variable.aval, "dtype") else 0

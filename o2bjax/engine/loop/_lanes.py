@@ -5,20 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from o2bjax.engine.loop._jaxprs import bind, can_walk_jaxprs, walk
+
 _LANES = 16  # This many float32 numbers fill the widest vector register.
 _MOST_SLICES = 64  # Each slice is an operation to compile, so a long vector gets wider slices and not more of them.
 _LENGTHS = range(4, 1 << 14)  # Longer vectors are bound by memory, and gain nothing.
-# Walking a jaxpr's equations rests on JAX's internals, so it is done only under the releases that it was written for.
-_KNOWN_RELEASES = frozenset({(0, 10), (0, 11), (0, 12)})
-
-
-def can_walk_jaxprs() -> bool:
-    return jax.__version_info__[:2] in _KNOWN_RELEASES
 
 
 def _fold(combine: Callable[[Array, Array], Array], neutral: float, vector: Array) -> Array:
@@ -54,18 +49,11 @@ def evaluate_in_lanes(jaxpr: Any, constants: Sequence[Any], *arguments: Any) -> 
     """Like `jax.core.eval_jaxpr`, but on a CPU it reduces vectors by `_fold`. Only the order of additions changes."""
     if not can_walk_jaxprs():
         return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
-    def read(variable: Any) -> Any:
-        return variable.val if isinstance(variable, jax.extend.core.Literal) else values[variable]
+    def apply(equation: Any, operands: list[Array]) -> list[Array]:
+        if not _reduces_vectors(equation):
+            return bind(equation, *operands)
+        folded, original = _IN_LANES[equation.primitive.name], functools.partial(bind, equation)
+        return jax.lax.platform_dependent(*operands, cpu=lambda *vectors: [folded(*vectors)], default=original)
 
-    for equation in jaxpr.eqns:
-        primitive, operands = equation.primitive, [read(variable) for variable in equation.invars]
-        original = functools.partial(primitive.bind, **primitive.get_bind_params(equation.params))
-        with equation.ctx.manager:
-            if _reduces_vectors(equation):
-                result = jax.lax.platform_dependent(*operands, cpu=_IN_LANES[primitive.name], default=original)
-            else:
-                result = original(*operands)
-        values.update(zip(equation.outvars, result if primitive.multiple_results else [result], strict=True))
-    return [read(variable) for variable in jaxpr.outvars]
+    return walk(jaxpr, arguments, apply, constants=constants)

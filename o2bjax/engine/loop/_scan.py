@@ -15,10 +15,12 @@ from o2bjax._numerics import PERIOD, row_of
 from o2bjax._settings import PyTree
 from o2bjax.engine.loop._across_runs import with_runs_in_lanes
 from o2bjax.engine.loop._backend import as_one_kernel, hoist_closure
+from o2bjax.engine.loop._host import usable_devices
 from o2bjax.engine.loop._strides import in_strides, kept_if, stride_length
+from o2bjax.engine.loop.kernel import in_gpu_kernel
 
 Carry = TypeVar("Carry")
-Loop: TypeAlias = Literal["auto", "cpu", "accelerator"]
+Loop: TypeAlias = Literal["auto", "cpu", "accelerator", "kernel"]
 
 _BLOCK_BYTES = 1 << 20  # The tickets that are drawn at once must stay in the cache.
 _SHARED_BLOCK_BYTES = 1 << 26  # Runs that are made side by side share this much for their tickets.
@@ -29,7 +31,7 @@ def checked_loop(loop: Loop) -> Loop:
     """`loop`, with "auto" decided if the program can only be run on a CPU, which saves tracing both kinds."""
     if loop not in get_args(Loop):
         raise ValueError(f"loop must be one of {get_args(Loop)}, got {loop!r}")
-    return "cpu" if loop == "auto" and jax.default_backend() == "cpu" and not under_transformation() else loop
+    return "cpu" if loop == "auto" and not under_transformation() and usable_devices()[0].platform == "cpu" else loop
 
 
 def scan(
@@ -63,6 +65,7 @@ def scan(
         period: If given, `refresh` runs before each step whose number is a multiple of it.
         refresh: Work that is too large to sit in the step, such as a pass over the data.
         loop: The hardware for which to shape the loop within a block. "auto" leaves it to the compiler's target.
+            "kernel" makes each block one GPU kernel.
         side_by_side: How many runs `vmap` will make at once. The blocks shrink so that all their tickets fit.
         in_lanes: Whether those runs are a team on a CPU, which has the same `start` and `stop`.
         keep_if: Undoes the spare steps of an accelerator's loop, given whether one counts and the carry around it.
@@ -159,6 +162,8 @@ def _inner_loop(
         return in_strides(functools.partial(closed_body, captured), carry, low, high, length, keep_if)
 
     def plain(*arguments: Any) -> Carry:
+        if loop == "kernel":
+            return in_gpu_kernel(jaxpr, *arguments)
         if loop == "auto":
             return jax.lax.platform_dependent(*arguments, cpu=on_cpu, default=on_accelerator)
         return (on_cpu if loop == "cpu" else on_accelerator)(*arguments)

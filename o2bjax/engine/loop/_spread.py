@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from o2bjax._settings import PyTree
 from o2bjax.engine.loop._groups import in_groups
-from o2bjax.engine.loop._host import gather
+from o2bjax.engine.loop._host import gather, usable_devices
 from o2bjax.engine.loop._scan import Loop, under_transformation
 
 Task = Callable[[PyTree, PyTree], PyTree]
@@ -21,39 +22,43 @@ Task = Callable[[PyTree, PyTree], PyTree]
 def spread(task: Task, shared: PyTree, each: PyTree, shape: tuple[int, ...], loop: Loop, budget: int) -> PyTree:
     """Stacks `task(shared, one)` for every `one` along the leading axes `shape` of `each`, from one compilation.
 
-    Each process takes an equal share and splits it among its devices, and all get the whole result. An
+    Each device takes an equal share, and all processes get the whole result. An
     accelerator runs its share side by side, in groups that fit in `budget` bytes. A CPU is faster taking it in turn,
     and one loop keeps only one core busy, so a lone CPU device gets a thread for each core.
     """
     if _stays_in_one_program(shared, loop):
         return _together(task, shared, each, shape, budget)
-    count = math.prod(shape)
-    each = _reshape(jax.device_get(each), shape, (count,))
-    mine = _shares(each, jax.process_count())[jax.process_index()]
-    if loop == "cpu" and jax.local_device_count() == 1 and jax.default_backend() == "cpu":
+    count, devices, process = math.prod(shape), usable_devices(), jax.process_index()
+    own_devices = [device for device in devices if device.process_index == process]
+    sizes: Any = np.bincount([device.process_index for device in devices]) * -(-count // len(devices))
+    mine = _padded(_reshape(jax.device_get(each), shape, (count,)), sizes[:process].sum(), sizes[process])
+    if loop == "cpu" and len(own_devices) == 1 and own_devices[0].platform == "cpu":
         results = _over_cores(task, shared, mine)
     else:
-        results = _over_devices(task, shared, mine, None if loop == "cpu" else budget)
-    results = jax.tree.map(lambda leaf: leaf[:count], gather(results))
-    return jax.device_put(_reshape(results, (count,), shape))
+        results = _over_devices(task, shared, mine, own_devices, None if loop == "cpu" else budget)
+    if len(sizes) > 1:
+        is_real = (np.arange(sizes.max()) < sizes[:, None]).ravel()
+        results = jax.tree.map(lambda leaf: leaf[is_real], gather(_padded(results, 0, sizes.max())))
+    return jax.device_put(_reshape(jax.tree.map(lambda leaf: leaf[:count], results), (count,), shape))
 
 
 def runs_side_by_side(count: int, shared: PyTree, loop: Loop) -> int:
     """The most of `count` runs that `spread` makes at once on one device."""
     if _stays_in_one_program(shared, loop):
         return count
-    return 1 if loop == "cpu" else -(-count // jax.device_count())
+    return 1 if loop == "cpu" else -(-count // len(usable_devices()))
 
 
 def cpu_workers(shared: PyTree, loop: Loop) -> int:
     """How many threads or CPU devices take their runs in turn, which is 0 where the runs are made side by side."""
-    if _stays_in_one_program(shared, loop) or loop != "cpu" or jax.default_backend() != "cpu":
+    devices = usable_devices()
+    if _stays_in_one_program(shared, loop) or loop != "cpu" or devices[0].platform != "cpu":
         return 0
-    return _usable_cores() if jax.device_count() == 1 else jax.device_count()
+    return _usable_cores() if len(devices) == 1 else len(devices)
 
 
 def _stays_in_one_program(shared: PyTree, loop: Loop) -> bool:
-    return (jax.device_count() == 1 and loop != "cpu") or under_transformation() or _is_split(shared)
+    return (len(usable_devices()) == 1 and loop != "cpu") or under_transformation() or _is_split(shared)
 
 
 def _is_split(tree: PyTree) -> bool:
@@ -109,13 +114,12 @@ def _local(leaf: PyTree) -> PyTree:
     return leaf.addressable_data(0) if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable else leaf
 
 
-def _over_devices(task: Task, shared: PyTree, each: PyTree, budget: int | None) -> PyTree:
-    count, mesh = _length(each), Mesh(np.array(jax.local_devices()), ("runs",), axis_types=(AxisType.Auto,))
+def _over_devices(task: Task, shared: PyTree, each: PyTree, devices: list[Any], budget: int | None) -> PyTree:
+    mesh = Mesh(np.array(devices), ("runs",), axis_types=(AxisType.Auto,))
     with jax.set_mesh(mesh):
         shared = jax.device_put(jax.tree.map(_local, shared), NamedSharding(mesh, PartitionSpec()))
-        each = jax.device_put(_padded(each, 0, count + -count % mesh.size), NamedSharding(mesh, PartitionSpec("runs")))
-        results = _on_mesh(task, shared, each, mesh, budget)
-    return jax.tree.map(lambda leaf: leaf[:count], jax.device_get(results))
+        each = jax.device_put(each, NamedSharding(mesh, PartitionSpec("runs")))
+        return jax.device_get(_on_mesh(task, shared, each, mesh, budget))
 
 
 def _usable_cores() -> int:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from o2bjax._settings import PyTree
-from o2bjax.engine.loop._backend import equations
+from o2bjax.engine.loop._jaxprs import equations
 
 _LONGEST_STRIDE = 128  # A run wastes up to this many steps wherever it stops, as it does at each record.
 _STRIDE_ELEMENTS = 1 << 27  # Computing this many numbers takes an accelerator far longer than one wait for the host.
@@ -45,7 +45,7 @@ def in_strides(
     def turn(index: Array, carry: PyTree, low: Array, high: Array) -> PyTree:
         return keep_if((index >= low) & (index < high), body(index, carry), carry)
 
-    operations = sum(1 for _ in equations(turn.trace(low, carry, low, high).jaxpr.jaxpr))
+    operations = sum(1 for _ in equations(turn.trace(low, carry, low, high).jaxpr))
     unroll = _power_of_two(_UNROLLED_OPERATIONS // operations, min(_UNROLLED_STEPS, length // 2))
 
     def stride(number: Array, carry: PyTree) -> PyTree:

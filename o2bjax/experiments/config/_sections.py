@@ -9,6 +9,7 @@ import numpy as np
 import pydantic
 from pydantic import BaseModel, Field
 
+from o2bjax.engine.loop import Loop
 from o2bjax.experiments.config._spelling import suggestion
 
 MAX_STEPS = 2**31 - 1  # The loop counts its steps in int32.
@@ -81,8 +82,14 @@ class _Section(BaseModel, strict=True, allow_inf_nan=False):
     @classmethod
     def _refuse_unknown_keys(cls, table: Any) -> Any:
         if isinstance(table, dict) and (unknown := [key for key in table if key not in cls.model_fields]):
-            raise ValueError(" ".join(f"unknown key {key!r}. {suggestion(key, cls.model_fields)}" for key in unknown))
+            raise ValueError(" ".join(f"unknown key {key!r}. {cls._advice(key)}" for key in unknown))
         return table
+
+    @classmethod
+    def _advice(cls, key: str) -> str:
+        if cls is Config and key in MethodConfig.model_fields.keys() - {"name"}:
+            return "It belongs under [defaults] or [[methods]]."
+        return suggestion(key, cls.model_fields)
 
 
 class ProblemConfig(_Section):
@@ -155,6 +162,7 @@ class MethodConfig(PlayerConfig):
     certificate: Part | None = None
     sampling: Annotated[Literal["iid", "shuffle", "sequential", "exact"], _ANY_CASE] = "iid"
     batch_size: Count = 1
+    loop: Annotated[Loop, _ANY_CASE] = "auto"
     _inherited: frozenset[str] = frozenset()
 
     def mark_inherited(self, keys: Iterable[str]) -> None:
@@ -218,8 +226,9 @@ class Config(_Section):
         return sorted({round(horizon) for horizon in np.geomspace(steps, first, self.horizons).tolist()})
 
     def deciding_settings(self) -> dict[str, Any]:
-        """The keys that decide the numbers, without those that only say where the data is or how to show results."""
+        """The keys that decide the numbers, without those that only say where the data is, or how to run or show it."""
         unused = _LATER_PROBLEM_KEYS - self.problem.model_dump(exclude_defaults=True).keys()
         shown: dict[str, Any] = dict.fromkeys(("version", "title", "slopes", "metric", "figure"), True)
+        shown["methods"] = {"__all__": {"loop"}}
         settings = self.model_dump(exclude=shown | {"problem": {"data", "test", *_READING, *unused}})
         return {key: value for key, value in settings.items() if value is not None}

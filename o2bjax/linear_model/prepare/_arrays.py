@@ -23,8 +23,11 @@ def padded(array: Any, length: int, dtype: type = np.float32) -> Any:
 
 
 def cpu() -> Any:
-    """The device for steps on one row or one entry. They would leave an accelerator idle."""
-    return jax.local_devices(backend="cpu")[0]
+    """The device for steps on one row or one entry. They would leave an accelerator idle, so it is the last resort."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS may leave the CPU out.
+        return jax.local_devices()[0]
 
 
 def on_cpu(tree: Any) -> Any:

@@ -3,6 +3,7 @@
 import pickle
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from engine.distributed.cases import CERTIFIED, FULL, MANY, NETWORK, SWEEP, solv
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import o2bjax as o2b
+from o2bjax.engine.loop import _spread
 
 
 def with_program(arguments, data):
@@ -26,6 +28,9 @@ def split(mesh):
 if __name__ == "__main__":
     assert jax.device_count() == 4
     found = {"sweep": o2b.sweep(**SWEEP)}
+    with jax.default_device(jax.devices()[3]), mock.patch.object(_spread, "_over_devices", None):
+        found["on the last device"] = o2b.sweep(**SWEEP)
+    found["places"] = {device.id for device in found["on the last device"].x.devices()}
     found["uneven"], found["uneven program"] = with_program(CERTIFIED, o2b.shard_rows(CERTIFIED["data"]))
     found["full batch"], found["full batch program"] = with_program(FULL, o2b.shard_rows(DATA))
     found["network"] = o2b.minimize(**NETWORK | {"data": o2b.shard_rows(DATA)})

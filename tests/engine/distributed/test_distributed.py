@@ -21,13 +21,13 @@ HERE = Path(__file__).parent
 pytestmark = pytest.mark.slow  # Each fixture starts new processes, which compile everything again.
 
 
-def launch(script, devices, *argument_lists):
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "JAX_PLATFORMS": "cpu",
-        "JAX_NUM_CPU_DEVICES": devices,
-    }
-    children = [subprocess.Popen([sys.executable, HERE / script, *each], env=environment) for each in argument_lists]
+def launch(script, *processes):
+    """Each of `processes` is a number of devices, followed by the script's arguments."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
+    children = [
+        subprocess.Popen([sys.executable, HERE / script, *rest], env=environment | {"JAX_NUM_CPU_DEVICES": devices})
+        for devices, *rest in processes
+    ]
     try:
         assert [child.wait(timeout=240) for child in children] == [0] * len(children)
     finally:
@@ -38,7 +38,7 @@ def launch(script, devices, *argument_lists):
 @pytest.fixture(scope="module")
 def on_devices(tmp_path_factory):
     path = tmp_path_factory.mktemp("devices") / "found.pickle"
-    launch("on_devices.py", "4", [path])
+    launch("on_devices.py", ["4", path])
     return pickle.loads(path.read_bytes())
 
 
@@ -47,7 +47,8 @@ def on_processes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("processes")
     with socket.create_server(("127.0.0.1", 0)) as vacant:
         port = vacant.getsockname()[1]
-    launch("on_processes.py", "1", *([str(number), str(port), folder] for number in range(2)))
+    # The first process has one device and the second has two.
+    launch("on_processes.py", *([str(number + 1), str(number), str(port), folder] for number in range(2)))
     return [pickle.loads((folder / f"{number}.pickle").read_bytes()) for number in range(2)]
 
 
@@ -68,6 +69,11 @@ def drawn(batch_size, rows):
 
 def test_a_sweep_on_four_devices_has_the_results_of_one(on_devices):
     assert_same_bits(on_devices["sweep"], o2b.sweep(**SWEEP))
+
+
+def test_a_sweep_goes_to_the_default_device(on_devices):
+    assert on_devices["places"] == {3}
+    assert_same_bits(on_devices["on the last device"], on_devices["sweep"])
 
 
 def test_an_accelerators_sweep_and_a_batch_loss_on_four_devices_have_the_results_of_one(on_devices):

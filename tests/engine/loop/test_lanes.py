@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import o2bjax as o2b
-from o2bjax.engine.loop import _lanes
+from o2bjax.engine.loop import _jaxprs, _lanes
 
 
 def reductions(a, b):
@@ -18,7 +18,7 @@ def reductions(a, b):
 def rewritten(function):
     def evaluate(*arguments):
         closed = jax.make_jaxpr(function)(*arguments)
-        return _lanes.evaluate_in_lanes(closed.jaxpr, closed.consts, *arguments)
+        return _lanes.evaluate_in_lanes(closed, closed.consts, *arguments)
 
     return evaluate
 
@@ -49,7 +49,7 @@ def test_the_gradient_is_unchanged():
 
 
 def test_only_sums_of_whole_float_vectors_are_rewritten(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (*max(_lanes._KNOWN_RELEASES), 0))
+    monkeypatch.setattr(jax, "__version_info__", (*max(_jaxprs._KNOWN_RELEASES), 0))
     assert is_rewritten(jnp.sum, np.ones(40, np.float32))
     assert not is_rewritten(jnp.sum, np.ones(40, np.int32))
     assert not is_rewritten(jnp.sum, np.ones((40, 2), np.float32))
@@ -66,5 +66,6 @@ def test_an_unknown_release_of_jax_gets_the_plain_step(monkeypatch):
     tuned = run()
     monkeypatch.setattr(jax, "__version_info__", (9, 9, 9))
     monkeypatch.setattr(_lanes, "_reduces_vectors", None)  # Any use of JAX's equations would now raise.
-    assert not is_rewritten(jnp.sum, np.ones(40, np.float32))
-    np.testing.assert_allclose(run(), tuned, atol=1e-6)
+    with pytest.warns(UserWarning, match="fast loops are off"):
+        assert not is_rewritten(jnp.sum, np.ones(40, np.float32))
+        np.testing.assert_allclose(run(), tuned, atol=1e-6)

@@ -1,0 +1,212 @@
+"""Arrays inside a kernel: how their entries are dealt over the lanes of a run, read back and reduced."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from o2bjax.engine.loop.kernel._arithmetic import compute, identity_element
+from o2bjax.engine.loop.kernel._source import Index, Source, TooLarge, Value, clamp, equal, less, ravel, unravel, varies
+
+Shape: TypeAlias = tuple[int, ...]
+
+WARP = 32
+_MOST_LANES = 256  # A thread block of this size can still give each thread all of its 255 registers.
+_ENTRIES_A_LANE = 4  # Every lane repeats the step's scalar work, so each should have a few entries to work on too.
+_STATE_REGISTERS = 64  # The rest of a thread's registers go to the example, the next one, and the step's own values.
+_MOST_STATE_REGISTERS = 1024  # So much state would live in local memory, and gain nothing on the strides.
+_LONGEST_COPIED = 16  # Every lane has its own copy of a leaf this short, which spares it the shuffles.
+_MOST_UNROLLED = 32  # A reduction with more terms in each lane than this gets a loop over the axes that allow one.
+_MOST_RESULTS = 4096  # Each thread keeps the results of such a loop in its local memory.
+
+
+class Tensor:
+    """An array whose entries are written into the kernel when they are first read, as `tensor.at(*index)`."""
+
+    def __init__(self, shape: Sequence[int], dtype: np.dtype, entry: Callable[..., Value]) -> None:
+        self.shape, self.dtype, self.at = tuple(shape), dtype, functools.cache(entry)
+
+
+def _dealt_axis(shape: Shape, lanes: int) -> int | None:
+    longest = max(shape, default=0)
+    is_dealt = lanes > 1 and longest > min(lanes // 2, _LONGEST_COPIED)
+    return len(shape) - 1 - shape[::-1].index(longest) if is_dealt else None
+
+
+def _slots(shape: Shape, axis: int | None, lanes: int) -> Shape:
+    """The shape of one lane's share."""
+    return tuple(-(-length // lanes) if each == axis else length for each, length in enumerate(shape))
+
+
+def count_lanes(state: Sequence[Any]) -> int:
+    """How many threads share a run with these leaves. It ignores the number of runs, so that changes no bit."""
+
+    def registers(lanes: int) -> int:
+        """Those of the arrays. More lanes would not share out the scalars."""
+        shares = [(_slots(leaf.shape, _dealt_axis(leaf.shape, lanes), lanes), leaf.dtype) for leaf in state]
+        return sum(math.prod(slots) * -(-dtype.itemsize // 4) for slots, dtype in shares if slots)
+
+    longest, lanes = max((length for leaf in state for length in leaf.shape), default=1), 1
+    while lanes < min(longest, _MOST_LANES) and (
+        lanes < min(longest / _ENTRIES_A_LANE, WARP) or registers(lanes) > _STATE_REGISTERS
+    ):
+        lanes *= 2
+    if registers(lanes) > _MOST_STATE_REGISTERS:
+        raise TooLarge
+    return lanes
+
+
+class Lanes:
+    """The threads of one run. The longest axis of each leaf of the state is dealt over them, as cards are.
+
+    Position `lane + count × slot` is in the register `slot` of `lane`. Lanes past the end repeat the last position.
+    """
+
+    def __init__(self, count: int, state: Sequence[Shape]) -> None:
+        self.count, self.source = count, Source(count)
+        axes = [(length, axis == _dealt_axis(shape, count)) for shape in state for axis, length in enumerate(shape)]
+        self._state_axes = set(axes)
+
+    def axis_of(self, shape: Shape) -> int | None:
+        """The axis along which an array of this shape is dealt: the longest that is like one of the state's."""
+        dealt = [(length, axis) for axis, length in enumerate(shape) if (length, True) in self._state_axes]
+        return max(dealt)[1] if dealt else None
+
+    def _position(self, slot: Index, length: int) -> Index:
+        return clamp(self.source.lane + slot * self.count, length - 1)
+
+    def _index(self, slot: Sequence[Index], shape: Shape, axis: int | None) -> list[Index]:
+        return [self._position(each, shape[axis]) if place == axis else each for place, each in enumerate(slot)]
+
+    def own_indices(self, shape: Shape) -> Iterator[list[Index]]:
+        """The indices of a lane's share of an array."""
+        axis = self.axis_of(shape)
+        return (self._index(slot, shape, axis) for slot in np.ndindex(_slots(shape, axis, self.count)))
+
+    def share(self, tensor: Tensor) -> list[Value]:
+        return [tensor.at(*index) for index in self.own_indices(tensor.shape)]
+
+    def variables(self, tensor: Tensor) -> list[Value]:
+        """Registers that start as a lane's share of `tensor`, and can be assigned to."""
+        is_dealt = self.axis_of(tensor.shape) is not None
+        return [self.source.declare(tensor.dtype, is_dealt, f" = {value.code}") for value in self.share(tensor)]
+
+    def holding(self, like: Tensor, share: Sequence[Value]) -> Tensor:
+        """The array of which each lane has this share."""
+        return self._stored(like.shape, like.dtype, self.axis_of(like.shape), share)
+
+    def _stored(self, shape: Shape, dtype: np.dtype, axis: int | None, share: Sequence[Value] | Value) -> Tensor:
+        source, slots = self.source, _slots(shape, axis, self.count)
+        if axis is None:
+            return Tensor(shape, dtype, lambda *index: source.pick(share, ravel(index, shape)))
+        own = {self._position(slot, shape[axis]): slot for slot in range(slots[axis])}
+
+        def entry(*index: Index) -> Value:
+            position = index[axis]
+            slot = own[position] if position in own else position // self.count
+            wanted = ravel([*index[:axis], slot, *index[axis + 1 :]], slots)
+            if position in own:
+                return source.pick(share, wanted)
+            owner = position % self.count
+            if not varies(wanted):
+                return self._from_lane(source.pick(share, wanted), owner)
+            # A shuffle moves the same register of every lane, so each one that some lane wants takes its own.
+            assert isinstance(wanted, Value)
+            candidates = range(math.prod(slots)) if wanted.by_lane is None else np.unique(wanted.by_lane).tolist()
+            value, *others = (self._from_lane(source.pick(share, each), owner) for each in candidates)
+            for candidate, other in zip(candidates[1:], others, strict=True):
+                value = source.select(equal(wanted, candidate), other, value)
+            return value
+
+        return Tensor(shape, dtype, entry)
+
+    def _from_lane(self, value: Value, lane: Index) -> Value:
+        if not value.varies or lane is self.source.lane:
+            return value
+        return self.source.emit("from_lane({}, {})", value.dtype, value, lane, varies=varies(lane), kind="shuffle")
+
+    def _across_lanes(self, name: str, value: Value) -> Value:
+        """A butterfly reduction. The primitives commute, so all the lanes end with the same bits."""
+        for level in range(self.count.bit_length() - 1):
+            partner = self.source.emit("from_partner({}, {})", value.dtype, value, 1 << level, kind="shuffle")
+            value = compute(name, value, partner)
+        return self.source.emit("{}", value.dtype, value, varies=False)
+
+    def reduce(
+        self,
+        name: str,
+        dtype: np.dtype,
+        kept: Shape,
+        reduced: Shape,
+        term: Callable[[list[Index], list[Index]], Value],
+        contiguous: int | None = None,
+    ) -> Tensor:
+        """Combines `term(kept index, reduced index)` over the reduced indices by the primitive `name`.
+
+        The results are computed here and now, since two orders of summation would give one entry two values.
+        `contiguous` is the axis of `kept + reduced` that is last in memory, which wins a tie for the lanes.
+        """
+        source, shape = self.source, kept + reduced
+        identity = source.literal(identity_element(name, dtype), dtype)
+        if 0 in shape:
+            return Tensor(kept, dtype, lambda *index: identity)
+        axis = self._axis_to_deal(shape, len(kept), contiguous)
+        slots, is_across = _slots(shape, axis, self.count), axis is not None and axis >= len(kept)
+        # The state's registers can only be named by constants, so an axis that is like one of its axes is unrolled.
+        is_long = math.prod(slots) > _MOST_UNROLLED
+        looped = [is_long and (length, each == axis) not in self._state_axes for each, length in enumerate(shape)]
+        turns = [count if is_looped else 1 for count, is_looped in zip(slots, looped, strict=True)]
+        outer, inner = turns[: len(kept)], turns[len(kept) :]
+
+        def unrolled(first: int, turn: list[Index]) -> list[tuple[Index, ...]]:
+            choices = ([each] if looped[at] else range(slots[at]) for at, each in enumerate(turn, first))
+            return list(itertools.product(*choices))
+
+        def masked(slot: tuple[Index, ...]) -> Value:
+            index = self._index(slot, shape, axis)
+            value = term(index[: len(kept)], index[len(kept) :])
+            if axis is None or not is_across:
+                return value
+            return source.select(less(source.lane + slot[axis] * self.count, shape[axis]), value, identity)
+
+        def subtotal(place: tuple[Index, ...], turn: Index) -> Value:
+            return _pairwise(name, [masked(place + rest) for rest in unrolled(len(kept), unravel(turn, inner))])
+
+        def totals(places: list[tuple[Index, ...]]) -> list[Value]:
+            if math.prod(inner) == 1:
+                found = [subtotal(place, 0) for place in places]
+            else:
+                found = [source.declare(dtype, axis is not None, f" = {identity.code}") for _ in places]
+                with source.loop(math.prod(inner)) as turn:
+                    pairs = zip(found, places, strict=True)
+                    source.assign(
+                        found, [compute(name, source.snapshot(so_far), subtotal(at, turn)) for so_far, at in pairs]
+                    )
+            return [self._across_lanes(name, total) for total in found] if is_across else found
+
+        dealt, count = None if is_across else axis, math.prod(slots[: len(kept)])
+        if math.prod(outer) == 1:
+            return self._stored(kept, dtype, dealt, totals(unrolled(0, [0] * len(kept))))
+        if count > _MOST_RESULTS:
+            raise TooLarge
+        results = source.declare(dtype, dealt is not None, f"[{count}]")
+        with source.loop(math.prod(outer)) as turn:
+            places = unrolled(0, unravel(turn, outer))
+            for place, total in zip(places, totals(places), strict=True):
+                source.store(results.code, ravel(place, slots[: len(kept)]), total)
+        return self._stored(kept, dtype, dealt, results)
+
+    def _axis_to_deal(self, shape: Shape, kept: int, contiguous: int | None) -> int | None:
+        """An axis like one that the state is dealt along, or else a reduced axis that is long enough to share."""
+        like_state = [axis for axis, length in enumerate(shape) if (length, True) in self._state_axes]
+        long = [axis for axis in range(kept, len(shape)) if shape[axis] > max(self.count, _LONGEST_COPIED)]
+        choices = like_state or long if self.count > 1 else []
+        return max(choices, key=lambda axis: (shape[axis], axis == contiguous), default=None)
+
+
+def _pairwise(name: str, values: list[Value]) -> Value:
+    half = len(values) // 2
+    return compute(name, _pairwise(name, values[:half]), _pairwise(name, values[half:])) if half else values[0]
