@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from o2bjax.engine.loop.kernel._source import Value
+from o2bjax.engine.loop.kernel._writer import Value
 
 _MATH_FUNCTIONS = """acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor lgamma log log1p
 log2 sin sinh sqrt tan tanh""".split()  # noqa: SIM905
@@ -69,23 +69,23 @@ def compute(name: str, *operands: Value) -> Value:
     dtype = operands[0].dtype
     template = _BY_KIND[dtype.kind][name].replace("$f", "f" * (dtype == np.float32))
     template = template.replace("$bits", str(8 * dtype.itemsize)).replace("$type", dtype.name)
-    return operands[0].source.emit(template, np.dtype(bool) if name in _PREDICATES else dtype, *operands)
+    return operands[0].writer.emit(template, np.dtype(bool) if name in _PREDICATES else dtype, *operands)
 
 
 def convert(value: Value, dtype: np.dtype) -> Value:
     """A float saturates where it does not fit in an integer, and NaN becomes 0."""
-    source = value.source
+    writer = value.writer
     if value.dtype.kind != "f" or dtype.kind not in "iu":
-        return value if value.dtype == dtype else source.emit("{}", dtype, value)
-    ends = (source.literal(end, dtype) for end in (np.iinfo(dtype).min, np.iinfo(dtype).max))
-    return source.emit(
+        return value if value.dtype == dtype else writer.emit("{}", dtype, value)
+    ends = (writer.literal(end, dtype) for end in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    return writer.emit(
         f"{{0}} != {{0}} ? 0 : {{0}} <= {{1}} ? {{1}} : {{0}} >= {{2}} ? {{2}} : ({dtype}){{0}}", dtype, value, *ends
     )
 
 
 def integer_power(value: Value, exponent: int) -> Value:
     if exponent < 1:
-        one = value.source.literal(1, value.dtype)
+        one = value.writer.literal(1, value.dtype)
         return compute("div", one, integer_power(value, -exponent)) if exponent else one
     if exponent == 1:
         return value

@@ -11,7 +11,8 @@ import numpy as np
 from o2bjax.engine.loop._jaxprs import CALLS, equations, inner_jaxprs, walk
 from o2bjax.engine.loop.kernel._indexing import INDEXING
 from o2bjax.engine.loop.kernel._rules import ARITHMETIC, RULES, elementwise, select_case
-from o2bjax.engine.loop.kernel._source import (
+from o2bjax.engine.loop.kernel._tensors import Lanes, Tensor, count_lanes
+from o2bjax.engine.loop.kernel._writer import (
     INDEX,
     PREFETCHED,
     NotExpressible,
@@ -22,7 +23,6 @@ from o2bjax.engine.loop.kernel._source import (
     is_key,
     ravel,
 )
-from o2bjax.engine.loop.kernel._tensors import Lanes, Tensor, count_lanes
 
 _CALLS = CALLS | {"remat2"}
 _KNOWN = {*RULES, *_CALLS, "cond", "scan", "while"}
@@ -89,7 +89,7 @@ class _Translation:
     def __init__(self, state: Sequence[Any]) -> None:
         self._state_shapes = {leaf.shape for leaf in state}
         self.lanes = Lanes(count_lanes(state), list(self._state_shapes))
-        self.source = self.lanes.source
+        self.writer = self.lanes.writer
         self.constants: list[Any] = []
         self._inputs, self._has_while = 0, False
         self._conditions: list[Value] = []
@@ -101,38 +101,38 @@ class _Translation:
             return Tensor(aval.shape, c_dtype(aval.dtype), RULES["random_wrap"](self.lanes, words))
         name, dtype, self._inputs = f"in{self._inputs}", c_dtype(aval.dtype), self._inputs + 1
         offset = " + ".join(f"{{}} * {math.prod(aval.shape[axis + 1 :])}ll" for axis in range(aval.ndim)) or "0"
-        return Tensor(aval.shape, dtype, lambda *at: self.source.emit(f"{name}[{offset}]", dtype, *at, kind="load"))
+        return Tensor(aval.shape, dtype, lambda *at: self.writer.emit(f"{name}[{offset}]", dtype, *at, kind="load"))
 
     def _lift(self, constant: Any, aval: Any) -> Tensor:
         if aval.shape or isinstance(constant, jax.Array):
             self.constants.append(constant)
             return self._input(aval)
-        return Tensor((), aval.dtype, lambda: self.source.literal(constant, c_dtype(aval.dtype)))
+        return Tensor((), aval.dtype, lambda: self.writer.literal(constant, c_dtype(aval.dtype)))
 
     def kernel(self, jaxpr: Any, changing: Sequence[int]) -> Kernel:
-        source, lanes, (counter, *leaves) = self.source, self.lanes, (each.aval for each in jaxpr.invars)
+        writer, lanes, (counter, *leaves) = self.writer, self.lanes, (each.aval for each in jaxpr.invars)
         low, high = self._input(counter).at(), self._input(counter).at()
         carry, captured = list(map(self._input, leaves)), [self._input(each.aval) for each in jaxpr.constvars]
         state = {place: lanes.variables(carry[place]) for place in changing}
-        with source.scope() as early, source.scope() as rest:
+        with writer.scope() as early, writer.scope() as rest:
             for place, variables in state.items():
-                carry[place] = lanes.holding(carry[place], list(map(source.snapshot, variables)))
-            step = Tensor((), counter.dtype, lambda: Value(source, "step", counter.dtype, PREFETCHED))
+                carry[place] = lanes.holding(carry[place], list(map(writer.snapshot, variables)))
+            step = Tensor((), counter.dtype, lambda: Value(writer, "step", counter.dtype, PREFETCHED))
             results = walk(jaxpr, [step, *carry], self._apply, constants=captured, lift=self._lift)
             for place, variables in state.items():
-                source.assign(variables, lanes.share(results[place]))
-        source.lines.extend(self._loop_over_steps(low, high, early, rest))
+                writer.assign(variables, lanes.share(results[place]))
+        writer.lines.extend(self._loop_over_steps(low, high, early, rest))
         for number, (place, variables) in enumerate(state.items()):
             last = lanes.holding(carry[place], variables)
             if is_key(leaves[place]):
                 last = Tensor((*last.shape, 2), np.dtype(np.uint32), RULES["random_unwrap"](lanes, last))
             for index in lanes.own_indices(last.shape):
-                source.store(f"out{number}", ravel(index, last.shape), last.at(*index))
-        return Kernel("\n".join(source.lines), lanes.count, self._has_while)
+                writer.store(f"out{number}", ravel(index, last.shape), last.at(*index))
+        return Kernel("\n".join(writer.lines), lanes.count, self._has_while)
 
     def _loop_over_steps(self, low: Value, high: Value, early: list[str], rest: list[str]) -> list[str]:
         """Loads each step's example during the step before, which hides the wait for memory."""
-        loads = self.source.prefetched
+        loads = self.writer.prefetched
         if sum(value.dtype.itemsize for value in loads.values()) > _MOST_PREFETCHED_BYTES:
             loads = {}
 
@@ -166,7 +166,7 @@ class _Translation:
         """Computes every branch and selects, as `vmap` does, since the runs of a warp may take different ones."""
         outcomes = []
         for number, branch in enumerate(branches):
-            self._conditions.append(self.source.emit(f"{{}} == {number}", INDEX, which.at()))
+            self._conditions.append(self.writer.emit(f"{{}} == {number}", INDEX, which.at()))
             outcomes.append(self._call(branch, operands))
             self._conditions.pop()
         return [elementwise(select_case)(self.lanes, which, *cases) for cases in zip(*outcomes, strict=True)]
@@ -174,18 +174,18 @@ class _Translation:
     def _while(
         self, *operands: Tensor, cond_jaxpr: Any, cond_nconsts: int, body_jaxpr: Any, body_nconsts: int, **_: Any
     ) -> list[Any]:
-        source, lanes, fixed, self._has_while = self.source, self.lanes, cond_nconsts + body_nconsts, True
+        writer, lanes, fixed, self._has_while = self.writer, self.lanes, cond_nconsts + body_nconsts, True
         state = [(leaf, lanes.variables(leaf)) for leaf in operands[fixed:]]
-        with source.loop(None):
-            carry = [lanes.holding(leaf, list(map(source.snapshot, variables))) for leaf, variables in state]
+        with writer.loop(None):
+            carry = [lanes.holding(leaf, list(map(writer.snapshot, variables))) for leaf, variables in state]
             (goes_on,) = self._call(cond_jaxpr, [*operands[:cond_nconsts], *carry])
             # In a branch that is not taken, the loop might never end.
-            source.lines.append(
+            writer.lines.append(
                 f"if (!({' && '.join(each.code for each in (goes_on.at(), *self._conditions))})) break;"
             )
             results = self._call(body_jaxpr, [*operands[cond_nconsts:fixed], *carry])
             for (_leaf, variables), result in zip(state, results, strict=True):
-                source.assign(variables, lanes.share(result))
+                writer.assign(variables, lanes.share(result))
         return [lanes.holding(leaf, variables).at for leaf, variables in state]
 
     def _scan(self, *operands: Tensor, jaxpr: Any, length: int, reverse: bool, **params: Any) -> list[Any]:

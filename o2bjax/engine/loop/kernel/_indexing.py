@@ -10,8 +10,8 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from o2bjax.engine.loop.kernel._arithmetic import compute
-from o2bjax.engine.loop.kernel._source import INDEX, Index, Value, clamp, equal, less, ravel, unravel
 from o2bjax.engine.loop.kernel._tensors import Lanes, Shape, Tensor
+from o2bjax.engine.loop.kernel._writer import INDEX, Index, Value, clamp, equal, less, ravel, unravel
 
 Entry: TypeAlias = Callable[..., Value]
 
@@ -54,7 +54,7 @@ def _choose(offers: Sequence[tuple[Index, Callable[[], Value]]], otherwise: Call
     """The first offer whose condition holds. One that is known not to be taken is never written."""
     for place, (condition, offer) in enumerate(offers):
         if isinstance(condition, Value):
-            return condition.source.select(condition, offer(), _choose(offers[place + 1 :], otherwise))
+            return condition.writer.select(condition, offer(), _choose(offers[place + 1 :], otherwise))
         if condition:
             return offer()
     return otherwise()
@@ -107,11 +107,11 @@ def _pad(x: Tensor, fill: Tensor, padding_config: Sequence[Shape], **_: Any) -> 
 def _clamped_start(start: Value, highest: int) -> Index:
     """XLA moves a window that would leave its array back inside."""
     template = f"{{0}} < 0 ? 0 : {{0}} > {highest} ? {highest} : {{0}}"
-    return start.source.emit(template, INDEX, start) if highest else 0
+    return start.writer.emit(template, INDEX, start) if highest else 0
 
 
 def _fits(start: Value, highest: int) -> Index:
-    return start.source.emit(f"{{0}} >= 0 && {{0}} <= {highest}", INDEX, start)
+    return start.writer.emit(f"{{0}} >= 0 && {{0}} <= {highest}", INDEX, start)
 
 
 def _starts(starts: Sequence[Tensor], shape: Shape, window: Shape) -> list[Index]:
@@ -154,7 +154,7 @@ def _gather(x: Tensor, indices: Tensor, dimension_numbers: Any, slice_sizes: Sha
         for axis, source_axis in zip(windowed, dims.offset_dims, strict=True):
             place[axis] = place[axis] + index[source_axis]
         value = x.at(*place)
-        return value.source.select(counts, value, value.source.literal(params["fill_value"] or 0, x.dtype))
+        return value.writer.select(counts, value, value.writer.literal(params["fill_value"] or 0, x.dtype))
 
     return entry
 
@@ -170,7 +170,7 @@ def scatter(
     **_: Any,
 ) -> Entry:
     """Each entry of the result looks through the updates for those that reach it. No `name` means to overwrite."""
-    dims, source = dimension_numbers, lanes.source
+    dims, writer = dimension_numbers, lanes.writer
     without_offset = {*dims.inserted_window_dims, *dims.operand_batching_dims}
     windowed = [axis for axis in range(len(x.shape)) if axis not in without_offset]
     offset_axes = dict(zip(dims.update_window_dims, windowed, strict=True))
@@ -194,15 +194,15 @@ def scatter(
     if 0 in updates.shape:
         return x.at
     if name == "add" and math.prod(searched) > 1:
-        zero = source.literal(0, x.dtype)
-        sums = lanes.reduce("add", x.dtype, x.shape, searched, lambda *at: source.select(*update(*at), zero))
+        zero = writer.literal(0, x.dtype)
+        sums = lanes.reduce("add", x.dtype, x.shape, searched, lambda *at: writer.select(*update(*at), zero))
         return lambda *index: compute("add", x.at(*index), sums.at(*index))
 
     def entry(*index: Index) -> Value:
         value = x.at(*index)
         for which in itertools.product(*map(range, searched)):
             reaches, new = update(index, which)
-            value = source.select(reaches, compute(name, value, new) if name else new, value)
+            value = writer.select(reaches, compute(name, value, new) if name else new, value)
         return value
 
     return entry

@@ -9,8 +9,8 @@ import numpy as np
 
 from o2bjax.engine.loop.kernel._arithmetic import ELEMENTWISE, compute, convert, identity_element, integer_power
 from o2bjax.engine.loop.kernel._indexing import INDEXING, Entry, scatter
-from o2bjax.engine.loop.kernel._source import INDEX, Index, NotExpressible, Value, less, ravel
 from o2bjax.engine.loop.kernel._tensors import Lanes, Shape, Tensor
+from o2bjax.engine.loop.kernel._writer import INDEX, Index, NotExpressible, Value, less, ravel
 
 _KEY = np.dtype(np.uint64)
 _UNCHANGED = "copy", "device_put", "name", "optimization_barrier", "random_clone", "stage", "stop_gradient"
@@ -39,14 +39,14 @@ def _primitive(name: str) -> Callable[..., Entry]:
 def select_case(which: Value, *cases: Value, **_: Any) -> Value:
     result = cases[0]
     for number, case in enumerate(cases[1:], 1):
-        result = which.source.emit(f"{{}} >= {number} ? {{}} : {{}}", case.dtype, which, case, result)
+        result = which.writer.emit(f"{{}} >= {number} ? {{}} : {{}}", case.dtype, which, case, result)
     return result
 
 
 def _bitcast(value: Value, new_dtype: np.dtype, **_: Any) -> Value:
     if new_dtype.itemsize != value.dtype.itemsize:
         raise NotExpressible("bitcast_convert_type between types of different widths")
-    return value.source.emit(f"bit_cast<{new_dtype}>({{}})", new_dtype, value)
+    return value.writer.emit(f"bit_cast<{new_dtype}>({{}})", new_dtype, value)
 
 
 def _round(value: Value, rounding_method: Any, **_: Any) -> Value:
@@ -71,17 +71,17 @@ def _first_extreme(name: str, lanes: Lanes, x: Tensor, axes: Shape, index_dtype:
 
     def position_if_extreme(*index: Index) -> Value:
         operands = x.at(*index), extreme(*index[:axis], *index[axis + 1 :]), index[axis], x.shape[axis]
-        return lanes.source.emit("{0} == {1} || {0} != {0} ? {2} : {3}", index_dtype, *operands)
+        return lanes.writer.emit("{0} == {1} || {0} != {0} ? {2} : {3}", index_dtype, *operands)
 
     return _reduced(lanes, "min", x, axes, position_if_extreme, index_dtype).at
 
 
 def _cumulative(name: str, lanes: Lanes, x: Tensor, axis: int, reverse: bool, **_: Any) -> Entry:
-    identity = lanes.source.literal(identity_element(name, x.dtype), x.dtype)
+    identity = lanes.writer.literal(identity_element(name, x.dtype), x.dtype)
 
     def term(index: list[Index], other: list[Index]) -> Value:
         is_later = less(other[0], index[axis]) if reverse else less(index[axis], other[0])
-        return lanes.source.select(is_later, identity, x.at(*index[:axis], other[0], *index[axis + 1 :]))
+        return lanes.writer.select(is_later, identity, x.at(*index[:axis], other[0], *index[axis + 1 :]))
 
     return lanes.reduce(name, x.dtype, x.shape, (x.shape[axis],), term).at
 
@@ -115,23 +115,23 @@ def _threefry(lanes: Lanes, keys: Tensor, shape: Shape, bit_width: int = 64, **_
     rank = len(keys.shape)
 
     def entry(*index: Index) -> Value:
-        words = lanes.source.emit("threefry({}, {})", _KEY, keys.at(*index[:rank]), ravel(index[rank:], shape))
-        return words if bit_width == 64 else lanes.source.emit("{0} >> 32 ^ {0}", np.dtype(f"uint{bit_width}"), words)
+        words = lanes.writer.emit("threefry({}, {})", _KEY, keys.at(*index[:rank]), ravel(index[rank:], shape))
+        return words if bit_width == 64 else lanes.writer.emit("{0} >> 32 ^ {0}", np.dtype(f"uint{bit_width}"), words)
 
     return entry
 
 
 def _wrap_key(lanes: Lanes, words: Tensor, **_: Any) -> Entry:
-    return lambda *index: lanes.source.emit("(uint64){} << 32 | {}", _KEY, words.at(*index, 0), words.at(*index, 1))
+    return lambda *index: lanes.writer.emit("(uint64){} << 32 | {}", _KEY, words.at(*index, 0), words.at(*index, 1))
 
 
 def _unwrap_key(lanes: Lanes, keys: Tensor, **_: Any) -> Entry:
     word = np.dtype(np.uint32)
-    return lambda *index: lanes.source.emit("{} >> (32 - 32 * {})", word, keys.at(*index[:-1]), index[-1])
+    return lambda *index: lanes.writer.emit("{} >> (32 - 32 * {})", word, keys.at(*index[:-1]), index[-1])
 
 
 def _iota(lanes: Lanes, dimension: int, dtype: np.dtype, **_: Any) -> Entry:
-    return lambda *index: lanes.source.emit("{}", dtype, index[dimension])
+    return lambda *index: lanes.writer.emit("{}", dtype, index[dimension])
 
 
 def _scatter(name: str | None, lanes: Lanes, *operands: Tensor, **params: Any) -> Entry:
@@ -149,7 +149,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {name: _primitive(name) for name in 
     "clamp": elementwise(lambda low, x, high: compute("min", compute("max", x, low), high)),
     "convert_element_type": elementwise(lambda x, new_dtype, **_: convert(x, new_dtype)),
     "integer_pow": elementwise(lambda x, y, **_: integer_power(x, y)),
-    "random_fold_in": elementwise(lambda key, data: key.source.emit("threefry({}, (uint32){})", _KEY, key, data)),
+    "random_fold_in": elementwise(lambda key, data: key.writer.emit("threefry({}, (uint32){})", _KEY, key, data)),
     "round": elementwise(_round),
     "select_n": elementwise(select_case),
     "square": elementwise(lambda x, **_: integer_power(x, 2)),
@@ -166,7 +166,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "scatter": functools.partial(_scatter, None),
     "dot_general": _dot,
     "iota": _iota,
-    "platform_index": lambda lanes, **_: lambda: lanes.source.literal(0, INDEX),
+    "platform_index": lambda lanes, **_: lambda: lanes.writer.literal(0, INDEX),
     "random_bits": _threefry,
     "random_split": _threefry,
     "random_unwrap": _unwrap_key,

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from o2bjax.engine.loop.kernel._arithmetic import compute, identity_element
-from o2bjax.engine.loop.kernel._source import Index, Source, TooLarge, Value, clamp, equal, less, ravel, unravel, varies
+from o2bjax.engine.loop.kernel._writer import Index, TooLarge, Value, Writer, clamp, equal, less, ravel, unravel, varies
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -66,7 +66,7 @@ class Lanes:
     """
 
     def __init__(self, count: int, state: Sequence[Shape]) -> None:
-        self.count, self.source = count, Source(count)
+        self.count, self.writer = count, Writer(count)
         axes = [(length, axis == _dealt_axis(shape, count)) for shape in state for axis, length in enumerate(shape)]
         self._state_axes = set(axes)
 
@@ -76,7 +76,7 @@ class Lanes:
         return max(dealt)[1] if dealt else None
 
     def _position(self, slot: Index, length: int) -> Index:
-        return clamp(self.source.lane + slot * self.count, length - 1)
+        return clamp(self.writer.lane + slot * self.count, length - 1)
 
     def _index(self, slot: Sequence[Index], shape: Shape, axis: int | None) -> list[Index]:
         return [self._position(each, shape[axis]) if place == axis else each for place, each in enumerate(slot)]
@@ -92,16 +92,16 @@ class Lanes:
     def variables(self, tensor: Tensor) -> list[Value]:
         """Registers that start as a lane's share of `tensor`, and can be assigned to."""
         is_dealt = self.axis_of(tensor.shape) is not None
-        return [self.source.declare(tensor.dtype, is_dealt, f" = {value.code}") for value in self.share(tensor)]
+        return [self.writer.declare(tensor.dtype, is_dealt, f" = {value.code}") for value in self.share(tensor)]
 
     def holding(self, like: Tensor, share: Sequence[Value]) -> Tensor:
         """The array of which each lane has this share."""
         return self._stored(like.shape, like.dtype, self.axis_of(like.shape), share)
 
     def _stored(self, shape: Shape, dtype: np.dtype, axis: int | None, share: Sequence[Value] | Value) -> Tensor:
-        source, slots = self.source, _slots(shape, axis, self.count)
+        writer, slots = self.writer, _slots(shape, axis, self.count)
         if axis is None:
-            return Tensor(shape, dtype, lambda *index: source.pick(share, ravel(index, shape)))
+            return Tensor(shape, dtype, lambda *index: writer.pick(share, ravel(index, shape)))
         own = {self._position(slot, shape[axis]): slot for slot in range(slots[axis])}
 
         def entry(*index: Index) -> Value:
@@ -109,31 +109,31 @@ class Lanes:
             slot = own[position] if position in own else position // self.count
             wanted = ravel([*index[:axis], slot, *index[axis + 1 :]], slots)
             if position in own:
-                return source.pick(share, wanted)
+                return writer.pick(share, wanted)
             owner = position % self.count
             if not varies(wanted):
-                return self._from_lane(source.pick(share, wanted), owner)
+                return self._from_lane(writer.pick(share, wanted), owner)
             # A shuffle moves the same register of every lane, so each one that some lane wants takes its own.
             assert isinstance(wanted, Value)
             candidates = range(math.prod(slots)) if wanted.by_lane is None else np.unique(wanted.by_lane).tolist()
-            value, *others = (self._from_lane(source.pick(share, each), owner) for each in candidates)
+            value, *others = (self._from_lane(writer.pick(share, each), owner) for each in candidates)
             for candidate, other in zip(candidates[1:], others, strict=True):
-                value = source.select(equal(wanted, candidate), other, value)
+                value = writer.select(equal(wanted, candidate), other, value)
             return value
 
         return Tensor(shape, dtype, entry)
 
     def _from_lane(self, value: Value, lane: Index) -> Value:
-        if not value.varies or lane is self.source.lane:
+        if not value.varies or lane is self.writer.lane:
             return value
-        return self.source.emit("from_lane({}, {})", value.dtype, value, lane, varies=varies(lane), kind="shuffle")
+        return self.writer.emit("from_lane({}, {})", value.dtype, value, lane, varies=varies(lane), kind="shuffle")
 
     def _across_lanes(self, name: str, value: Value) -> Value:
         """A butterfly reduction. The primitives commute, so all the lanes end with the same bits."""
         for level in range(self.count.bit_length() - 1):
-            partner = self.source.emit("from_partner({}, {})", value.dtype, value, 1 << level, kind="shuffle")
+            partner = self.writer.emit("from_partner({}, {})", value.dtype, value, 1 << level, kind="shuffle")
             value = compute(name, value, partner)
-        return self.source.emit("{}", value.dtype, value, varies=False)
+        return self.writer.emit("{}", value.dtype, value, varies=False)
 
     def reduce(
         self,
@@ -149,8 +149,8 @@ class Lanes:
         The results are computed here and now, since two orders of summation would give one entry two values.
         `contiguous` is the axis of `kept + reduced` that is last in memory, which wins a tie for the lanes.
         """
-        source, shape = self.source, kept + reduced
-        identity = source.literal(identity_element(name, dtype), dtype)
+        writer, shape = self.writer, kept + reduced
+        identity = writer.literal(identity_element(name, dtype), dtype)
         if 0 in shape:
             return Tensor(kept, dtype, lambda *index: identity)
         axis = self._axis_to_deal(shape, len(kept), contiguous)
@@ -170,7 +170,7 @@ class Lanes:
             value = term(index[: len(kept)], index[len(kept) :])
             if axis is None or not is_across:
                 return value
-            return source.select(less(source.lane + slot[axis] * self.count, shape[axis]), value, identity)
+            return writer.select(less(writer.lane + slot[axis] * self.count, shape[axis]), value, identity)
 
         def subtotal(place: tuple[Index, ...], turn: Index) -> Value:
             return _pairwise(name, [masked(place + rest) for rest in unrolled(len(kept), unravel(turn, inner))])
@@ -179,11 +179,11 @@ class Lanes:
             if math.prod(inner) == 1:
                 found = [subtotal(place, 0) for place in places]
             else:
-                found = [source.declare(dtype, axis is not None, f" = {identity.code}") for _ in places]
-                with source.loop(math.prod(inner)) as turn:
+                found = [writer.declare(dtype, axis is not None, f" = {identity.code}") for _ in places]
+                with writer.loop(math.prod(inner)) as turn:
                     pairs = zip(found, places, strict=True)
-                    source.assign(
-                        found, [compute(name, source.snapshot(so_far), subtotal(at, turn)) for so_far, at in pairs]
+                    writer.assign(
+                        found, [compute(name, writer.snapshot(so_far), subtotal(at, turn)) for so_far, at in pairs]
                     )
             return [self._across_lanes(name, total) for total in found] if is_across else found
 
@@ -192,11 +192,11 @@ class Lanes:
             return self._stored(kept, dtype, dealt, totals(unrolled(0, [0] * len(kept))))
         if count > _MOST_RESULTS:
             raise TooLarge
-        results = source.declare(dtype, dealt is not None, f"[{count}]")
-        with source.loop(math.prod(outer)) as turn:
+        results = writer.declare(dtype, dealt is not None, f"[{count}]")
+        with writer.loop(math.prod(outer)) as turn:
             places = unrolled(0, unravel(turn, outer))
             for place, total in zip(places, totals(places), strict=True):
-                source.store(results.code, ravel(place, slots[: len(kept)]), total)
+                writer.store(results.code, ravel(place, slots[: len(kept)]), total)
         return self._stored(kept, dtype, dealt, results)
 
     def _axis_to_deal(self, shape: Shape, kept: int, contiguous: int | None) -> int | None:

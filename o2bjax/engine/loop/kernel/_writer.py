@@ -60,7 +60,7 @@ class Value:
         by_lane: The number in each lane, for an index that depends on the lane alone.
     """
 
-    source: "Source"
+    writer: "Writer"
     code: str
     dtype: np.dtype
     depth: int = 0
@@ -98,12 +98,12 @@ def _code(operand: Index) -> str:
 
 def _fold(template: str, *operands: Index) -> Index:
     known = [each.by_lane if isinstance(each, Value) else each for each in operands]
-    source = next((each.source for each in operands if isinstance(each, Value)), None)
+    writer = next((each.writer for each in operands if isinstance(each, Value)), None)
     by_lane = None if any(each is None for each in known) else np.asarray(_FOLDS[template](*known), INDEX)
     if by_lane is not None and np.all(by_lane == by_lane.flat[0]):
         return int(by_lane.flat[0])
-    assert source is not None
-    return source.emit(template, INDEX, *operands, by_lane=by_lane)
+    assert writer is not None
+    return writer.emit(template, INDEX, *operands, by_lane=by_lane)
 
 
 less = functools.partial(_fold, "{} < {}")
@@ -133,7 +133,7 @@ def unravel(flat: Index, shape: Sequence[int]) -> list[Index]:
     return [flat, *reversed(index)][: len(shape)]
 
 
-class Source:
+class Writer:
     """The statements of a kernel. An expression must be safe to evaluate anywhere, since it may leave its loop.
 
     Attributes:
