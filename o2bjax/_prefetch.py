@@ -3,9 +3,9 @@
 import queue
 import threading
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-import jax
+from o2bjax._threads import with_callers_settings
 
 Item = TypeVar("Item")
 
@@ -17,18 +17,17 @@ class Prefetch(Generic[Item]):
         self._closed = threading.Event()
         self._ready: queue.SimpleQueue[tuple[Item | None, BaseException | None]] = queue.SimpleQueue()
         self._wanted = threading.Semaphore(1)
-        wide = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        work = with_callers_settings(self._work)
         # The thread is a daemon, since an iterator that waits for ever must not keep the process alive.
-        self._thread = threading.Thread(target=self._work, args=(items, wide), name="o2bjax stream", daemon=True)
+        self._thread = threading.Thread(target=work, args=(items,), name="o2bjax stream", daemon=True)
         self._thread.start()
 
-    def _work(self, items: Iterator[Item], wide: Any) -> None:
-        with jax.enable_x64(wide):  # A caller's context does not reach other threads.
-            while self._wanted.acquire() and not self._closed.is_set():
-                try:
-                    self._ready.put((next(items, None), None))
-                except BaseException as error:
-                    self._ready.put((None, error))
+    def _work(self, items: Iterator[Item]) -> None:
+        while self._wanted.acquire() and not self._closed.is_set():
+            try:
+                self._ready.put((next(items, None), None))
+            except BaseException as error:
+                self._ready.put((None, error))
 
     def take(self) -> Item | None:
         """The next item, or None after the last. An exception of the iterator is raised here."""

@@ -1,4 +1,4 @@
-"""Shares work on the host between the cores that BLAS would have used."""
+"""Work on other threads: with the caller's settings, and on the cores that BLAS would have used."""
 
 import contextlib
 import contextvars
@@ -8,54 +8,65 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import jax
+
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
 _MOST_THREADS = 8  # The passes are limited by memory, so more threads would only queue for the interpreter.
 _threads = contextvars.ContextVar("threads", default=1)
+_CHANGING_BLAS = threading.Lock()
+# JAX's public switches are all of one class. The guard is the one that may be set on a single thread only.
+_JAX_SWITCHES = [
+    each for each in vars(jax).values() if isinstance(each, type(jax.enable_x64)) and each is not jax.thread_guard
+]
 
 
-class _Loan:
-    """Holds BLAS to one thread for as long as any caller, on any thread, needs that."""
+def with_callers_settings(function: Callable[..., Answer]) -> Callable[..., Answer]:
+    """Makes `function` run on any thread under the settings that hold here, which other threads would not see.
 
-    def __init__(self) -> None:
-        self._lock, self._borrowers = threading.Lock(), 0
+    Those are JAX's switches, such as `enable_x64` and `default_device`, its mesh, and context variables such as NumPy's
+    `errstate`.
+    """
+    switches = [(switch, switch.value) for switch in _JAX_SWITCHES]
+    is_jit_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    mesh = None if jax.sharding.get_abstract_mesh().empty else jax.sharding.get_mesh()
+    context = contextvars.copy_context()
 
-    @functools.cached_property
-    def _blas(self) -> Any:
-        import scipy.linalg  # noqa: F401 (SciPy has a BLAS of its own, which must be loaded to be found.)
-        from threadpoolctl import ThreadpoolController
+    def call(*arguments: Any) -> Answer:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(jax.disable_jit(is_jit_disabled))
+            if mesh is not None:
+                stack.enter_context(jax.set_mesh(mesh))
+            for switch, value in switches:
+                if switch.value != value:
+                    stack.enter_context(switch(value))
+            return context.copy().run(function, *arguments)
 
-        return ThreadpoolController().select(user_api="blas")
-
-    def take(self) -> int:
-        """Returns how many threads BLAS had."""
-        with self._lock:
-            if not self._borrowers:
-                self._count: int = min((library.num_threads for library in self._blas.lib_controllers), default=1)
-                self._limit = self._blas.limit(limits=1)
-            self._borrowers += 1
-            return self._count
-
-    def give_back(self) -> None:
-        with self._lock:
-            self._borrowers -= 1
-            if not self._borrowers:
-                self._limit.restore_original_limits()
+    return call
 
 
-_LOAN = _Loan()
+@functools.cache
+def _blas() -> Any:
+    import scipy.linalg  # noqa: F401 (SciPy has a BLAS of its own, which must be loaded to be found.)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
 
 
 @contextlib.contextmanager
 def own_threads() -> Iterator[None]:
-    """Hands the threads of BLAS to `in_parallel`. Its idle ones would spin on the cores that other work needs."""
-    token = _threads.set(min(_LOAN.take(), _MOST_THREADS))
-    try:
+    """Hands the threads of BLAS to `in_parallel`. Its idle ones would spin on the cores that other work needs.
+
+    Only the thread that set a limit can lift it. A caller that finds the threads taken therefore leaves BLAS alone.
+    """
+    with contextlib.ExitStack() as stack:
+        with _CHANGING_BLAS:
+            count = min((library.num_threads for library in _blas().lib_controllers), default=1)
+            if count > 1:
+                stack.enter_context(_blas().limit(limits=1))
+        stack.callback(_threads.reset, _threads.set(max(min(count, _MOST_THREADS), _threads.get())))
         yield
-    finally:
-        _threads.reset(token)
-        _LOAN.give_back()
 
 
 def thread_count() -> int:
@@ -69,10 +80,11 @@ def in_parallel(function: Callable[[Item], Answer], items: Sequence[Item]) -> li
     if count <= 1:
         return list(map(function, items))
 
+    @with_callers_settings
     def share(number: int) -> list[Answer]:
         _threads.set(1)
         return list(map(function, items[number * len(items) // count : (number + 1) * len(items) // count]))
 
     with ThreadPoolExecutor(count - 1) as pool:
-        others = [pool.submit(contextvars.copy_context().run, share, number) for number in range(1, count)]
-        return contextvars.copy_context().run(share, 0) + [answer for other in others for answer in other.result()]
+        others = [pool.submit(share, number) for number in range(1, count)]
+        return share(0) + [answer for other in others for answer in other.result()]
