@@ -3,10 +3,14 @@
 import contextlib
 import os
 import stat
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+
+_IN_USE = 5, 32  # Windows gives these errors while a reader, or a virus scanner, has a file open.
+_WAITS = 0.01, 0.03, 0.1, 0.3, 1.0, 3.0  # These seconds pass between the attempts to replace such a file.
 
 
 def read_tensors(
@@ -52,13 +56,24 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     try:
         partial.unlink(missing_ok=True)
         _create(partial, content, target.stat() if target.exists() else None)
-        os.replace(partial, target)
+        _rename_over(partial, target)
         _sync_folder(target.parent)
     except OSError as error:
         raise OSError(error.errno, f"cannot write {path}: {error.strerror}. Any earlier file is unchanged.") from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _rename_over(source: Path, target: Path) -> None:
+    for seconds in _WAITS:
+        try:
+            return os.replace(source, target)
+        except OSError as error:
+            if getattr(error, "winerror", None) not in _IN_USE:
+                raise
+        time.sleep(seconds)
+    os.replace(source, target)
 
 
 def _sync_folder(folder: Path) -> None:
@@ -73,16 +88,18 @@ def _sync_folder(folder: Path) -> None:
 
 def _create(path: Path, content: bytes, replaced: os.stat_result | None) -> None:
     """Where the system allows it, the file gets its name only once it is complete, so a kill leaves nothing."""
+    # Others can never read more of the new file than of the old, even where its mode cannot be changed afterwards.
+    mode = 0o666 if replaced is None else stat.S_IMODE(replaced.st_mode) | stat.S_IRUSR | stat.S_IWUSR
     try:
-        descriptor, named = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), False
+        descriptor, named = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, mode), False
     except (AttributeError, OSError):
         flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY | getattr(os, "O_BINARY", 0)
-        descriptor, named = os.open(path, flags, 0o666), True
+        descriptor, named = os.open(path, flags, mode), True
     with open(descriptor, "wb") as file:
         if replaced is not None and os.name == "posix":
-            with contextlib.suppress(PermissionError):  # Only some users may give a file away.
+            with contextlib.suppress(OSError):  # Only some users and file systems can give a file away.
                 os.fchown(descriptor, replaced.st_uid, replaced.st_gid)
-            with contextlib.suppress(PermissionError):  # Some file systems have no permissions.
+            with contextlib.suppress(OSError):  # Some file systems have no permissions.
                 os.fchmod(descriptor, stat.S_IMODE(replaced.st_mode))
         file.write(content)
         file.flush()

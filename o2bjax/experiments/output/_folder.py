@@ -73,14 +73,18 @@ def claimed(path: Path) -> Iterator[None]:
         lock = filelock.FileLock(path / _LOCK).acquire(blocking=False)
     except filelock.Timeout:
         raise ValueError(f"another job is writing to {path}. Wait for it, or choose another --out.") from None
-    with lock:
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                (path / _LOCK).unlink()
-                for folder in made:
-                    folder.rmdir()
+    try:
+        with lock:
+            try:
+                yield
+            finally:
+                # Unix must remove the file while it is held. Windows refuses that, and filelock removes it on release.
+                with contextlib.suppress(OSError):
+                    (path / _LOCK).unlink()
+    finally:
+        with contextlib.suppress(OSError):
+            for folder in made:
+                folder.rmdir()
 
 
 def require_own_overview(path: Path, parts: list[Path]) -> None:
