@@ -10,7 +10,8 @@ from jax import Array
 
 from o2bjax._settings import PyTree, Settings
 from o2bjax.certificates import is_certificate
-from o2bjax.comparison._table import Comparison, Run, runs_of
+from o2bjax.comparison._runs import Run, runs_of
+from o2bjax.comparison._table import Comparison
 from o2bjax.engine import (
     DEFAULT_RECORDS,
     BatchLoss,

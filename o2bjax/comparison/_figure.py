@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from o2bjax._numerics import mean_and_interval
-from o2bjax.comparison._table import Run, setting_label
+from o2bjax.comparison._runs import Run, setting_label
 from o2bjax.comparison.style import PANEL_HEIGHT, Legend, add_legend, draw_level, line_styles, tidy
 
 _MOST_COLUMNS = 3  # More would not fit a page's width.

@@ -3,15 +3,17 @@
 import io
 import os
 import re
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from o2bjax._csv import csv_bytes
 from o2bjax._files import write_atomically
 from o2bjax._numerics import mean_and_interval
+from o2bjax.comparison._runs import Run  # Pickles made by 0.2.0 look the class up here.
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,41 +22,24 @@ if TYPE_CHECKING:
 FIGURE_FORMATS = "png", "pdf", "svg"
 _FIXED_COLUMNS = "method", "setting", "seed", "step", "ok"
 
-
-class Run(NamedTuple):
-    """What one seed of one setting of a method had reached at one step."""
-
-    method: str
-    setting: dict[str, Any]
-    seed: int
-    step: int
-    ok: bool
-    metrics: dict[str, float]
-
-    @property
-    def label(self) -> str:
-        return setting_label(self.setting)
+_SCORE = "(accuracy|acc|auc)"
+_ROWS = "(train|training|test|val|valid|validation|eval|holdout)"
+# A longer name may be that of a loss, such as `accuracy_drop`, so only the whole name can say that more is better.
+_HIGHER_IS_BETTER = re.compile(
+    rf"({_ROWS}[ _./-])?((balanced|roc)[ _-])?{_SCORE}([ _./-]{_ROWS})?(\[[\d, ]+\])?", re.IGNORECASE
+)
+_MENTIONS_SCORE = re.compile(rf"(\b|_){_SCORE}(\b|_)", re.IGNORECASE)
 
 
-def _more_is_better(metric: str) -> bool:
-    return bool(re.search(r"accuracy|(\b|_)(acc|auc)(\b|_)", metric, re.IGNORECASE))
-
-
-def setting_label(setting: dict[str, Any]) -> str:
-    shown = {name: f"{value:.8g}" if isinstance(value, float) else value for name, value in setting.items()}
-    return ", ".join(f"{name}={value}" for name, value in shown.items())
-
-
-def runs_of(
-    method: str, setting: dict[str, Any], seeds: Sequence[int], steps: Any, ok: Any, metrics: dict[str, Any]
-) -> Iterator[Run]:
-    """The rows for one setting. Each metric has the axes (seeds, steps). A run that failed has NaN throughout."""
-    values = {
-        name: np.where(np.asarray(ok)[:, None], np.asarray(each, float), np.nan) for name, each in metrics.items()
-    }
-    for place, record in np.ndindex(len(seeds), len(steps)):
-        measured = {name: float(each[place, record]) for name, each in values.items()}
-        yield Run(method, setting, seeds[place], int(steps[record]), bool(ok[place]), measured)
+def _is_maximized(metric: str, maximize: bool | None) -> bool:
+    """What the caller asked for, or else what the metric's name says."""
+    if maximize is not None:
+        return maximize
+    if _HIGHER_IS_BETTER.fullmatch(metric):
+        return True
+    if _MENTIONS_SCORE.search(metric):
+        warnings.warn(f"a lower {metric!r} is taken to be better; pass maximize=True or False", stacklevel=3)
+    return False
 
 
 class Comparison:
@@ -72,8 +57,9 @@ class Comparison:
             raise ValueError(f"a record cannot be called {clashes.pop()!r}, since the table has such a column already")
 
     def __repr__(self) -> str:
-        aim = f"the {'highest' if _more_is_better(self.metrics[0]) else 'lowest'} {self.metrics[0]}"
-        return f"Each method's setting with {aim} at the last record:\n{self.best().to_string()}"
+        maximize = bool(_HIGHER_IS_BETTER.fullmatch(self.metrics[0]))
+        aim = f"the {'highest' if maximize else 'lowest'} {self.metrics[0]}"
+        return f"Each method's setting with {aim} at the last record:\n{self.best(maximize=maximize).to_string()}"
 
     def _column_of(self, setting: str) -> str:
         return f"setting {setting}" if setting in (*_FIXED_COLUMNS, *self.metrics) else setting
@@ -113,7 +99,8 @@ class Comparison:
 
         Args:
             metric: The column to judge by.
-            maximize: Whether more is better. By default it is if the name has `accuracy` or `AUC` in it.
+            maximize: Whether more is better. By default it is only for the names `accuracy`, `acc` and `AUC`, alone or
+                with a word for the rows, as in `test_accuracy`.
             confidence: The level of the intervals, which are Student's.
 
         Returns:
@@ -124,7 +111,7 @@ class Comparison:
         import pandas as pd
 
         metric = self._metric(metric)
-        sign = -1 if (_more_is_better(metric) if maximize is None else maximize) else 1
+        sign = -1 if _is_maximized(metric, maximize) else 1
 
         def rank(values: pd.Series) -> float:
             """Less is better, and a failed seed puts its setting last."""
@@ -187,7 +174,7 @@ class Comparison:
         if suffix is not None and suffix not in FIGURE_FORMATS:
             raise ValueError(f"a figure's file must end in .png, .pdf or .svg, and {path} does not")
         metric = self._metric(metric)
-        figure = draw(panels_of(*self._runs_and_best(metric, maximize)), metric, title)
+        figure = draw(panels_of(*self._runs_and_best(metric, _is_maximized(metric, maximize))), metric, title)
         if path is not None and suffix is not None:
             write_atomically(path, figure_bytes(figure, suffix))
         return figure
@@ -198,13 +185,13 @@ class Comparison:
         return self._runs, {method: self._settings(method)[labels[method]] for method in methods}
 
 
-def side_by_side(comparisons: dict[str, Comparison], metric: str, maximize: bool, title: str) -> "Figure":
+def side_by_side(comparisons: dict[str, Comparison], metric: str, title: str) -> "Figure":
     """A panel for each comparison of the same methods, against the first varied number or else the steps."""
     from o2bjax.comparison._figure import draw, panels_of
 
     panels = []
     for name, comparison in comparisons.items():
-        own = panels_of(*comparison._runs_and_best(metric, maximize))
+        own = panels_of(*comparison._runs_and_best(metric, None))
         panels.append(next((panel for panel in own if panel.against), own[0])._replace(title=name))
     return draw(panels, metric, title)
 

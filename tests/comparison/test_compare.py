@@ -9,6 +9,7 @@ from driver.problem import DATA, X0, X, Y, loss
 from scipy import stats
 
 import o2bjax as o2b
+from o2bjax.comparison import Run
 from o2bjax.learners import KT, OGD
 
 METHODS = {
@@ -113,3 +114,26 @@ def test_a_grid_may_vary_an_array():
 def test_a_comparison_without_records_is_refused():
     with pytest.raises(ValueError, match="steps must be positive"):
         o2b.compare(loss, X0, DATA, {"OGD": METHODS["OGD"][1]}, steps=0, seeds=1)
+
+
+def two_methods(metric):
+    return o2b.Comparison([Run(method, {}, 0, 1, True, {metric: value}) for method, value in (("high", 1), ("low", 0))])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("metric", "best"),
+    [
+        *((name, "low") for name in ("inaccuracy", "loss", "test_rmse", "sauce")),
+        *((name, "high") for name in ("accuracy", "AUC", "test_accuracy", "val/roc_auc", "training acc", "auc[1]")),
+    ],
+)
+def test_only_an_exact_name_makes_more_better(metric, best):
+    assert two_methods(metric).best().index[0] == best and f"{best}est {metric}" in repr(two_methods(metric))
+    assert two_methods(metric).best(maximize=best == "low").index[0] != best
+
+
+@pytest.mark.parametrize("metric", ["accuracy_drop", "1 - accuracy", "one_minus_auc"])
+def test_a_name_that_only_mentions_a_score_is_minimised_with_a_warning(metric):
+    with pytest.warns(UserWarning, match="pass maximize="):
+        assert two_methods(metric).best().index[0] == "low"

@@ -99,16 +99,12 @@ class Report:
     def metric(self) -> str:
         return self.config.metric if self.has_seeds else "gap"
 
-    @property
-    def maximize(self) -> bool:
-        return self.metric.endswith("accuracy")
-
     @functools.cached_property
     def comparison(self) -> Comparison:
         return Comparison([run for curve in self.curves for run in curve.runs()])
 
     def best(self) -> "pd.DataFrame":
-        return self.comparison.best(self.metric, maximize=self.maximize)
+        return self.comparison.best(self.metric)
 
     def tables(self) -> dict[str, bytes]:
         """The CSV files, by name."""

@@ -24,7 +24,7 @@ _MOST_CURVES_WITH_BOUNDS = 3
 def convergence(report: Report) -> Figure:
     """The gap beside its guarantees, or the comparison's figure if a number is varied or the metric is another."""
     if report.config.vary or report.metric != "gap":
-        return report.comparison.plot(metric=report.metric, maximize=report.maximize, title=_title(report))
+        return report.comparison.plot(metric=report.metric, title=_title(report))
     axes = _axes(report)
     axes.set(xscale="log", yscale="log", xlabel="horizon T (steps)", ylabel=report.problem.gap_label)
     legend: Legend = {}
@@ -44,7 +44,7 @@ def convergence(report: Report) -> Figure:
 def overview(reports: dict[str, Report]) -> Figure:
     first = next(iter(reports.values()))
     comparisons = {name: report.comparison for name, report in reports.items()}
-    return side_by_side(comparisons, first.metric, first.maximize, first.config.title)
+    return side_by_side(comparisons, first.metric, first.config.title)
 
 
 def wealth(report: Report) -> Figure:
