@@ -33,12 +33,6 @@ def pytest_configure(config):
 
 
 @pytest.fixture
-def no_user_cache(monkeypatch):
-    """Keeps a command in another process from writing to the user's cache folder."""
-    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "false")
-
-
-@pytest.fixture
 def compilations():
     """A list that gains the name of every program compiled during the test."""
     names = []

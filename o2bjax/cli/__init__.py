@@ -8,7 +8,7 @@ import tyro
 
 from o2bjax.cli._fit import fit
 from o2bjax.cli._predict import predict
-from o2bjax.cli._process import collect_garbage_seldom, keep_compiled_programs
+from o2bjax.cli._process import collect_garbage_seldom
 from o2bjax.cli._run import run
 from o2bjax.cli._show import show
 
@@ -25,7 +25,6 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a subcommand and returns the exit status. What a user can mend is reported without a traceback."""
     if arguments is None:
-        keep_compiled_programs()
         collect_garbage_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every terminal has Σ, or the letters of a user's labels.

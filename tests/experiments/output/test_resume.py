@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import filelock
 import pytest
 import tqdm
 
@@ -29,7 +30,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_a_killed_run_carries_on_to_the_same_bytes(run, unbroken, no_user_cache):
+def test_a_killed_run_carries_on_to_the_same_bytes(run, unbroken):
     command = [sys.executable, "-m", "o2bjax", "run", *LONG, "--out", "out"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not any(Path().glob("out/checkpoint-[67].*")):
@@ -97,3 +98,20 @@ def test_a_folder_takes_one_job_at_a_time(run):
         status, _, errors = run("--out", "deep/out")
         assert status == 1 and "another job is writing to deep/out" in errors
     assert os.listdir() == []
+
+
+def test_an_unused_folder_is_removed_where_a_held_lock_cannot_be_unlinked(tmp_path, monkeypatch):
+    def refuse(path):
+        raise PermissionError
+
+    class AsOnWindows(filelock.FileLock):
+        def release(self, *arguments, **options):
+            was_held = self.is_locked
+            super().release(*arguments, **options)
+            if was_held and os.path.exists(self.lock_file):
+                os.remove(self.lock_file)
+
+    monkeypatch.setattr(filelock, "FileLock", AsOnWindows)
+    with claimed(tmp_path / "deep" / "out"):
+        monkeypatch.setattr(Path, "unlink", refuse)
+    assert not (tmp_path / "deep").exists()
