@@ -40,7 +40,7 @@ class Column:
             free text.
         fill: What replaces a missing number or date.
         categories: The values of a text column, one feature each. `""` stands for a missing cell.
-        origin: What is subtracted from a number, or from a date's seconds since 1970.
+        origin: What is subtracted from a date's seconds since 1970.
         unit: What a date is counted in: `"days"` or `"minutes"`.
         parts: Which of a date's `"hour"`, `"weekday"` and `"month"` get a feature for each value.
         order: The order of day, month and year in the training file, such as `"dmy"`, if it needed one.

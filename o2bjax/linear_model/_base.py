@@ -4,19 +4,18 @@ import abc
 import contextlib
 import warnings
 from collections.abc import Iterator
-from numbers import Integral, Real
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import scipy.sparse
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning, DataConversionWarning
-from sklearn.utils import check_random_state
-from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from o2bjax.conversions import Method
 from o2bjax.domains import Unconstrained
+from o2bjax.linear_model import _parameters as allowed
 from o2bjax.linear_model._fit import Check, Fit, fit
 from o2bjax.linear_model._online import Experience
 from o2bjax.linear_model.prepare import Matrix, OwnLoss, Problem, TrainingSet, as_csr
@@ -49,18 +48,30 @@ def certifiable(loss: Loss) -> Loss:
     return loss if type(loss).__module__ == Loss.__module__ else OwnLoss(loss)
 
 
+def _checked_weights(sample_weight: ArrayLike, rows: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(rows)
+    given = np.full(rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
+    weights = check_array(
+        given, ensure_2d=False, dtype=np.float64, ensure_non_negative=True, input_name="sample_weight"
+    )
+    if weights.shape != (rows,):
+        raise ValueError(f"sample_weight must have one number for each of the {rows} rows, not shape {weights.shape}")
+    return weights  # type: ignore[no-any-return]
+
+
 class LinearModel(BaseEstimator, abc.ABC):
     """The part of an estimator that does not depend on its task."""
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        "penalty": [StrOptions({"l2", "l1", "elasticnet"}), None],
-        "l1_ratio": [Interval(Real, 0, 1, closed="both"), None],
-        "fit_intercept": ["boolean"],
-        "max_iter": [Interval(Integral, 1, None, closed="left")],
-        "tol": [Interval(Real, 0, None, closed="left"), None],
-        "random_state": ["random_state"],
-        "verbose": ["verbose"],
-        "method": [Method, None],
+    _choices: ClassVar[allowed.Choices] = {
+        "penalty": [allowed.PENALTY, allowed.NONE],
+        "l1_ratio": [allowed.number("from 0 to 1", lambda ratio: 0 <= ratio <= 1), allowed.NONE],
+        "fit_intercept": [allowed.BOOLEAN],
+        "max_iter": [allowed.whole_number(1)],
+        "tol": [allowed.NON_NEGATIVE, allowed.NONE],
+        "random_state": [allowed.SEED, allowed.instance_of(np.random.RandomState), allowed.NONE],
+        "verbose": [allowed.whole_number(0), allowed.BOOLEAN],
+        "method": [allowed.instance_of(Method), allowed.NONE],
     }
 
     loss: str | Loss
@@ -113,7 +124,7 @@ class LinearModel(BaseEstimator, abc.ABC):
             warnings.warn(doubt, stacklevel=4)
 
     def _validate(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, reset: bool) -> tuple[Any, ...]:
-        self._validate_params()
+        allowed.check_parameters(self, self._choices)
         if self.penalty == "elasticnet" and self.l1_ratio is None:
             raise ValueError('l1_ratio must be set when penalty is "elasticnet"')
         if self.method is not None and type(self.method.learner.feasible_set) is not Unconstrained:
@@ -125,11 +136,7 @@ class LinearModel(BaseEstimator, abc.ABC):
             message = "A column-vector y was passed when a 1d array was expected. It is taken as one."
             warnings.warn(message, DataConversionWarning, stacklevel=4)
             y = y[:, 0]
-        weights = np.ones(len(y))
-        if sample_weight is not None:
-            options = {"dtype": np.float64, "ensure_non_negative": True, "allow_all_zero_weights": True}
-            weights = _check_sample_weight(sample_weight, X, **options)
-        return as_csr(X) if scipy.sparse.issparse(X) else X, y, weights
+        return as_csr(X) if scipy.sparse.issparse(X) else X, y, _checked_weights(sample_weight, len(y))
 
     def _strengths(self, alpha: float) -> tuple[float, float]:
         """The strengths of the L1 and the L2 penalty."""
@@ -157,7 +164,7 @@ class LinearModel(BaseEstimator, abc.ABC):
         self._set_history(result.history)
         problem = rows.problem
         self._experience = Experience(
-            len(problem.targets), rows.column_scales, problem.score_scale, problem.slope_scale
+            len(problem.targets), rows.column_scales, problem.score_scale, problem.slope_scale, rows.centres
         )
 
     def _model(self) -> np.ndarray:

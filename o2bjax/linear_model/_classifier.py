@@ -6,13 +6,13 @@ import numpy as np
 import scipy.special
 from sklearn.base import ClassifierMixin
 from sklearn.utils import compute_class_weight
-from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 
 from o2bjax import losses
 from o2bjax._multinomial import Multinomial
 from o2bjax._threads import own_threads
+from o2bjax.linear_model import _parameters as allowed
 from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel, certifiable
 from o2bjax.linear_model.prepare import Matrix, Problem
 
@@ -22,10 +22,10 @@ _LOSSES = {"hinge": losses.Hinge(), "squared_hinge": losses.SquaredHinge(), "log
 class Classifier(ClassifierMixin, LinearModel):
     """A linear model whose scores choose a class, or any number of labels."""
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        **LinearModel._parameter_constraints,
-        "loss": [StrOptions(set(_LOSSES)), losses.Loss],
-        "class_weight": [StrOptions({"balanced"}), dict, None],
+    _choices: ClassVar[allowed.Choices] = {
+        **LinearModel._choices,
+        "loss": [allowed.named(*_LOSSES), allowed.instance_of(losses.Loss)],
+        "class_weight": [allowed.named("balanced"), allowed.instance_of(dict), allowed.NONE],
     }
 
     class_weight: dict[Any, float] | str | None

@@ -10,10 +10,10 @@ from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import check_cv
 from sklearn.utils import check_array
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
 from o2bjax.conversions import Method
+from o2bjax.linear_model import _parameters as allowed
 from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel
 from o2bjax.linear_model._classifier import Classifier
 from o2bjax.linear_model._fit import Fit
@@ -21,10 +21,10 @@ from o2bjax.linear_model._regressor import Regressor
 from o2bjax.linear_model.prepare import Problem
 from o2bjax.losses import Loss
 
-_OWN_CONSTRAINTS = {
-    "alphas": [Interval(Integral, 1, None, closed="left"), "array-like"],
-    "cv": ["cv_object"],
-    "penalty": [StrOptions({"l2", "l1", "elasticnet"})],
+# `check_cv` judges `cv`, and `_alphas` judges a list of penalties.
+_OWN_CHOICES = {
+    "alphas": [allowed.whole_number(1), allowed.Choice("a list", lambda alphas: np.ndim(alphas) > 0)],
+    "penalty": [allowed.PENALTY],
 }
 _L1_RANGE = 1e-4  # An L1 path ends at this share of its start,
 _WIDE_L1_RANGE = 1e-2  # or at this one with more columns than rows, where the model soon interpolates.
@@ -190,7 +190,7 @@ class O2BClassifierCV(Classifier, _PenaltyPath):
         ((5, 3, 4), True)
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = Classifier._parameter_constraints | _OWN_CONSTRAINTS
+    _choices: ClassVar[allowed.Choices] = {**Classifier._choices, **_OWN_CHOICES}
 
     def __init__(
         self,
@@ -226,7 +226,7 @@ class O2BRegressorCV(Regressor, _PenaltyPath):
         [0, 10]
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = Regressor._parameter_constraints | _OWN_CONSTRAINTS
+    _choices: ClassVar[allowed.Choices] = {**Regressor._choices, **_OWN_CHOICES}
 
     def __init__(
         self,

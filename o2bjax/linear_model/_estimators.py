@@ -1,15 +1,13 @@
 """The estimators for one given penalty, which can also learn from a stream."""
 
 import dataclasses
-import operator
-from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import scipy.sparse
-from sklearn.utils._param_validation import Interval
 
 from o2bjax.conversions import Method
+from o2bjax.linear_model import _parameters as allowed
 from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel
 from o2bjax.linear_model._classifier import Classifier
 from o2bjax.linear_model._fit import Check
@@ -18,7 +16,7 @@ from o2bjax.linear_model._regressor import Regressor
 from o2bjax.linear_model.prepare import Matrix, Problem
 from o2bjax.losses import Loss
 
-_OWN_CONSTRAINTS = {"alpha": [Interval(Real, 0, None, closed="left")], "warm_start": ["boolean"]}
+_OWN_CHOICES = {"alpha": [allowed.NON_NEGATIVE], "warm_start": [allowed.BOOLEAN]}
 _ON_DEMAND = ("coef_", "intercept_", "objective_", "history_")
 
 
@@ -37,7 +35,6 @@ class _OnePenalty(LinearModel):
     _stream: Stream | None = None
     _unread: tuple[Problem, float] | None = None
     _published: np.ndarray | None = None
-    _checked: list[Any] | None = None
     _expects_many_rows = False
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -57,14 +54,6 @@ class _OnePenalty(LinearModel):
         super().__setstate__(state)
         if self._stream is not None and self._published is None:
             self._published = self._model()
-
-    def _validate_params(self) -> None:
-        """Checks the settings, unless a stream has checked these very objects. That takes as long as a small chunk."""
-        settings = [getattr(self, name) for name in self._parameter_constraints]
-        if self._stream is None or not self._checked or any(map(operator.is_not, settings, self._checked)):
-            super()._validate_params()
-        if self._stream is not None:
-            self._checked = settings
 
     def _fit(self, examples: Examples) -> list[Warning]:
         rows, start = self._training_set(examples), None
@@ -87,7 +76,7 @@ class _OnePenalty(LinearModel):
             X.eliminate_zeros()
         l1, l2 = self._strengths(self.alpha)
         problem = dataclasses.replace(self._unpenalised(X, labels, weights), l1=l1, l2=l2)
-        stream = self._stream_for(problem)
+        stream = self._stream_for(problem).ready_for(problem)
         loss, model = stream.learn(problem, weights.sum())
         for name in _ON_DEMAND:
             self.__dict__.pop(name, None)
@@ -179,7 +168,7 @@ class O2BClassifier(Classifier, _OnePenalty):
         (['high'], True)
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = Classifier._parameter_constraints | _OWN_CONSTRAINTS
+    _choices: ClassVar[allowed.Choices] = {**Classifier._choices, **_OWN_CHOICES}
 
     def __init__(
         self,
@@ -246,7 +235,7 @@ class O2BRegressor(Regressor, _OnePenalty):
         [7.0]
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = Regressor._parameter_constraints | _OWN_CONSTRAINTS
+    _choices: ClassVar[allowed.Choices] = {**Regressor._choices, **_OWN_CHOICES}
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """The state of `partial_fit`. Nothing in it depends on where the chunks begin and end.
 
 The state of every column stays on the host, and a chunk fetches only the columns that it has. Regression targets are
-standardised by their running mean and deviation.
+standardised by their running mean and deviation, and columns that lie far from 0 are centred.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from jax import Array
 from o2bjax._numerics import PERIOD, aligned_zeros
 from o2bjax.conversions import Method, classic
 from o2bjax.learners import AdaGrad, COCOBBackprop
+from o2bjax.linear_model._centring import FIRST_ROWS, Centring
 from o2bjax.linear_model.prepare import Matrix, Problem, cpu, padded, renumbered, round_up, row_chunks
 from o2bjax.linear_model.steps import (
     BY_STEP,
@@ -44,12 +45,30 @@ _TINY = 1e-300
 
 
 class Experience(NamedTuple):
-    """What a finished `fit` tells a stream that goes on from it."""
+    """What a finished `fit` tells a stream that goes on from it. The columns' scales are about their `centres`."""
 
     rows: int
     column_scales: np.ndarray
     score_scale: float
     slope_scale: float
+    centres: np.ndarray | None = None
+
+
+class _Opening(NamedTuple):
+    """What it takes to begin again: arguments of `Stream.start`, and each chunk's X, targets, weights and total."""
+
+    method: Method | None
+    is_long: bool
+    chunks: tuple[tuple[Matrix, np.ndarray, np.ndarray, float], ...] = ()
+
+
+class _Fetched(NamedTuple):
+    """Rows on just the columns that they need, those columns' numbers and cells, and the centred ones' places."""
+
+    X: Matrix
+    used: Any
+    cells: np.ndarray
+    centred: np.ndarray
 
 
 class _Sums(NamedTuple):
@@ -84,6 +103,8 @@ class Stream:
         boldness: A factor on the unit of the scores.
         scales_slopes: Whether the method's first steps assume slopes of about 1.
         forecasts: The weighted sum of the losses of the forecasts, and the sum of their weights.
+        centring: The means of the columns that are centred, if any are.
+        opening: The first rows, until there are enough of them to show which columns to centre.
     """
 
     method: Method
@@ -95,6 +116,8 @@ class Stream:
     boldness: float = 1.0
     scales_slopes: bool = False
     forecasts: tuple[float, float] = (0.0, 0.0)
+    centring: Centring | None = None
+    opening: _Opening | None = None
 
     @classmethod
     def start(
@@ -125,7 +148,30 @@ class Stream:
             table = _first_table(state, model.astype(np.float32), (zeros + scales).astype(np.float32))
         scale, rows = (None, 0) if experience is None else (experience.score_scale, experience.rows)
         leaves = [np.array(leaf) for leaf in jax.tree.leaves(table)]
-        return cls(own, model, leaves, _Sums(), scale, rows, _FIRST_WEALTH if bets else 1.0, is_fresh)
+        stream = cls(own, model, leaves, _Sums(), scale, rows, _FIRST_WEALTH if bets else 1.0, is_fresh)
+        if problem.fit_intercept and experience is not None:
+            stream.centring = Centring.fixed_at(experience.centres)
+        elif problem.fit_intercept:
+            stream.opening = _Opening(method, is_long)
+        return stream
+
+    def ready_for(self, problem: Problem) -> "Stream":
+        """The stream to learn this chunk. If it shows that columns need centring, the earlier rows are learnt anew."""
+        if self.opening is None:
+            return self
+        method, is_long, chunks = self.opening
+        matrices = [*(chunk[0] for chunk in chunks), problem.X]
+        if sum(X.shape[0] for X in matrices) < FIRST_ROWS:
+            return self
+        centring = Centring.of_first_rows(matrices)
+        if centring is None or not chunks:
+            return dataclasses.replace(self, centring=centring, opening=None)
+        earlier = [dataclasses.replace(problem, X=X, targets=y, weights=weights) for X, y, weights, _ in chunks]
+        stream = Stream.start(earlier[0], self.base, method, None, is_long)
+        stream.centring, stream.opening = centring, None
+        for part, (*_, total) in zip(earlier, chunks, strict=True):
+            stream.learn(part, total)
+        return stream
 
     def __getstate__(self) -> dict[str, Any]:
         state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -189,15 +235,16 @@ class Stream:
         least = max(PERIOD, len(self.base) * isinstance(getattr(self.method, "weights", None), FromFunction))
         return [2**k - step for k in range(step.bit_length(), (step + count).bit_length()) if 2**k >= least]
 
-    def _fetch(self, X: Matrix) -> tuple[Matrix, Any, np.ndarray]:
-        """X on just the columns that it uses, their places and their cells. If it uses many, it gets them all."""
+    def _fetch(self, X: Matrix, needs_all: bool = False) -> _Fetched:
+        """Fetches the columns that X uses and those that are centred. If it uses many, it gets them all."""
         cells, width = self.leaves[0], X.shape[1]
-        if not scipy.sparse.issparse(X) or X.nnz >= width / 2:
-            return X, slice(width + 1), cells
-        X, used = renumbered(X)
+        centred = np.empty(0, np.intp) if self.centring is None else self.centring.columns
+        if needs_all or not scipy.sparse.issparse(X) or X.nnz >= width / 2:
+            return _Fetched(X, slice(width + 1), cells, centred)
+        X, used, centred = renumbered(X, centred)
         used, fetched = np.append(used, width), aligned_zeros((_length(len(used) + 2), *cells.shape[1:]))
         cells.take(used, axis=0, out=fetched[: len(used)], mode="clip")
-        return X, used, fetched
+        return _Fetched(X, used, fetched, centred)
 
     def learn(self, problem: Problem, total: float) -> tuple[float, np.ndarray | None]:
         """Takes a step on each row, and returns the new model's mean loss on them, and that model if it is whole.
@@ -206,10 +253,13 @@ class Stream:
             problem: A chunk, which if it is sparse has no stored zeros. The rows' weights are used as they are.
             total: The sum of its sample weights.
         """
-        X, (count, width) = problem.X, problem.X.shape
+        count, centring = problem.X.shape[0], self.centring
         pauses = self._pauses(int(self.leaves[1]), count)
-        X, used, cells = (X, slice(width + 1), self.leaves[0]) if pauses else self._fetch(X)
-        base, problem = self.base[used], dataclasses.replace(problem, X=X)
+        X, used, cells, centred = self._fetch(problem.X, needs_all=bool(pauses))
+        given, base, problem = problem, self.base[used], dataclasses.replace(problem, X=X)
+        if centring is not None:
+            deviations, centring = centring.centred(problem, centred)
+            problem = dataclasses.replace(problem, X=deviations)
         rows, sums = self._rows(problem, _scores(X, base) if base.any() else np.zeros_like(problem.targets))
         chunk, table, lost = self._chunk(problem, rows), self._table(cells), 0.0
         with jax.default_device(cpu()):
@@ -218,6 +268,8 @@ class Stream:
                 table, readings, losses = learn_rows(chunk, self.method, table, np.int32(first), np.int32(last))
                 lost += float(losses)
         model = self._model(problem, readings, base, sums)
+        if centring is not None:
+            centring.restore(problem, model, base, centred)
         if not np.isfinite(model).all():
             raise FloatingPointError("partial_fit met a value too large for float32; the model is unchanged")
         cells, *shared = map(np.asarray, jax.tree.leaves(table))
@@ -228,7 +280,10 @@ class Stream:
             as_item = np.dtype((np.void, cells[0].nbytes))
             all_cells, cells = (each.reshape(len(each), -1).view(as_item)[:, 0] for each in (all_cells, cells))
         all_cells[used], self.leaves[1:], self.sums = cells[: len(base)], map(np.array, shared), sums
-        self.forecasts = self.forecasts[0] + lost, self.forecasts[1] + total
+        self.forecasts, self.centring = (self.forecasts[0] + lost, self.forecasts[1] + total), centring
+        if self.opening is not None:
+            kept = given.X.copy(), given.targets, given.weights, total
+            self.opening = self.opening._replace(chunks=(*self.opening.chunks, kept))
         # A dot product of the weights would wake the threads of BLAS, which then spin on the other cores.
         loss = np.sum(problem.weights * problem.loss.value(_scores(X, model), problem.targets)) / total
         return float(loss), model if isinstance(used, slice) else None
@@ -262,22 +317,30 @@ class Stream:
 
     def model(self, problem: Problem) -> np.ndarray:
         """The whole model. Only the loss and the settings of `problem` matter."""
-        return self._model(problem, self._readings(self.leaves[0]), self.base, _Sums(*self.sums))
+        return self._model_of(problem, self._fetch(np.empty((0, len(self.base) - 1))))
 
     def scores(self, problem: Problem, X: Matrix) -> np.ndarray:
         """The scores that `model` would give, at a cost that does not grow with the columns."""
-        X, used, cells = self._fetch(X)
-        model = self._model(problem, self._readings(cells), self.base[used], _Sums(*self.sums))
-        return _scores(X, model)
+        fetched = self._fetch(X)
+        return _scores(fetched.X, self._model_of(problem, fetched))
+
+    def _model_of(self, problem: Problem, fetched: _Fetched) -> np.ndarray:
+        base = self.base[fetched.used]
+        model = self._model(problem, self._readings(fetched.cells), base, _Sums(*self.sums))
+        if self.centring is not None:
+            self.centring.restore(problem, model, base, fetched.centred)
+        return model
 
     def experience(self, problem: Problem) -> Experience:
         """What this stream tells another, which starts from a model that the user has set."""
         sums, scales = _Sums(*self.sums), np.asarray(self._readings(self.leaves[0]))[1]
         deviation = float(np.mean(sums.deviation / sums.weight)) if problem.fits_residuals else 1.0
         slope = float(np.mean((sums.slope if np.any(sums.slope) else sums.weight) / int(self.leaves[1])))
-        return Experience(
-            self.earlier_rows + int(self.leaves[1]), scales[:, 0], self.score_scale or deviation or 1.0, slope
-        )
+        centres = np.zeros(len(self.base) - 1)
+        if self.centring is not None:
+            centres[self.centring.columns] = self.centring.means
+        rows = self.earlier_rows + int(self.leaves[1])
+        return Experience(rows, scales[:, 0], self.score_scale or deviation or 1.0, slope, centres)
 
 
 def _scores(X: Matrix, model: np.ndarray) -> np.ndarray:

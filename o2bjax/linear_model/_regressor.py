@@ -1,16 +1,15 @@
 """What the regressors share: their losses, offsets, and the way from scores to predictions."""
 
-from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import d2_tweedie_score, r2_score
 from sklearn.utils import check_array
-from sklearn.utils._param_validation import Interval, StrOptions
 
 from o2bjax import losses
 from o2bjax._threads import own_threads
+from o2bjax.linear_model import _parameters as allowed
 from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel, certifiable
 from o2bjax.linear_model._fit import Fit
 from o2bjax.linear_model.prepare import Matrix, OwnLoss, Problem
@@ -33,12 +32,12 @@ _DELIBERATE = 0.01  # A penalty this strong for a standardised column would flat
 class Regressor(RegressorMixin, LinearModel):
     """A linear model whose scores are its predictions, or their logarithms."""
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        **LinearModel._parameter_constraints,
-        "loss": [StrOptions(set(_LOSSES)), losses.Loss],
-        "epsilon": [Interval(Real, 0, None, closed="left")],
-        "quantile": [Interval(Real, 0, 1, closed="neither")],
-        "power": [Interval(Real, 1, 2, closed="both")],
+    _choices: ClassVar[allowed.Choices] = {
+        **LinearModel._choices,
+        "loss": [allowed.named(*_LOSSES), allowed.instance_of(losses.Loss)],
+        "epsilon": [allowed.NON_NEGATIVE],
+        "quantile": [allowed.number("between 0 and 1", lambda quantile: 0 < quantile < 1)],
+        "power": [allowed.number("from 1 to 2", lambda power: 1 <= power <= 2)],
     }
 
     epsilon: float
@@ -66,8 +65,8 @@ class Regressor(RegressorMixin, LinearModel):
         if isinstance(loss, losses.Tweedie):
             least = y[weights > 0].min(initial=1)
             if least < 0 or (least == 0 and loss.power == 2):
-                allowed = "above 0" if loss.power == 2 else "of 0 or more"
-                raise ValueError(f"loss={self.loss!r} needs targets {allowed}, but y has {least:g}")
+                needed = "above 0" if loss.power == 2 else "of 0 or more"
+                raise ValueError(f"loss={self.loss!r} needs targets {needed}, but y has {least:g}")
         if isinstance(loss, OwnLoss) and offset is not None:
             raise ValueError("offset needs one of the library's losses")
         return Examples(X, np.hstack([y, _offsets(offset, y.shape)]), weights)

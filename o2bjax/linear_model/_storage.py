@@ -21,14 +21,14 @@ def experience_tensors(estimator: Estimator) -> dict[str, np.ndarray]:
     """What `partial_fit` needs in order to go on from a `fit`, under the names that a model file gives it."""
     experience = getattr(estimator, "_experience", None)
     fields = {} if experience is None else experience._asdict()
-    return {f"experience.{name}": np.atleast_1d(value) for name, value in fields.items()}
+    return {f"experience.{name}": np.atleast_1d(value) for name, value in fields.items() if value is not None}
 
 
 def restore_experience(estimator: Estimator, tensors: dict[str, np.ndarray]) -> None:
     """Undoes `experience_tensors`."""
     if "experience.rows" in tensors:
-        rows, column_scales, *scales = (tensors[f"experience.{name}"] for name in Experience._fields)
-        estimator._experience = Experience(rows.item(), column_scales, *(scale.item() for scale in scales))
+        rows, columns, score, slope, centres = (tensors.get(f"experience.{name}") for name in Experience._fields)
+        estimator._experience = Experience(rows.item(), columns, score.item(), slope.item(), centres)  # type: ignore[arg-type, union-attr]
 
 
 def unscale(estimator: Estimator, scales: np.ndarray) -> None:
@@ -37,7 +37,10 @@ def unscale(estimator: Estimator, scales: np.ndarray) -> None:
     if hasattr(estimator, "coef_path_"):
         estimator.coef_path_ = estimator.coef_path_ / scales
     experience = estimator._experience
-    estimator._experience = experience._replace(column_scales=experience.column_scales * np.append(scales, 1))
+    estimator._experience = experience._replace(
+        column_scales=experience.column_scales * np.append(scales, 1),
+        centres=experience.centres * scales,  # type: ignore[operator]
+    )
 
 
 def log_link_power(estimator: Estimator) -> float | None:

@@ -1,7 +1,10 @@
 """What `o2bjax fit` and `o2bjax predict` do: from a file to a model, and from a model to predictions."""
 
+import contextlib
 import functools
+import itertools
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +37,21 @@ def _check_output(out: Path, *inputs: Path | None) -> None:
             raise ValueError(f"--out {out} would overwrite the input {path}")
 
 
+@contextlib.contextmanager
+def _drafts(out: Path) -> Iterator[Callable[[Model], None]]:
+    """Gives a function that saves an unfinished model beside `out`, under a new name. Success removes that file."""
+    names = (f"{out.name}.partial{f'-{number}' * (number > 1)}" for number in itertools.count(1))
+    draft = next(path for path in map(out.with_name, names) if not path.exists())
+    is_device = out.exists() and not out.is_file()
+    try:
+        yield (lambda _: None) if is_device else lambda model: model.save(draft)
+    except BaseException:
+        if draft.exists():
+            _say(f"Stopped early, and did not write {out}. The model of the rows so far is in {draft}")
+        raise
+    draft.unlink(missing_ok=True)
+
+
 def fit_file(path: Path, out: Path, test: Path | None, reading: dict[str, Any], streams: bool, **training: Any) -> None:
     """Trains on the file at `path` and saves the model to `out`. `training` has the fields of a `Recipe`."""
     _check_output(out, path, test)
@@ -42,12 +60,14 @@ def fit_file(path: Path, out: Path, test: Path | None, reading: dict[str, Any], 
         warnings.simplefilter("always", ConvergenceWarning)
         if streams:
             check_streamable(recipe)
-            model = stream(path, out, test, reading, recipe, _say)
+            with _drafts(out) as save_draft:
+                model = stream(path, save_draft, test, reading, recipe, _say)
+                model.save(out)
         else:
             data = _shown(path, read(path, **reading))
             test_rows = None if test is None else _shown(test, read_test(test, data.schema, reading))
             model = train(data, test_rows, recipe, _say)
-    model.save(out)
+            model.save(out)
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         _say(f"Warning: {message}")
     _say(certificate(model), *model.scores, f"Wrote {out}", sep="\n")
@@ -63,13 +83,13 @@ def predict_file(model_path: Path, path: Path, out: Path, reading: dict[str, Any
     if clashes := answers.keys() & data.kept.keys():
         raise ValueError(f"--keep {min(clashes)!r} has the name of a column of the answers; rename it")
     columns = {name: text.tolist() for name, text in data.kept.items()} | answers
-    write_atomically(out, csv_bytes([list(columns), *zip(*columns.values(), strict=True)]))
     if data.y is not None:
         cause, is_fatal = why_unscorable(model.estimator, getattr(model.estimator, "classes_", None), data)
         if cause:
             _say(f"Among the file's own labels, {cause}.")
         for score in () if is_fatal else scores_of(model.estimator, data, "On the file's own labels:"):
             _say(score)
+    write_atomically(out, csv_bytes([list(columns), *zip(*columns.values(), strict=True)]))
     _say(f"Wrote {out}" + ", as CSV text" * (out.suffix.lower() in (".xlsx", ".parquet")))
 
 

@@ -19,7 +19,7 @@ from o2bjax.linear_model import (
 )
 
 _FORMAT = "o2bjax model"
-_VERSION = 2
+_VERSION = 3
 _MOSTLY_ZEROS = 0.25  # A tensor with a smaller share of other entries is stored as just those.
 
 

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ from o2bjax.models._task import MOST_CLASSES, Recipe, Say, Task, choose_task, in
 
 _SAVE_SECONDS = 10.0  # A kill loses about this much work, and progress is shown at least this often.
 
+_Save = Callable[[Model], None]
+
 
 class _NewLabels(Exception):
     """A later chunk has a class that the model has no place for."""
@@ -31,12 +33,6 @@ class _NewLabels(Exception):
 def _labels(chunk: Dataset) -> np.ndarray:
     assert chunk.y is not None
     return chunk.y
-
-
-def _uncentred(schema: Schema) -> Schema:
-    """The stream learns from centred numbers, and the saved model takes them as they are."""
-    columns = (dataclasses.replace(each, origin=0.0) if each.kind == "number" else each for each in schema.columns)
-    return dataclasses.replace(schema, columns=tuple(columns))
 
 
 class _Pass:
@@ -86,9 +82,7 @@ class _Pass:
         estimator = self._task.name_classes(copy.copy(self._task.estimator))
         notes = [*self._notes, f"Streamed {self.rows:,} rows, and left out {self._unlabelled:,} without a label."]
         score = Score("progressive", "loss", float(estimator.progressive_loss_), self._constant_model_loss())
-        origins = [each.origin * (each.kind == "number") for each in self._schema.columns for _ in range(each.width)]
-        estimator.intercept_ = estimator.intercept_ - estimator.coef_[..., : len(origins)] @ np.array(origins)
-        return Model(estimator, _uncentred(self._schema), tuple(notes), (score,))
+        return Model(estimator, self._schema, tuple(notes), (score,))
 
 
 @contextlib.contextmanager
@@ -125,17 +119,17 @@ def check_streamable(recipe: Recipe) -> None:
             raise ValueError(f"with --stream, {reason}")
 
 
-def stream(path: Path, out: Path, test: Path | None, reading: dict[str, Any], recipe: Recipe, say: Say) -> Model:
-    """Trains on the file and saves to `out`. If it stops early, the model of the rows so far is there."""
+def stream(path: Path, save: _Save, test: Path | None, reading: dict[str, Any], recipe: Recipe, say: Say) -> Model:
+    """Trains on the file. `save` gets the model of the rows so far from time to time, and if the pass stops early."""
     try:
-        return _stream(path, out, test, reading, recipe, say, None)
+        return _stream(path, save, test, reading, recipe, say, None)
     except _NewLabels as labels:
-        return _stream(path, out, test, reading, recipe, say, _survey(path, reading, f"it goes on to {labels}", say))
+        return _stream(path, save, test, reading, recipe, say, _survey(path, reading, f"it goes on to {labels}", say))
 
 
 def _stream(
     path: Path,
-    out: Path,
+    save: _Save,
     test: Path | None,
     reading: dict[str, Any],
     recipe: Recipe,
@@ -159,16 +153,16 @@ def _stream(
         values, facts = surveyed or (values, {})
         schema = dataclasses.replace(first.schema, **facts)
         task = choose_task(values, schema, recipe, say)
-        test_rows = None if test is None else read_test(test, _uncentred(schema), reading)
+        test_rows = None if test is None else read_test(test, schema, reading)
         check_test(task, test_rows, say)
         check_offsets(task, first)
         run, shown = _Pass(task, schema, notes), len(notes)
         try:
-            _learn_all(run, itertools.chain([first], chunks), out, show)
+            _learn_all(run, itertools.chain([first], chunks), save, show)
         except (KeyboardInterrupt, ValueError, FloatingPointError):
             if run.rows:
-                run.model().save(out)
-                show(f"Stopped early. Wrote the model of the first {run.rows:,} rows to {out}")
+                save(run.model())
+                show(f"Learnt the first {run.rows:,} rows.")
             raise
     model = run.model()
     show("\n".join(model.notes[shown:]))
@@ -176,14 +170,14 @@ def _stream(
     return dataclasses.replace(model, scores=model.scores + scores)
 
 
-def _learn_all(run: _Pass, chunks: Iterator[Dataset], out: Path, show: Say) -> None:
+def _learn_all(run: _Pass, chunks: Iterator[Dataset], save: _Save, show: Say) -> None:
     """Saves the model and shows progress whenever the rows have doubled or a save is due."""
     shown_rows, saved_at = 0, -np.inf
     for chunk in chunks:
         run.learn(chunk)
         is_due = time.monotonic() > saved_at + _SAVE_SECONDS
         if run.rows > shown_rows and (is_due or run.rows >= 2 * shown_rows):
-            run.model().save(out)
+            save(run.model())
             shown_rows, saved_at = run.rows, time.monotonic()
             show(run.progress())
     if not run.rows:

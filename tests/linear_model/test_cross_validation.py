@@ -82,8 +82,9 @@ def test_bad_settings_are_refused(options):
 
 def test_a_column_in_large_units_does_not_end_the_path():
     X, y = SCALED_DIABETES
+    best = peers.LassoCV().fit(X, y).score(X, y)
     X = np.c_[X, 1e7 * np.random.default_rng(0).normal(size=len(y))]
-    assert O2BRegressorCV(penalty="l1").fit(X, y).score(X, y) > 0.5
+    assert O2BRegressorCV(penalty="l1").fit(X, y).score(X, y) == pytest.approx(best, abs=0.01)
 
 
 def test_a_path_on_tied_targets_starts_at_zero():

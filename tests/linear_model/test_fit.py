@@ -232,7 +232,10 @@ def test_a_timestamp_beside_sparse_columns():
 @pytest.mark.parametrize("loss", ["huber", "quantile"])
 def test_one_wild_target_does_not_end_a_robust_fit(loss):
     X, y = SCALED_DIABETES
-    assert O2BRegressor(loss, random_state=0).fit(X, np.r_[1e10, y[1:]]).score(X, y) > 0.4
+    # Beyond its kink, a target pulls as hard from any distance, so a tame one gives the same optimum.
+    ours, tame = O2BRegressor(loss, quantile=0.8, random_state=0).fit(X, np.r_[1e10, y[1:]]), np.r_[1e3, y[1:]]
+    best = scipy.optimize.minimize(lambda w: objective(ours, w[:-1], w[-1], X, tame), np.r_[np.zeros(10), 150]).fun
+    assert objective(ours, ours.coef_, ours.intercept_, X, tame) <= best + ours.gap_ <= 1.01 * best
 
 
 def test_a_class_of_weight_zero_is_never_predicted():

@@ -41,7 +41,7 @@ def test_a_strong_signal_does_not_hide_a_weak_one():
 def test_a_noiseless_lasso_finds_the_support():
     X, truth = normal(128, 256), np.r_[normal(12, seed=1), np.zeros(244)]
     coef = O2BRegressor(penalty="l1").fit(X, X @ truth).coef_
-    assert np.count_nonzero(coef) < 25
+    assert set(np.argsort(-abs(coef))[:12]) == set(range(12))
     assert np.linalg.norm(coef - truth) < 0.01 * np.linalg.norm(truth)
 
 
@@ -71,7 +71,10 @@ def test_collinear_indicators_beside_an_amount(loss):
 def test_one_huge_row(loss):
     X = normal(500, 5)
     y = X[:, 0] + 0.3 * normal(500, seed=1) > 0
-    assert O2BClassifier(loss).fit(np.r_[1e4 * X[:1], X[1:]], y).score(X, y) > 0.85
+    X[0] *= 1e4
+    ours = O2BClassifier(loss).fit(X, y)
+    best = scipy.optimize.minimize(lambda w: objective(ours, w[:-1], w[-1], X, y), np.r_[5.0, np.zeros(5)]).fun
+    assert objective(ours, ours.coef_, ours.intercept_, X, y) <= best + ours.gap_ <= 1.01 * best
 
 
 @pytest.mark.parametrize("loss", ["huber", "quantile"])
@@ -87,7 +90,8 @@ def test_a_penalty_that_flattens_the_model_is_named(loss):
     y = 5e5 + 1e5 * X[:, 0] + 1e4 * normal(500, seed=1)
     with pytest.warns(UserWarning, match="Lower alpha"):
         O2BRegressor(loss).fit(X, y)
-    assert O2BRegressor(loss, alpha=1e-9).fit(X, y).score(X, y) > 0.98
+    best = peers.LinearRegression().fit(X, y).score(X, y)
+    assert O2BRegressor(loss, alpha=1e-9).fit(X, y).score(X, y) == pytest.approx(best, abs=0.01)
     assert O2BRegressor(loss).fit(X, 1e5 * normal(500, seed=2)).score(X, y) < 0.01
 
 

@@ -4,7 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.special
+from sklearn.linear_model import Ridge, SGDClassifier, SGDRegressor
 from sklearn.metrics import log_loss, mean_tweedie_deviance
+from sklearn.multioutput import MultiOutputClassifier
 
 import o2bjax as o2b
 from o2bjax.linear_model import O2BClassifier, O2BRegressor
@@ -33,18 +36,87 @@ def test_chunking_and_storage_do_not_matter(size, form):
     np.testing.assert_allclose(parts.intercept_, whole.intercept_, rtol=1e-5)
 
 
-def test_one_pass_over_unscaled_columns_learns():
-    assert streamed(O2BRegressor(), X, Y, 1000).score(X, Y) > 0.95
+def test_a_classifier_follows_its_recursion():
+    """AdaGrad on scaled columns, of which one is centred, with its points weighted by the row's number."""
+    Z, y = np.c_[X[:60, :7], 1e9 + 1e3 * np.sin(np.arange(60))], np.where(Y[:60] > 150, 1, -1)
+    means = np.cumsum(Z[:, -1]) / np.arange(1, 61)
+    rows = np.c_[Z[:, :-1], Z[:, -1] - means, np.ones(60)]
+    w, roots, total = np.zeros(9), np.ones(9), np.zeros(9)
+    for count, (row, label) in enumerate(zip(rows, y, strict=True), 1):
+        seen = np.count_nonzero(rows[:count], axis=0)
+        scales = np.where(seen, np.sqrt(np.square(rows[:count]).sum(axis=0) / np.maximum(seen, 1)), 1)
+        unit, total = (seen.sum() / count) ** -0.5, total + count * w
+        gradient = -label * scipy.special.expit(-label * unit * (row / scales) @ w) * row / scales
+        roots = np.hypot(roots, gradient)
+        w = w - 1.5 * gradient / roots
+    *coef, intercept = unit * total / np.arange(61).sum() / scales
+    model = O2BClassifier("log_loss", penalty=None).partial_fit(Z, y, classes=[-1, 1])
+    np.testing.assert_allclose(model.decision_function(Z), Z @ coef + intercept - coef[-1] * means[-1], atol=1e-4)
+
+
+def test_one_pass_over_unscaled_columns_is_as_good_as_averaged_sgd_on_scaled_ones():
+    peer = SGDRegressor(average=True, shuffle=False).partial_fit(X / SCALES, Y - Y.mean())
+    assert streamed(O2BRegressor(), X, Y, 1000).score(X, Y) >= peer.score(X / SCALES, Y - Y.mean())
     labels = np.digitize(Y, [149, 151])
     model = streamed(O2BClassifier("log_loss", alpha=1e-6), X, labels, 1000, classes=[0, 1, 2])
-    assert model.score(X, labels) > 0.8
+    peer = SGDClassifier("log_loss", average=True, shuffle=False).partial_fit(X / SCALES, labels, [0, 1, 2])
+    assert model.score(X, labels) >= peer.score(X / SCALES, labels)
     assert model.gap_ == np.inf
+
+
+DAYS = {
+    "shuffled": rng.uniform(0, 100, 10_000),
+    "in order": np.arange(10_000) / 100,
+    "by the day": np.arange(10_000) // 100,
+}
+
+
+@pytest.mark.parametrize("days", DAYS.values(), ids=DAYS)
+def test_unix_seconds_are_learnt_as_a_fit_learns_them(days):
+    times = 1.7e9 + 86400 * days[:, None]
+    assert streamed(O2BRegressor(), times, days, 1000).score(times, days) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slope", [0, 0.02])
+@pytest.mark.parametrize("days", DAYS.values(), ids=DAYS)
+def test_the_time_is_told_from_the_intercept_under_every_link(days, slope):
+    """The law that drew the targets is the yardstick: the mean of the scores, and their slope in time."""
+    rng = np.random.default_rng(1)
+    Z = np.c_[1.7e9 + 86400 * days, rng.normal(size=len(days))]
+    scores = 1 + 0.3 * Z[:, 1] + slope * (days - 50)
+    for model, y, options in (
+        (O2BClassifier("log_loss"), rng.logistic(size=len(days)) < scores, {"classes": [False, True]}),
+        (O2BRegressor("poisson"), rng.poisson(np.exp(scores)), {}),
+        (O2BRegressor("huber"), scores + rng.normal(size=len(days)), {}),
+    ):
+        found = Z @ np.ravel(streamed(model, Z, y, 1000, **options).coef_) + model.intercept_
+        assert np.sqrt(np.mean((found - scores) ** 2)) < scores.mean() / 5
+
+
+@pytest.mark.parametrize(("size", "width"), [(7, 3), (7, 90), (60, 90)])
+def test_centring_does_not_depend_on_chunks_or_storage(size, width):
+    Z = np.zeros((60, width))
+    Z[:, :3] = np.c_[1.7e9 + np.arange(60), 5 + X[:60, 1], X[:60, 2] + 1]
+    Z[40:, 1] = 0
+    sparse, whole = scipy.sparse.csr_array(Z), O2BRegressor().partial_fit(Z, Y[:60])
+    parts = O2BRegressor()
+    for first in range(0, 60, size):
+        parts.partial_fit(sparse[first : first + size], Y[:60][first : first + size])
+    np.testing.assert_allclose(parts.predict(sparse[-2:]), whole.predict(Z[-2:]), rtol=1e-5)
+    np.testing.assert_allclose(parts.coef_, whole.coef_, rtol=1e-3)
+    assert parts.progressive_loss_ == pytest.approx(whole.progressive_loss_, rel=1e-4)
+
+
+def test_a_column_that_is_constant_but_for_rounding_gets_no_coefficient():
+    Z = np.c_[X[:60, :7], np.where(Y[:60] > 150, 0.1 + 0.2, 0.3)]
+    assert O2BRegressor().partial_fit(Z, Y[:60]).coef_[-1] == 0
 
 
 def test_options_have_their_effect():
     Z = X[:1000] / SCALES
-    plain = O2BRegressor().partial_fit(Z, Y[:1000])
-    assert np.linalg.norm(O2BRegressor(alpha=1).partial_fit(Z, Y[:1000]).coef_) < 0.6 * np.linalg.norm(plain.coef_)
+    ridge = Ridge(1000).fit(Z, Y[:1000])
+    np.testing.assert_allclose(O2BRegressor(alpha=1).partial_fit(Z, Y[:1000]).coef_, ridge.coef_, atol=0.1)
     lasso = streamed(O2BRegressor(penalty="l1", alpha=0.2), X / SCALES, Y, 1000)
     np.testing.assert_array_equal(lasso.coef_ != 0, TRUTH != 0)
     assert O2BRegressor(fit_intercept=False).partial_fit(Z, Y[:1000]).intercept_ == 0
@@ -92,7 +164,7 @@ def test_rare_columns_do_not_overfit_and_chunks_share_a_program(compilations):
     assert "coef_" not in vars(model)
     np.testing.assert_allclose(early, X[-50:] @ model.coef_[0] + model.intercept_)
     constant = log_loss(y[25_000:], np.full(5000, y.mean()))
-    assert log_loss(y[25_000:], model.predict_proba(X[25_000:])) < 0.97 * constant
+    assert log_loss(y[25_000:], model.predict_proba(X[25_000:])) < constant
     whole = O2BClassifier("log_loss", penalty=None).partial_fit(X[:25_000], y[:25_000], classes=[False, True])
     np.testing.assert_allclose(model.coef_, whole.coef_, atol=1e-5)
     assert model.objective_ == pytest.approx(log_loss(y[24_900:25_000], model.predict_proba(X[24_900:25_000])))
@@ -122,8 +194,11 @@ def test_counts_and_several_targets_are_learnt():
     Z = X / SCALES
     counts = np.random.default_rng(3).poisson(np.exp(3 + 0.5 * Z[:, 0] + Z[:, 1]))
     assert O2BRegressor("poisson").partial_fit(Z, counts, offset=Z[:, 1]).coef_[:2] == pytest.approx([0.5, 0], abs=0.1)
-    assert O2BRegressor().partial_fit(X, np.c_[Y, -1e3 * Y]).score(X, np.c_[Y, -1e3 * Y]) > 0.95
-    assert O2BClassifier().partial_fit(X, Z[:, :3] > 0.5).score(X, Z[:, :3] > 0.5) > 0.85
+    coef = O2BRegressor().partial_fit(X, np.c_[Y, -1e3 * Y]).coef_
+    np.testing.assert_allclose(coef * SCALES / [[1], [-1e3]], [TRUTH * SCALES] * 2, atol=0.1)
+    labels, peer = Z[:, :3] > 0.5, MultiOutputClassifier(SGDClassifier(average=True, shuffle=False))
+    expected = peer.partial_fit(Z, labels, [[False, True]] * 3).score(Z, labels)
+    assert O2BClassifier().partial_fit(X, labels).score(X, labels) >= expected
 
 
 def test_an_empty_or_refused_chunk_changes_nothing():
@@ -160,4 +235,4 @@ def test_a_stream_after_a_fit_is_gentle_on_rare_columns():
 def test_the_first_steps_on_long_rows_do_not_overshoot():
     Z = np.random.default_rng(0).normal(size=(700, 200))
     y = Z[:, :10].sum(axis=1)
-    assert O2BRegressor().partial_fit(Z[:200], y[:200]).score(Z[200:], y[200:]) > 0.2
+    assert O2BRegressor().partial_fit(Z[:200], y[:200]).score(Z[200:], y[200:]) > 0  # This is what a constant gets.

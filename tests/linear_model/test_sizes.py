@@ -53,7 +53,9 @@ def tall(rows=4000):
     return X, X @ 10.0 ** -np.arange(-2, 4) + rng.normal(size=rows)
 
 
-def assert_agree(ours, exact):
+def assert_agree(ours, exact, X, y):
+    """Two algorithms meet within their gaps, on the objective as it is written out apart from the library."""
+    assert_certified(ours, exact, X, y)
     assert ours.gap_ <= 1e-3 * ours.objective_
     assert -exact.gap_ - 1e-12 <= ours.objective_ - exact.objective_ <= ours.gap_ + 1e-12
 
@@ -74,7 +76,7 @@ def test_rounded_kinks_finish_wide_data(penalty, used, nothing_is_small, monkeyp
     X, y = text_like(300, 4000)
     exact = O2BClassifier(penalty=penalty, alpha=1e-3, tol=1e-6).fit(X, y > 150)
     monkeypatch.setattr(_working_set, "_CHEAP", 0)
-    assert_agree(O2BClassifier(penalty=penalty, alpha=1e-3, random_state=0).fit(X, y > 150), exact)
+    assert_agree(O2BClassifier(penalty=penalty, alpha=1e-3, random_state=0).fit(X, y > 150), exact, X, y > 150)
     assert "RoundedPasses" in used
 
 
@@ -97,7 +99,7 @@ def test_coordinate_descent_equals_the_active_set(classes, used, monkeypatch):
     exact = O2BClassifier("log_loss", penalty="elasticnet", l1_ratio=0.8, alpha=3e-3, tol=1e-8).fit(X, y)
     assert "CoordinateDescent" not in used
     monkeypatch.setattr(_hessian, "MAX_WHITENED_COLUMNS", 0)
-    assert_agree(ours := clone(exact).fit(X, y), exact)
+    assert_agree(ours := clone(exact).fit(X, y), exact, X, y)
     np.testing.assert_array_equal(ours.coef_ == 0, exact.coef_ == 0)
     assert "CoordinateDescent" in used
 
@@ -108,7 +110,7 @@ def test_coordinate_descent_equals_the_active_set(classes, used, monkeypatch):
         (O2BClassifier("hinge"), np.asarray),
         (O2BRegressor("huber"), np.asarray),
         (O2BRegressor("epsilon_insensitive", penalty="l1"), np.asarray),
-        (O2BRegressor("quantile"), scipy.sparse.csr_array),
+        (O2BRegressor("quantile", quantile=0.8), scipy.sparse.csr_array),
     ],
 )
 def test_stages_and_near_rows_equal_interior_points(model, form, used, monkeypatch):
@@ -118,18 +120,17 @@ def test_stages_and_near_rows_equal_interior_points(model, form, used, monkeypat
     assert used == {"InteriorPasses"}
     monkeypatch.setattr(_fit, "_POLICY", _fit.FitPolicy(small=0, longest_wait=3))
     monkeypatch.setattr("o2bjax.linear_model.prepare._training_set._FEW_ENTRIES", 0)
-    assert_agree(model.set_params(tol=1e-7, random_state=0).fit(form(X), y), exact)
+    assert_agree(model.set_params(tol=1e-7, random_state=0).fit(form(X), y), exact, X, y)
     assert {"NearRowPasses", "EpochRunner" if form is np.asarray else "DualAscent"} <= used
 
 
 @pytest.mark.parametrize("classes", [2, 4])
-def test_a_sampled_hessian_equals_the_whole_one(classes, monkeypatch):
+def test_a_sampled_hessian_reaches_scikit_learns_optimum(classes, monkeypatch):
     X, y = tall()
     y = np.digitize(y, [0, -1, -2][: classes - 1])
-    exact = O2BClassifier("log_loss", tol=1e-9).fit(X, y)
     monkeypatch.setattr(_hessian, "_GRAM_OPERATIONS", 0)
     monkeypatch.setattr(_hessian, "_FEW_COLUMNS", 0)
-    assert_agree(clone(exact).fit(X, y), exact)
+    assert_certified(O2BClassifier("log_loss", tol=1e-9).fit(X, y), logistic(1e4 / len(y)).fit(X, y), X, y)
 
 
 @pytest.mark.parametrize("penalty", ["l2", "l1"])

@@ -2,6 +2,7 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors import safe_open
 from sklearn.linear_model import LogisticRegression
@@ -11,6 +12,7 @@ from o2bjax.cli import main
 from o2bjax.datasets import read
 from o2bjax.linear_model import O2BRegressor, O2BRegressorCV
 from o2bjax.losses import Huber
+from o2bjax.models import _commands
 
 FROZEN = Path(__file__).with_name("model-v1.safetensors")
 rng = np.random.default_rng(0)
@@ -66,7 +68,11 @@ def test_the_task_follows_the_labels_unless_a_flag_says_otherwise(labels, flags,
     assert fit(*flags) == 0
     assert f"Task: {task}" in capsys.readouterr().out
     predicted = [row["prediction"] for row in predictions()]
-    assert set(predicted) == seen if seen else np.corrcoef(np.array(predicted, float), SCORES)[0, 1] > 0.8
+    if seen:
+        assert set(predicted) == seen
+    else:
+        design = np.c_[SIZES, COLOURS == "red", np.ones(60)]
+        np.testing.assert_allclose(np.array(predicted, float), design @ np.linalg.lstsq(design, labels)[0], atol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -188,3 +194,29 @@ def test_what_a_file_cannot_hold_is_refused():
     for estimator, y in (O2BRegressor(Huber()), data.y), (O2BRegressor(), np.c_[data.y, data.y]):
         with pytest.raises(ValueError, match="pickle the estimator"):
             models.Model(estimator.fit(data.X, y), data.schema).save("m")
+
+
+def test_a_kept_cell_with_a_carriage_return_stays_one_cell():
+    pd.DataFrame({"note": ["a\r=1+1"], "size": [1.0], "colour": ["red"]}).to_parquet("new.parquet")
+    assert main(["predict", str(FROZEN), "new.parquet", "--keep", "note", "--out", "p.csv"]) == 0
+    assert pd.read_csv("p.csv")["note"].tolist() == ["a\r=1+1"]
+
+
+def test_a_failed_prediction_leaves_the_earlier_answers(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    Path("p.csv").write_text("earlier")
+    Path("new.csv").write_text(f"size,colour,{models.load(FROZEN).schema.label}\n1,blue,no\n")
+    monkeypatch.setattr(_commands, "scores_of", interrupt)
+    assert main(["predict", str(FROZEN), "new.csv", "--out", "p.csv"]) == 130
+    assert Path("p.csv").read_text() == "earlier"
+
+
+def test_version_3_opens_whole_and_trains_on_about_its_centres():
+    """The sample was fitted, without a penalty, to y = (t − 1.7e9) / 86400 on 100 days."""
+    estimator = models.load(FROZEN.with_name("model-v3.safetensors")).estimator
+    days = np.random.default_rng(0).uniform(0, 100, 1000)
+    times = 1.7e9 + 86400 * days[:, None]
+    np.testing.assert_allclose(estimator.predict(times), days, atol=1e-6)
+    assert estimator.partial_fit(times, 1.1 * days).coef_[0] * 86400 == pytest.approx(1.1, rel=0.02)

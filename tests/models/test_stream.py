@@ -16,7 +16,8 @@ rng = np.random.default_rng(0)
 ROWS = 12_000
 TOWNS, YEARS = rng.integers(0, 20, ROWS), rng.integers(1990, 2020, ROWS)
 FRAME = pd.DataFrame({"town": [f"t{town}" for town in TOWNS], "year": YEARS})
-FRAME["y"] = np.where(rng.logistic(size=ROWS) < TOWNS % 3 - 1 + (YEARS - 2005) / 5, "yes", "no")
+SCORES = TOWNS % 3 - 1 + (YEARS - 2005) / 5
+FRAME["y"] = np.where(rng.logistic(size=ROWS) < SCORES, "yes", "no")
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +29,12 @@ def small_chunks(tmp_path, monkeypatch):
 
 def stream(*flags, file="rows.csv"):
     return main(["fit", file, "--stream", "--hash-bits", "10", "--out", "m", *flags])
+
+
+def assert_near_the_best_rule(model):
+    """The rule that drew the labels can be beaten only by chance. Two points of accuracy are five standard errors."""
+    best = np.mean((SCORES > 0) == (FRAME["y"] == "yes"))
+    assert np.mean(model.predict(FRAME) == FRAME["y"]) == pytest.approx(best, abs=0.02)
 
 
 def test_it_comes_close_to_the_certified_fit(capsys):
@@ -48,12 +55,30 @@ def test_a_class_that_comes_late_gets_its_place(capsys):
     assert models.load("m").estimator.classes_.tolist() == ["maybe", "no", "yes"]
 
 
-def test_a_fault_leaves_the_model_of_the_rows_before_it(capsys):
+def test_a_fault_leaves_every_earlier_file_and_the_model_of_the_rows_before_it(capsys):
     Path("rows.csv").write_text(FRAME.to_csv(index=False) + "t1,soon,no\n")
+    for name in "m", "m.partial":
+        Path(name).write_text("earlier")
     assert stream() == 1
     printed = capsys.readouterr()
-    assert "line 12002" in printed.err and "Stopped early" in printed.out
-    assert np.mean(models.load("m").predict(FRAME) == FRAME["y"]) > 0.7
+    assert "line 12002" in printed.err and "so far is in m.partial-2" in printed.out
+    assert Path("m").read_text() == Path("m.partial").read_text() == "earlier"
+    assert_near_the_best_rule(models.load("m.partial-2"))
+
+
+def test_a_finished_stream_leaves_only_its_model():
+    FRAME[:100].to_csv("rows.csv", index=False)
+    assert stream() == 0 and sorted(path.name for path in Path().iterdir()) == ["m", "rows.csv"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [np.asarray, np.sort])
+@pytest.mark.parametrize("line", ["{y} 1:{t}", "{t},{y}"])
+def test_unix_seconds_are_learnt(line, order):
+    days = order(np.random.default_rng(1).uniform(0, 100, ROWS))
+    Path("rows").write_text("\n".join(line.format(t=1.7e9 + 86400 * day, y=day) for day in days))
+    assert stream(file="rows") == 0
+    np.testing.assert_allclose(models.load("m").predict("rows"), days, atol=0.5)
 
 
 @pytest.mark.slow
@@ -67,7 +92,7 @@ def test_libsvm_indices_wrap_around_and_numbers_are_learnt():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
-def test_a_signal_leaves_a_usable_model_even_while_a_pipe_waits(ending, status, no_user_cache):
+def test_a_signal_leaves_a_usable_model_even_while_a_pipe_waits(ending, status):
     command = [sys.executable, "-m", "o2bjax", "fit", "/dev/stdin", "--stream", "--out", "m"]
     # A background job of a shell ignores Ctrl-C, and its children inherit that unless it has a handler.
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -79,4 +104,5 @@ def test_a_signal_leaves_a_usable_model_even_while_a_pipe_waits(ending, status, 
         next(line for line in job.stdout if "progressive loss" in line)
         job.send_signal(ending)
         assert job.wait(60) == status
-    assert np.mean(models.load("m").predict(FRAME) == FRAME["y"]) > 0.7
+    assert not Path("m").exists()
+    assert_near_the_best_rule(models.load("m.partial"))

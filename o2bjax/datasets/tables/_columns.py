@@ -39,7 +39,7 @@ def learn_column(
             return Column(name, "number"), values
         if may_be_dates and are_compact_dates(values):
             return _date_column(name, cells, options, notes)
-        return Column(name, "number", fill=_mean(values), origin=_origin(values, options)), values
+        return Column(name, "number", fill=_mean(values)), values
     filled = ~cells.among(MISSING)
     if not filled.any() and not (role and options.streams):
         so_far = " in the first chunk; --numeric, --categorical or --text keeps it" * options.streams
@@ -74,11 +74,6 @@ def category_token(cell: str, merges_spellings: bool) -> str:
 def _mean(values: np.ndarray) -> float:
     present = values[~np.isnan(values)]
     return float(np.sum(present / len(present)))  # Dividing first keeps the sum from overflowing.
-
-
-def _origin(values: np.ndarray, options: ReadingOptions) -> float:
-    """The mean, if a stream's column lies far from 0, since a stream would learn slowly from it. Otherwise 0."""
-    return mean if options.streams and abs(mean := _mean(values)) > np.nanstd(values) else 0.0
 
 
 def _mean_words(cells: Cells, filled: np.ndarray) -> float:

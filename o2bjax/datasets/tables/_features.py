@@ -53,8 +53,7 @@ def _entries(
                 mean = f", {column.fill:g}" * (column.kind == "number")
                 notes.append(f"Column {column.name!r}: {missing} missing cell(s) get the mean{mean}.")
             measured = (values - column.origin) / (UNITS[column.unit] if column.unit else 1)
-            fill = column.fill - (column.origin if column.kind == "number" else 0)
-            yield np.where(np.isnan(values), fill, measured), first
+            yield np.where(np.isnan(values), column.fill, measured), first
             first += 1
         coded = [(levels_of(values, part), len(PARTS[part].levels)) for part in column.parts]
         if column.kind == "text":

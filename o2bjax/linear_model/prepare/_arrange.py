@@ -1,5 +1,7 @@
 """Puts a training set into the form that a fit takes. Large data is copied only where that cannot be helped."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import scipy.sparse
 
@@ -56,15 +58,19 @@ def used_columns(X: Matrix) -> tuple[Matrix, np.ndarray]:
     return X, np.flatnonzero(used)
 
 
-def renumbered(X: Matrix) -> tuple[Matrix, np.ndarray]:
-    """`used_columns` for a stream's chunk: the cost does not grow with the columns, but their order is lost."""
-    places, entries = np.empty(X.shape[1], np.int32), np.arange(X.nnz, dtype=np.int32)
-    indices = X.indices.astype(np.intp)
+def renumbered(X: Matrix, also: Sequence[int] | np.ndarray = ()) -> tuple[Matrix, np.ndarray, np.ndarray]:
+    """`used_columns` for a stream's chunk: the cost does not grow with the columns, but their order is lost.
+
+    The columns `also` are kept even if they are empty, and their new numbers are returned last.
+    """
+    indices = np.concatenate([X.indices, np.asarray(also, np.intp)])
+    places, entries = np.empty(X.shape[1], np.int32), np.arange(len(indices), dtype=np.int32)
     # Of the entries that write to a column's place one wins, and finding the winners lists each column once.
     places[indices] = entries
     used = indices[places.take(indices) == entries]
     places[used] = entries[: len(used)]
-    return scipy.sparse.csr_array((X.data, places.take(indices), X.indptr), shape=(X.shape[0], len(used))), used
+    own, others = np.split(places.take(indices), [X.nnz])
+    return scipy.sparse.csr_array((X.data, own, X.indptr), shape=(X.shape[0], len(used))), used, others
 
 
 def dense_if_cheap(X: Matrix) -> Matrix:

@@ -59,10 +59,15 @@ class TrainingSet:
         return whole
 
     @property
+    def centres(self) -> np.ndarray:
+        """What was subtracted from each of the user's columns."""
+        centres = np.zeros(self._width)
+        centres[self._kept[:-1]] = self._shifts
+        return centres
+
+    @property
     def column_scales(self) -> np.ndarray:
-        """The root mean square of each of the user's columns, with the intercept's last."""
-        scales, problem = np.zeros(self._width + 1), self.problem
-        scales[self._kept] = np.hypot(
-            np.sqrt(problem.column_squares / problem.total_weight), np.append(self._shifts, 0)
-        )
+        """The root mean square of each of the user's columns about its centre, with the intercept's last."""
+        scales = np.zeros(self._width + 1)
+        scales[self._kept] = np.sqrt(self.problem.column_squares / self.problem.total_weight)
         return scales

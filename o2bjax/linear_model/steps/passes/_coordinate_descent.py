@@ -96,7 +96,7 @@ class CoordinateDescent:
         self._height = round_up(max(rows, problem.room[0]))
         self._width = round_up(columns + 1, 1)
         length = round_up(X.nnz + ones + 1, 1)
-        ends = padded(np.append(X.indptr, X.nnz + ones), self._width + 1, np.int32)
+        ends = padded(np.concatenate([X.indptr, [X.nnz + ones]]), self._width + 1, np.int32)
         places, values = padded(X.indices, length, np.int32), padded(X.data, length)
         places[X.nnz : X.nnz + ones], values[X.nnz : X.nnz + ones] = np.arange(ones), 1
         self._columns = on_cpu(_Columns(ends, places, values))  # type: ignore[arg-type]

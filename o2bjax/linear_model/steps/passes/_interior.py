@@ -38,7 +38,7 @@ class Kinks:
         """`margin` is how far the arguments are likely to move."""
         self._targets, self._softness, self._weights = targets, softness, weights + np.zeros_like(arguments)
         low, high = (end + np.zeros_like(arguments) for end in ends)
-        self._has_end = np.isfinite([low, high])
+        self._has_end = np.isfinite(np.stack([low, high]))
         self.slopes = np.where(self._has_end.all(axis=0), (low + high) / 2, np.clip(0, low + margin, high - margin))
         self._room = np.where(self._has_end, [self.slopes - low, high - self.slopes], 1)
         self._signs = np.reshape([1, -1], (2,) + (1,) * arguments.ndim)

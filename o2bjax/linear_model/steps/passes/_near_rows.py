@@ -5,6 +5,7 @@ that never raises the objective, so the smaller problem's slopes prove a bound o
 """
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -87,7 +88,7 @@ class NearRowPasses:
             shares = (groups == group) * far_weights / totals[group]
             means[place] = problem.rows.transposed_times(shares[:, None])[:-1, 0]
             targets[place] = shares @ problem.targets
-        stack = (lambda parts: scipy.sparse.vstack(parts, format="csr")) if problem.is_sparse else np.vstack
+        stack: Any = (lambda parts: scipy.sparse.vstack(parts, format="csr")) if problem.is_sparse else np.vstack
         smaller = dataclasses.replace(
             problem,
             X=dense_if_cheap(stack([problem.X[near], scipy.sparse.csr_array(means) if problem.is_sparse else means])),

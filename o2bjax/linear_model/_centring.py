@@ -1,0 +1,83 @@
+"""Centres those columns of a stream that lie far from 0. Uncentred, they could not be told from the intercept."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from o2bjax.linear_model._trend import Trend
+from o2bjax.linear_model.prepare import Matrix, Problem, renumbered, row_chunks
+
+FIRST_ROWS = 16
+"""This many rows show which columns lie far from 0."""
+
+_ROUNDING = 1e-13  # An entry this near its mean, relatively, is the mean. Scaling would blow the difference up.
+
+
+class Centring(NamedTuple):
+    """The means of some columns: fixed ones, or running ones like the mean of the targets.
+
+    Attributes:
+        columns: Their numbers, in order.
+        origins: What each is summed about, so that the sums keep their digits.
+        totals: The weighted sums of the entries less their origins.
+        trend: Further sums, or None if the means stay at the origins.
+    """
+
+    columns: np.ndarray
+    origins: np.ndarray
+    totals: np.ndarray
+    trend: Trend | None
+
+    @classmethod
+    def of_first_rows(cls, chunks: Sequence[Matrix]) -> "Centring | None":
+        """For the columns whose mean exceeds their deviation. Those of 0 and 1 are left, to stay sparse."""
+        stacked = scipy.sparse.vstack([scipy.sparse.csr_array(X[:FIRST_ROWS]) for X in chunks], "csr", np.float64)
+        narrow, used, _ = renumbered(stacked[:FIRST_ROWS])
+        rows = narrow.toarray()
+        is_far = (np.abs(rows.mean(axis=0)) > rows.std(axis=0)) & ~np.isin(rows, (0, 1)).all(axis=0)
+        far = np.flatnonzero(is_far)[np.argsort(used[is_far])]
+        return cls(used[far], rows[0, far], np.zeros(len(far)), Trend()) if len(far) else None
+
+    @classmethod
+    def fixed_at(cls, centres: np.ndarray | None) -> "Centring | None":
+        """`centres` has an entry for every column, which is 0 for those to leave alone."""
+        if centres is None or not centres.any():
+            return None
+        columns = np.flatnonzero(centres)
+        return cls(columns, centres[columns], np.zeros(len(columns)), None)
+
+    @property
+    def means(self) -> np.ndarray:
+        return self.origins if self.trend is None else self.origins + self.totals / (self.trend.weight or 1)
+
+    def centred(self, problem: Problem, places: np.ndarray) -> tuple[Matrix, "Centring"]:
+        """The rows, each less the means up to it, and the state after the last. The columns are at `places` in X."""
+        X, weights = problem.X, problem.weights.max(axis=1, keepdims=True)
+        if problem.is_sparse:
+            shifts, after = self._shifts(X[:, places].toarray(), problem.targets, weights)
+            indices, ends = np.tile(places, len(shifts)), np.arange(0, shifts.size + 1, len(places))
+            return X - scipy.sparse.csr_array((shifts.ravel(), indices, ends), X.shape), after
+        X, after = X.copy(), self
+        for rows in row_chunks(*X.shape):
+            entries = X[rows, places]
+            shifts, after = after._shifts(entries, problem.targets[rows], weights[rows])
+            X[rows, places] = entries - shifts
+        return X, after
+
+    def _shifts(self, entries: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, "Centring"]:
+        means, after = self.origins, self
+        if self.trend is not None:
+            offsets, seen = entries - self.origins, self.trend.weight + np.cumsum(weights, axis=0)
+            totals = np.cumsum(np.vstack([self.totals, weights * offsets]), axis=0)[1:]
+            means = self.origins + totals / np.where(seen, seen, 1)
+            after = self._replace(totals=totals[-1].copy(), trend=self.trend.after(offsets, targets, weights))
+        return np.where(np.abs(entries - means) > _ROUNDING * np.abs(means), means, entries), after
+
+    def restore(self, problem: Problem, model: np.ndarray, base: np.ndarray, places: np.ndarray) -> None:
+        """Makes `model` take the columns as they are given. Its part `base` does so already."""
+        level: np.ndarray | float = 0.0
+        if self.trend is not None:
+            model[places], level = self.trend.corrected(problem, model[places])
+        model[-1] += level - self.means @ (model[places] - base[places])
