@@ -140,6 +140,21 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision="highest")
 
 
+@jax.custom_jvp
+def svd(matrix: Array) -> tuple[Array, Array, Array]:
+    """The thin singular value decomposition, for use in a custom derivative. It refuses to be differentiated."""
+    left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
+    return left, values, right
+
+
+@svd.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    raise NotImplementedError(
+        "FullMatrixAdaGrad and NuclearBall have first derivatives only, because a singular value decomposition has no "
+        "derivative where its values repeat. Take differences of the first derivative."
+    )
+
+
 def flat(tree: PyTree) -> Array:
     """All the entries of `tree` in one vector."""
     with promoting():

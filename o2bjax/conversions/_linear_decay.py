@@ -1,6 +1,7 @@
 """Linear decay: the query point moves from the iterate to the average, and meets it at the horizon."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from o2bjax import _numerics as nx
+from o2bjax._jaxprs import with_derivative
 from o2bjax._numerics import PERIOD
 from o2bjax._settings import PyTree, is_traced, require_count
 from o2bjax.conversions._average import Average
@@ -44,7 +46,8 @@ class LinearDecay(Interpolated):
         return "linear_decay"
 
     def init(self, x0: PyTree) -> Any:
-        return LinearDecayState(*super().init(x0), self._final_weight(nx.wide_dtype(x0)))
+        final_weight = with_derivative(lambda: self._final_weight(nx.wide_dtype(x0)), _jvp_by_jacobian)
+        return LinearDecayState(*super().init(x0), final_weight)
 
     def _final_weight(self, dtype: Any) -> Array:
         steps = jnp.asarray(self.steps).astype(int)
@@ -62,6 +65,12 @@ class LinearDecay(Interpolated):
         return jnp.where(state.step + 1 >= self.steps, 1, share)
 
 
+def _jvp_by_jacobian(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """A derivative that reverse mode can use, although it cannot go back through a loop whose length is traced."""
+    (total,), (slopes,) = function(*primals), jax.jacfwd(function)(*primals)
+    return [total], [nx.dot(slopes, *tangents).astype(total.dtype)]
+
+
 def linear_decay(learner: Learner, steps: int | Array, weights: WeightsLike = None) -> Method:
     """Linear decay (Defazio, Cutkosky, Mehta and Mishchenko 2023): the last query point is the answer.
 
@@ -74,8 +83,7 @@ def linear_decay(learner: Learner, steps: int | Array, weights: WeightsLike = No
     Args:
         learner: Any online learner.
         steps: The length of the run. Another value compiles nothing new.
-        weights: The α_t, all 1 by default. `init` adds them up in a loop, so `grad` cannot be taken in their
-            settings.
+        weights: The α_t, all 1 by default.
 
     Examples:
         >>> import o2bjax as o2b

@@ -1,6 +1,7 @@
 """Balls in the Euclidean, ℓ₁ and nuclear norms."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -120,9 +121,8 @@ class NuclearBall(Domain):
         """`x` with its singular values replaced, and the sum of the old ones."""
         self.check_start(x)
         leaves, structure = jax.tree.flatten(nx.widen(x))
-        lefts, values, rights = zip(*(jnp.linalg.svd(leaf, full_matrices=False) for leaf in leaves), strict=True)
-        parts = zip(lefts, function(list(values)), rights, strict=True)
-        rebuilt = [nx.matmul(left * new[None], right) for left, new, right in parts]
+        lefts, values, rights = zip(*map(_decomposed, leaves), strict=True)
+        rebuilt = list(map(_rebuilt, leaves, lefts, values, rights, function(list(values))))
         return jax.tree.unflatten(structure, rebuilt), nx.sum_all(values)
 
     def project(self, x: PyTree) -> PyTree:
@@ -134,6 +134,41 @@ class NuclearBall(Domain):
 
     def extreme_point(self, direction: PyTree) -> PyTree:
         return self._on_singular_values(L1Ball(_one_radius(self)).extreme_point, direction)[0]
+
+
+@jax.custom_jvp
+def _decomposed(matrix: Array) -> tuple[Array, Array, Array]:
+    """The singular value decomposition. Only the values have a derivative, and `_rebuilt` accounts for the vectors."""
+    return nx.svd(matrix)
+
+
+@_decomposed.defjvp
+def _decomposed_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    left, values, right = nx.svd(*primals)
+    d_values = jnp.sum(nx.matmul(left.T, tangents[0]) * right, axis=1)
+    return (left, values, right), (jnp.zeros_like(left), d_values, jnp.zeros_like(right))
+
+
+@jax.custom_jvp
+def _rebuilt(matrix: Array, left: Array, old: Array, right: Array, new: Array) -> Array:
+    """`matrix` with `new` singular values. Those that stay positive must all have moved by the same amount."""
+    return nx.matmul(left * new[None], right)
+
+
+@_rebuilt.defjvp
+def _rebuilt_derivative(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """The formula of Candès, Sing-Long and Trzasko (2013), which holds where singular values repeat too."""
+    (_, left, old, right, new), d_matrix, d_new = primals, tangents[0], tangents[-1]
+    d_left, d_right = nx.matmul(d_matrix, right.T), nx.matmul(left.T, d_matrix)
+    turns, kept = nx.matmul(left.T, d_left), nx.divide(new, old)
+    both_stay = (new[:, None] > 0) & (new[None] > 0)
+    symmetric = jnp.where(both_stay, 1, nx.divide(new[:, None] - new[None], old[:, None] - old[None]))
+    skew = nx.divide(new[:, None] + new[None], old[:, None] + old[None])
+    inside = (symmetric * (turns + turns.T) + skew * (turns - turns.T)) / 2
+    inside = jnp.where(jnp.eye(len(new), dtype=bool), d_new[None], inside)
+    from_left = nx.matmul(left, inside) + (d_left - nx.matmul(left, turns)) * kept[None]
+    outside = nx.matmul(left * kept[None], d_right - nx.matmul(turns, right))
+    return _rebuilt(*primals), nx.matmul(from_left, right) + outside
 
 
 def _diameter(ball: Ball | L1Ball | NuclearBall, like: PyTree, axis: Axis) -> Array:

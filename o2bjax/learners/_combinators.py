@@ -358,7 +358,7 @@ class Clipped(_Combinator):
             return proposed
         offset = nx.subtract(proposed, state.ball.center)
         distance, radius = nx.norm(offset), nx.sqrt(state.ball.squared_radius.value)
-        return nx.add_scaled(state.ball.center, nx.divide(jnp.minimum(distance, radius), distance), offset)
+        return nx.add_scaled(state.ball.center, jnp.where(distance > radius, nx.divide(radius, distance), 1), offset)
 
     def _inner_gradient(self, state: ClippedState, grad: PyTree, length: Array) -> PyTree:
         clipped = divided(nx.widen(grad), jnp.maximum(length / state.largest, 1))

@@ -1,6 +1,6 @@
 """Full-matrix AdaGrad, which undoes the scales and the correlations of the coordinates."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -82,21 +82,9 @@ class FullMatrixAdaGrad(Learner):
         normalised = nx.scale(weight, nx.divide(g, scales)).astype(x.dtype)
         # G ← G + ĝ ĝᵀ, on its factor C and in the new scales.
         stacked = jnp.concatenate([state.sketch * nx.divide(state.scales, scales)[None], normalised[None]])
-        # A decomposition has no derivative where singular values repeat, as they do from the start.
-        _, sizes, directions = jnp.linalg.svd(jax.lax.stop_gradient(stacked), full_matrices=False)
-        # Frequent directions (Liberty 2013): what does not fit is taken from every direction and given to the ridge.
-        rank = len(state.sketch)
-        dropped = jnp.sum(sizes[rank:] ** 2)
-        squares, directions = jnp.maximum(sizes[:rank] ** 2 - dropped, 0), directions[:rank]
-        ridge = state.ridge.add(dropped)
-
-        # The move is G^(−1/2) ĝ. Outside the kept directions, G is the ridge alone.
-        along = nx.matmul(directions, normalised)
-        move = nx.matmul(along / jnp.sqrt(squares + ridge.value), directions)
-        if rank < x.size:
-            move += (normalised - nx.matmul(along, directions)) / jnp.sqrt(ridge.value)
+        sketch, dropped, move = _precondition(stacked, state.ridge.value)
         x = nx.add_scaled(x, -self.step_size, nx.divide(move, scales))
-        sketch, stability = jnp.sqrt(squares)[:, None] * directions, state.stability.add(nx.dot(normalised, move))
+        ridge, stability = state.ridge.add(dropped), state.stability.add(nx.dot(normalised, move))
         return FullMatrixState(state.step + 1, unravel(x), scales, sketch, ridge, stability)
 
     def bound_terms(self, state: FullMatrixState, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
@@ -107,3 +95,66 @@ class FullMatrixAdaGrad(Learner):
         reach = nx.norm(state.scales * (totals + jnp.abs(nx.flat(nx.subtract(comparator, x0)))))
         trace = jnp.sqrt(jnp.square(state.sketch).sum(axis=1) + ridge).sum() + (size - rank) * jnp.sqrt(ridge)
         return reach**2 * trace / (2 * self.step_size) + self.step_size * state.stability.value / 2
+
+
+def _shrunk(sizes: Array, rank: int) -> tuple[Array, Array]:
+    """Frequent directions (Liberty 2013): the squares that are kept, and what each gives up to the ridge."""
+    dropped = jnp.sum(sizes[rank:] ** 2)
+    return jnp.maximum(sizes[:rank] ** 2 - dropped, 0), dropped
+
+
+@jax.custom_jvp
+def _precondition(stacked: Array, ridge: Array) -> tuple[Array, Array, Array]:
+    """The new sketch, the growth of the ridge, and the move `G^(−1/2) ĝ`, given the old sketch on top of ĝ."""
+    return _from_decomposition(stacked, ridge, *nx.svd(stacked)[1:])
+
+
+def _from_decomposition(stacked: Array, ridge: Array, sizes: Array, directions: Array) -> tuple[Array, Array, Array]:
+    rank, normalised = len(stacked) - 1, stacked[-1]
+    (squares, dropped), directions = _shrunk(sizes, rank), directions[:rank]
+    along = nx.matmul(directions, normalised)
+    move = nx.matmul(along / jnp.sqrt(squares + ridge + dropped), directions)
+    if rank < len(normalised):  # Outside the kept directions, G is the ridge alone.
+        move += (normalised - nx.matmul(along, directions)) / jnp.sqrt(ridge + dropped)
+    return jnp.sqrt(squares)[:, None] * directions, dropped, move
+
+
+@_precondition.defjvp
+def _precondition_derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
+    """The directions have no derivative where singular values repeat, as they do from the start, but G has one.
+
+    Only `CᵀC` matters to later steps, so the sketch C gets a tangent that changes that product rightly. The
+    move's follows from the formula of Daleckii and Krein (1965) for a function of a symmetric matrix.
+    """
+    (stacked, ridge), (d_stacked, d_ridge) = primals, tangents
+    rank, normalised = len(stacked) - 1, stacked[-1]
+    left, sizes, directions = nx.svd(stacked)
+    (squares, dropped), kept = _shrunk(sizes, rank), directions[:rank]
+    lengths, d_rows = jnp.sqrt(squares), nx.matmul(left.T, d_stacked)
+
+    d_sketch, d_dropped = d_rows[:rank], jnp.zeros_like(d_ridge)
+    if rank < len(normalised):
+        turns = nx.matmul(d_rows, directions.T)
+        d_gram = sizes[:, None] * turns  # With its transpose, this is the change of stackedᵀ stacked in its eigenbasis.
+        d_dropped = 2 * d_gram[rank, rank]
+        inside = jnp.column_stack(
+            [d_gram[:rank, :rank] - jnp.eye(rank, dtype=sizes.dtype) * d_dropped / 2, (d_gram + d_gram.T)[:rank, rank]]
+        )
+        outside = (d_rows - nx.matmul(turns, directions))[:rank]
+        d_sketch = nx.matmul(nx.divide(1, lengths)[:, None] * inside, directions)
+        d_sketch += nx.divide(lengths, sizes[:rank])[:, None] * outside
+
+    # G's roots are `roots` along the kept directions, and `floor` outside them.
+    roots, floor = jnp.sqrt(squares + ridge + dropped), jnp.sqrt(ridge + dropped)
+    along, d_along, d_floor_squared = nx.matmul(kept, normalised), nx.matmul(kept, d_stacked[-1]), d_ridge + d_dropped
+    d_half = lengths[:, None] * d_sketch  # G changes by keptᵀ d_half, its transpose, and the change of the ridge.
+    d_inside = nx.matmul(d_half, kept.T)
+    d_inside = d_inside + d_inside.T + jnp.eye(rank, dtype=sizes.dtype) * d_floor_squared
+    slopes = -1 / (roots[:, None] * roots[None] * (roots[:, None] + roots[None]))
+    d_move = nx.matmul(d_along / roots + nx.matmul(slopes * d_inside, along), kept)
+    if rank < len(normalised):
+        rest, slopes = normalised - nx.matmul(along, kept), -1 / (roots * floor * (roots + floor))
+        d_rest = d_stacked[-1] / floor + nx.matmul(slopes * along, d_half)
+        d_move += d_rest - nx.matmul(nx.matmul(kept, d_rest), kept) - rest * d_floor_squared / (2 * floor**3)
+        d_move += nx.matmul(slopes * nx.matmul(d_half, rest), kept)
+    return _from_decomposition(stacked, ridge, sizes, directions), (d_sketch, d_dropped, d_move)

@@ -1,11 +1,13 @@
 """Online mirror descent, in a geometry of the user's choice."""
 
 import abc
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Scalar, Settings
@@ -60,9 +62,24 @@ def _half_square_gradient(x: PyTree, power: Scalar) -> PyTree:
     x, length = nx.widen(x), _norm(x, power)
 
     def entry(leaf: Array) -> Array:
-        return jnp.sign(leaf) * length * jnp.where(leaf == 0, 1, nx.divide(jnp.abs(leaf), length)) ** (power - 1)
+        size = length * jnp.where(leaf == 0, 1, nx.divide(jnp.abs(leaf), length)) ** (power - 1)
+        return jnp.where(leaf == 0, _at_zero(leaf, power), jnp.sign(leaf) * size)
 
     return nx.cast_like(jax.tree.map(entry, x), x)
+
+
+@jax.custom_jvp
+def _at_zero(leaf: Array, power: Scalar) -> Array:
+    """The value of `sign(x) |x|^(power − 1)` at 0, with its slope there. Below the power 2 it has none."""
+    return jnp.zeros_like(leaf)
+
+
+@functools.partial(_at_zero.defjvp, symbolic_zeros=True)
+def _slope_at_zero(primals: tuple[Array, Scalar], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    (leaf, power), zeros = primals, jnp.zeros_like(primals[0])
+    if isinstance(tangents[0], SymbolicZero):
+        return zeros, zeros
+    return zeros, tangents[0] * jnp.where(power == 2, 1, jnp.where((power < 2) & (leaf == 0), jnp.nan, zeros))
 
 
 class PNorm(MirrorMap):

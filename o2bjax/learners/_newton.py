@@ -95,9 +95,9 @@ class OnlineNewtonStep(Learner):
         # H ← H + g gᵀ by Potter's square-root update, which shrinks B along the whitened gradient Bᵀg/√ε.
         whitened = nx.matmul(weight * nx.flat(grad) / jnp.sqrt(epsilon), state.factor)
         length = nx.norm(whitened)
-        stretch, direction = nx.hypot(1.0, length), nx.divide(whitened, length)
-        image = nx.matmul(state.factor, direction) * (length / stretch)
-        factor = (state.factor - jnp.outer(image, direction) * (length / (1 + stretch))).astype(x.dtype)
+        stretch = nx.hypot(1.0, length)
+        image = nx.matmul(state.factor, whitened / stretch)
+        factor = (state.factor - jnp.outer(image, whitened / (1 + stretch))).astype(x.dtype)
         log_determinant = state.log_determinant.add(2 * jnp.log1p(length * (length / (1 + stretch))))
         # This is x − H⁻¹g/γ, with the new H.
         target = (x - image / (stretch * gamma * jnp.sqrt(epsilon))).astype(x.dtype)

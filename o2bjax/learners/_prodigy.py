@@ -101,6 +101,8 @@ class Prodigy(Learner):
         progress = discount * state.progress - rate * loss
         distance = nx.divide(progress, nx.sum_all(jax.tree.map(jnp.abs, gradient_sum)))
         offset = nx.add_scaled(state.offset, -rate, direction)
-        growth = self.growth * jnp.maximum(_LARGE_STEP_SIZE / size, 1) ** (1 / 3)
-        size = jnp.clip(self.scale * distance, size, jnp.minimum(size * (1 + growth), self.max_step_size))
+        is_limited = self.growth < jnp.inf  # A product with an infinite factor would make derivatives NaN.
+        growth = jnp.where(is_limited, self.growth, 0) * jnp.maximum(_LARGE_STEP_SIZE / size, 1) ** (1 / 3)
+        largest = jnp.minimum(jnp.where(is_limited, size * (1 + growth), jnp.inf), self.max_step_size)
+        size = jnp.clip(self.scale * distance, size, largest)
         return nx.cast_like(ProdigyState(step, state.start, offset, squares, gradient_sum, progress, size), state)

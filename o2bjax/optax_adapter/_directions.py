@@ -10,11 +10,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from o2bjax import _numerics as nx
+from o2bjax._inputs import require_shaped_like
 from o2bjax._settings import PyTree, Scalar, Settings, static
 from o2bjax.conversions import Interpolated, Method
 from o2bjax.learners import StepSize, step_size_at
-from o2bjax.optax_adapter._boxes import box_like
+from o2bjax.optax_adapter._boxes import box_like, unbox
 from o2bjax.optax_adapter._matrices import Mask, longer_side, matrix_axes
+from o2bjax.optax_adapter._roots import with_finite_roots
 from o2bjax.optax_adapter._transformation import trained_part
 from o2bjax.weights import Weights
 
@@ -37,8 +39,9 @@ class Direction(Settings, abc.ABC):
 
     def update(self, grads: PyTree, state: optax.OptState, params: PyTree = None) -> tuple[PyTree, optax.OptState]:
         params = nx.widen(trained_part(params, grads))
+        require_shaped_like("grad", unbox(grads), unbox(params))
         with nx.promoting():
-            return self.transformation(params).update(nx.cast_like(grads, params), state, params)
+            return with_finite_roots(self.transformation(params).update, nx.cast_like(grads, params), state, params)
 
 
 class Normalised(Direction):

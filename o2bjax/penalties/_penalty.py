@@ -73,7 +73,9 @@ class Penalty(Settings, abc.ABC):
             steps = nx.broadcast_like(step_size, x)
             steps = self.map(lambda leaf, step: jnp.broadcast_to(leaf.group_steps(step), step.shape), steps)
             moved = self.map(lambda _, x, g, step: x - step * g, x, grad, steps)
-            point, wanted = self.prox(moved, steps), jax.tree.map(nx.divide, moved, steps)
+            # At 0 this cancels the gradient exactly. AdaGrad would scale a rounding that was left up to a full step.
+            wanted = self.map(lambda _, x, g, step: nx.divide(x, step) - g, x, grad, steps)
+            point = self.prox(moved, steps)
         return self.with_norm_slope(point, self.map(LeafPenalty.norm_slope, point, wanted))
 
     def with_norm_slope(self, point: PyTree, norm_slope: PyTree) -> Minorant:
