@@ -25,17 +25,16 @@ class _Side(Settings):
     """One player's losses, which must be convex, while the other's point is held."""
 
     game: Any
-    other: PyTree
     player: int = static()
 
-    def _pair(self, own: PyTree) -> PyTree:
-        return (self.other, own) if self.player else (own, self.other)
+    def _pair(self, own: PyTree, other: PyTree) -> PyTree:
+        return (other, own) if self.player else (own, other)
 
-    def probe_losses(self, own: PyTree) -> Array:
-        return (1 - 2 * self.player) * self.game.probe_losses(self._pair(own))
+    def probe_losses(self, own: PyTree, other: PyTree) -> Array:
+        return (1 - 2 * self.player) * self.game.probe_losses(self._pair(own, other))
 
-    def resolution(self, own: PyTree) -> float:
-        return self.game.resolution(self._pair(own))
+    def resolution(self, own: PyTree, other: PyTree) -> float:
+        return self.game.resolution(self._pair(own, other))
 
 
 class _GameSums(NamedTuple):
@@ -67,20 +66,33 @@ class DualityGap(Monitor):
         tangent, size = objective.tangent(answer := nx.widen(run.answer))
         at_answer = LinearLosses.of_round(run.origin, answer, descending(tangent.grad), 1.0)
         gap = sum(_best_response_gain(run, at_answer._replace(sizes=Sizes.of_round(size, answer, run.origin))))
-        refuted = findings.refuted
+        gap, refuted = jnp.maximum(gap, 0) + BLURS * findings.blur[-1], findings.refuted
         if objective.regime == "exact":
+            allowance += BLURS * findings.blur.max()  # The regrets come from gradients all along the run.
             refuted |= excess < -CLEAR_MARGIN * allowance
-            # The theorem speaks of the exact average, from which the answer is a few roundings away.
-            drift = ROUNDINGS * objective.resolution(answer) * nx.dot(size, nx.absolute(answer))
-            gap = jnp.fmin(gap, excess + allowance + drift)
-        certificate = Certificate(jnp.maximum(gap, 0) + BLURS * findings.blur, "always")
-        return certificate.unless(refuted, Fault.NOT_CONVEX_CONCAVE)
+            gap = jnp.fmin(gap, jnp.maximum(excess, 0) + allowance + _drift(run, totals.losses, size))
+        return Certificate(gap, "always").unless(refuted, Fault.NOT_CONVEX_CONCAVE)
 
 
 def _best_response_gain(run: Snapshot, losses: LinearLosses) -> tuple[Array, Array]:
     """The mean regret against the best pair of points, and what rounding may have hidden in it."""
     best, unit = losses.best_point(run.method.feasible_set), ROUNDINGS * run.objective.resolution(run.origin)
     return losses.regret(run.origin, best) / losses.weight, unit * losses.size(run.origin, best) / losses.weight
+
+
+def _drift(run: Snapshot, losses: LinearLosses, size_at_answer: PyTree) -> Array:
+    """What the gap may gain between the exact average, of which the theorem speaks, and the rounded one.
+
+    The gap changes with one player's point as the loss does against the other's best response.
+    """
+    answer, domain = nx.cast_like(run.answer, run.origin), run.method.feasible_set
+    best = nx.cast_like(losses.best_point(domain), answer)
+    slope_at = jax.grad(lambda pair: run.objective.probe_losses(pair).mean())
+    slope = nx.norm((slope_at((answer[0], best[1]))[0], slope_at((best[0], answer[1]))[1], size_at_answer))
+    # Within a period the average adds without compensation, and each addition may lose half a rounding.
+    additions = jnp.minimum(run.step, nx.PERIOD).astype(slope.dtype)
+    distance = ROUNDINGS * nx.norm(answer) + (ROUNDINGS + additions / 2) * domain.diameter(answer)
+    return run.objective.resolution(answer) * distance * slope
 
 
 def _noise(run: Snapshot, totals: _GameSums) -> Array:
@@ -104,18 +116,17 @@ def _noise(run: Snapshot, totals: _GameSums) -> Array:
 
 
 def _probe_both_sides(run: Snapshot) -> Findings:
-    """Tests each player's tangents against the other's start, query and answer."""
+    """Tests each player's tangents against the other's start, query and answer. Each of those has its blur."""
     points = nx.cast_like((run.origin, run.method.query(run.state), run.answer), (run.origin,) * 3)
     stacked = jax.tree.map(lambda *each: jnp.stack(each), *points)
     domains = cast(Product, run.method.feasible_set).domains
 
     def of_player(player: int) -> Findings:
         def against(other: PyTree) -> Findings:
-            origin, query, answer = (point[player] for point in points)
-            return probe_points(_Side(run.objective, other, player), origin, query, answer, domains[player], 0.0)
+            own = tuple(point[player] for point in points)
+            return probe_points(_Side(run.objective, player), own, domains[player], 0.0, other)
 
         return jax.lax.map(against, stacked[1 - player])
 
     first, second = of_player(0), of_player(1)
-    # The blur that matters is the last one, which was measured against the other's answer.
-    return Findings(first.refuted.any() | second.refuted.any(), first.blur[-1] + second.blur[-1])
+    return Findings(first.refuted.any() | second.refuted.any(), first.blur + second.blur)

@@ -13,8 +13,8 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Scalar
-from o2bjax.certificates._monitor import Objective, Snapshot
-from o2bjax.certificates._rounding import ROUNDINGS
+from o2bjax.certificates._monitor import Snapshot
+from o2bjax.certificates._rounding import ROUNDINGS, with_inner_size
 from o2bjax.domains import Domain
 
 CLEAR_MARGIN = 8
@@ -34,7 +34,8 @@ class Findings(NamedTuple):
 
     Attributes:
         refuted: Whether some point lies clearly below a tangent.
-        blur: How much the loss changes, beyond its tangent, when the answer or the query moves by a few roundings.
+        blur: How much rounding can change the loss or its tangent, at the answer or the query. That is at least the
+            change beyond the tangent when the point moves by a few roundings, and the rounding of the loss's own sums.
             If a point lies suspiciously far below a tangent, this is at least the depth that it takes to refute one.
     """
 
@@ -45,12 +46,15 @@ class Findings(NamedTuple):
 def probe(run: Snapshot, domain: Domain, strong_convexity: Scalar) -> Findings:
     """Tests the tangents at the start, at the coming query and at the answer, where a run is apt to sit on a kink."""
     query, answer = nx.cast_like(run.method.query(run.state), run.origin), nx.cast_like(run.answer, run.origin)
-    return probe_points(run.objective, run.origin, query, answer, domain, strong_convexity)
+    return probe_points(run.objective, (run.origin, query, answer), domain, strong_convexity)
 
 
-def probe_points(objective: Any, origin: PyTree, query: PyTree, answer: PyTree, domain: Domain, mu: Scalar) -> Findings:
-    """`probe` for anything that has an objective's `probe_losses` and `resolution`."""
-    return jax.lax.stop_gradient(_probe(objective, *jax.lax.stop_gradient((origin, query, answer, domain, mu))))
+def probe_points(objective: Any, points: tuple[PyTree, ...], domain: Domain, mu: Scalar, *held: PyTree) -> Findings:
+    """`probe` at a start, a query and an answer, for anything that has an objective's `probe_losses` and `resolution`.
+
+    Those two get `held` as further arguments. It is not moved, but its rounding counts.
+    """
+    return jax.lax.stop_gradient(_probe(objective, *jax.lax.stop_gradient((*points, domain, mu, held))))
 
 
 def landmark(run: Snapshot) -> Array:
@@ -71,24 +75,28 @@ def _direction(like: PyTree, number: Array) -> PyTree:
 
 
 @jax.jit
-def _probe(objective: Objective, origin: PyTree, query: PyTree, answer: PyTree, domain: Domain, mu: Scalar) -> Findings:
-    eps, travelled = objective.resolution(origin), nx.subtract(answer, origin)
+def _probe(
+    objective: Any, origin: PyTree, query: PyTree, answer: PyTree, domain: Domain, mu: Scalar, held: tuple[PyTree, ...]
+) -> Findings:
+    eps, travelled = objective.resolution(origin, *held), nx.subtract(answer, origin)
     # Each move is a direction's number and a signed length. The last number stands for the way that the run has
     # come, and a length of 0 for a jiggle of each coordinate by a few roundings.
     lengths = np.concatenate([[0], _LENGTHS, -_LENGTHS]).astype(nx.wide_dtype(origin))
     moves = tuple(grid.ravel() for grid in np.meshgrid(np.arange(_RANDOM_DIRECTIONS + 1), lengths))
 
-    def mean_and_size(x: PyTree) -> tuple[Array, Array]:
-        losses = objective.probe_losses(x)
+    def mean_and_size(arguments: tuple[PyTree, ...]) -> tuple[Array, Array]:
+        losses = objective.probe_losses(*arguments)
         return losses.mean(), jnp.abs(losses).mean()
+
+    measure = jax.jit(lambda x: with_inner_size(mean_and_size, (x, *held)))
 
     def around(x: PyTree) -> tuple[Array, Array, Array, Array]:
         """The deepest dip that rounding cannot explain, the two kinds of blur, and the size of the loss at `x`."""
-        (value, size), grad = jax.value_and_grad(mean_and_size, has_aux=True)(x)
+        (value, size), (grad, *_), inner_size = measure(x)
         reach = domain.diameter(x) if domain.bounded else _UNBOUNDED_REACH * (1 + nx.norm(x))
 
-        def dip(move: tuple[Array, Array]) -> tuple[Array, Array]:
-            """How far the loss is below the tangent after a move, and the size of the terms in that difference."""
+        def dip(move: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+            """How far the loss is below the tangent after a move, and the sizes of the terms there and in the loss."""
             number, length = move
             random = _direction(x, number)
             direction = nx.select(number == _RANDOM_DIRECTIONS, travelled, random)
@@ -97,20 +105,28 @@ def _probe(objective: Objective, origin: PyTree, query: PyTree, answer: PyTree, 
             # The last number repeats the first one's jiggle, so it goes the opposite way.
             jiggled = nx.select(number == _RANDOM_DIRECTIONS, nx.add_scaled(x, -1, nx.subtract(jiggled, x)), jiggled)
             z = nx.select(length == 0, jiggled, moved)
-            there, size_there = mean_and_size(z)
+            (there, size_there), _, inner_size_there = measure(z)
             offset = nx.subtract(z, x)
             bend = mu * nx.dot(offset, offset) / 2
             terms = (
                 size + size_there + bend + nx.dot(nx.absolute(grad), nx.add_scaled(nx.absolute(x), 1, nx.absolute(z)))
             )
-            return value + nx.dot(grad, offset) + bend - there, terms
+            return value + nx.dot(grad, offset) + bend - there, terms, inner_size + inner_size_there
 
-        dips, terms = jax.lax.map(dip, moves)
+        dips, terms, inner_sizes = jax.lax.map(dip, moves)
         # A loss may be undefined just outside its domain, where a jiggle can land.
         blur = jnp.max(jnp.abs(dips), where=(moves[1] == 0) & jnp.isfinite(dips), initial=0)
-        rounding = ROUNDINGS * eps * terms + blur
+        rounding = eps * (ROUNDINGS * terms + inner_sizes) + blur
         unexplained = dips - CLEAR_MARGIN * rounding
         doubt = CLEAR_MARGIN * jnp.max(rounding, where=jnp.isfinite(dips) & (dips > rounding), initial=0)
+        blur = jnp.maximum(blur, eps * inner_size)
+        if domain.bounded:
+            # Without curvature a tangent is read across the domain, so the rounding of its slope counts that far.
+            # Each length of a move bounds that rounding, and the least of those bounds is taken.
+            across = (inner_sizes.reshape(len(lengths), -1)[1:] / np.abs(lengths[1:, None])).reshape(
+                2, len(_LENGTHS), -1
+            )
+            blur = jnp.maximum(blur, jnp.where(mu > 0, 0, eps * across.min(axis=1).max()))
         return jnp.max(unexplained, where=jnp.isfinite(unexplained), initial=0), blur, doubt, size
 
     points = jax.tree.map(lambda *each: jnp.stack(each), origin, query, answer)

@@ -1,6 +1,7 @@
-"""How much rounding can have changed a sum over the rounds."""
+"""How much rounding can have changed a sum over the rounds, or a value of the loss."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from o2bjax import _numerics as nx
+from o2bjax._jaxprs import reinterpreted
 from o2bjax._settings import PyTree
 
 ROUNDINGS = 8
 """A term is taken to be wrong by at most this many times its size times the machine epsilon."""
+
+_SUMS = frozenset({"add", "add_any", "sub", "reduce_sum", "cumsum", "dot_general", "conv_general_dilated"})
 
 
 class Sizes(NamedTuple):
@@ -40,3 +44,48 @@ class Sizes(NamedTuple):
 
 def _reach(grad: PyTree, x: PyTree, x0: PyTree) -> Array:
     return nx.dot(grad, nx.add_scaled(nx.absolute(x0), 1, nx.absolute(x)))
+
+
+def with_inner_size(function: Callable[[PyTree], tuple[Array, Any]], x: PyTree) -> tuple[Any, PyTree, Array]:
+    """`jax.value_and_grad(function, has_aux=True)(x)`, and the size of the terms in the sums on the way.
+
+    A small value may be a difference of large terms, and its rounding is relative to those. Each term counts with the
+    value's slope in it, so the size times the machine epsilon bounds the rounding to first order (Linnainmaa 1976).
+    """
+
+    def metered(x: PyTree, meter: Array) -> tuple[Array, Any]:
+        # What does not depend on x is left alone, since it may have no derivative. Holding each array keeps its id.
+        varying = {id(leaf): leaf for leaf in jax.tree.leaves(x)}
+
+        def rule(name: str, apply: Callable[..., Any], operands: list[Any]) -> Any:
+            if name == "stop_gradient" or not any(id(operand) in varying for operand in operands):
+                return apply(*operands)
+            if name in _SUMS:
+                operands = [_counted(each, meter) if _is_float(each) else each for each in operands]
+            result = apply(*operands)
+            varying.update({id(leaf): leaf for leaf in jax.tree.leaves(result) if _is_float(leaf)})
+            return result
+
+        return reinterpreted(function, rule, x)
+
+    values, (grad, size) = jax.value_and_grad(metered, (0, 1), has_aux=True)(x, jnp.zeros((), nx.wide_dtype(x)))
+    return values, grad, size
+
+
+def _is_float(value: Any) -> bool:
+    return bool(jnp.issubdtype(jax.typeof(value).dtype, jnp.floating))
+
+
+@jax.custom_vjp
+def _counted(term: Array, meter: Array) -> Array:
+    """`term` as it is. On the way back, its size times the slope in it is added to the gradient in `meter`."""
+    return term
+
+
+def _count(saved: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
+    term, meter = saved
+    sizes = jnp.abs(slope * term)
+    return slope, jnp.where(jnp.isfinite(sizes), sizes, 0).sum(dtype=meter.dtype)
+
+
+_counted.defvjp(lambda term, meter: (term, (term, meter)), _count)

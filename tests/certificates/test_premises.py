@@ -254,3 +254,32 @@ def test_a_refutation_outlasts_a_checkpoint(tmp_path):
         with pytest.warns(RuntimeWarning, match="claims nothing"):
             result = o2b.drive(lambda x, _: x**2, 1.0, None, IN_BALL, steps=steps, **options)
         assert (result.step, result.certificate.gap) == (steps, np.inf)
+
+
+OFFSET_MATRIX = np.float32(1000 + np.array([[1, -1], [-1, 1]]))
+# Each is convex with the minimum 0 on the box, and comes with its value in float64.
+CANCELLING = {
+    "an offset": (lambda x, _: (jnp.abs(x).sum() + 1e4) - 1e4, lambda x: np.abs(x).sum()),
+    "a matrix": (lambda x, _: x @ OFFSET_MATRIX @ x, lambda x: x @ OFFSET_MATRIX @ x),
+    "a square": (lambda x, _: jnp.sum((x - 300) ** 2 - 300**2 + 600 * x), lambda x: x @ x),
+    "a product": (
+        lambda x, _: x @ OFFSET_MATRIX @ np.float32([0.25, -0.25]) + 1,
+        lambda x: (x[0] - x[1]) / 2 + 1,
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CANCELLING)
+def test_large_terms_that_cancel_leave_a_finite_and_true_gap(name):
+    (loss, truth), method = CANCELLING[name], o2b.classic(L.AdaGradNorm(domain=Box()))
+    for x0 in np.array([0.5, -0.5]), np.zeros(2), *np.random.default_rng(0).uniform(-1, 1, (5, 2)):
+        for steps in 1, 30, 3000:
+            result = o2b.minimize(loss, x0, None, method, steps=steps, certificate=[FromRegret(), LowerModel()])
+            assert all(truth(np.float64(result.x)) <= each.gap < np.inf for each in result.certificate)
+
+
+@pytest.mark.slow
+def test_a_real_bend_is_found_beside_large_terms():
+    loss = lambda x, _: (1e4 - x @ x) - 1e4
+    assert o2b.minimize(loss, np.ones(2), None, IN_BALL, steps=9, certificate=LowerModel()).certificate.gap == np.inf

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,3 +96,27 @@ def test_resuming_is_exact():
 def test_a_method_is_no_learner():
     with pytest.raises(TypeError, match="max_learner"):
         o2b.minimax(bilinear, 0.0, 0.0, None, OPTIMISTIC, o2b.classic(OPTIMISTIC), steps=1)
+
+
+OFFSET_PAYOFF = np.float32(1000 + np.array([[1, -1], [-1, 1]]))
+ORDERS = {"rows first": bilinear, "columns first": lambda x, y, payoff: x @ (payoff @ y)}
+
+
+@pytest.mark.parametrize(
+    ("domain", "dual_order", "order"),
+    [
+        (Ball(), 2, "rows first"),
+        pytest.param(Ball(), 2, "columns first", marks=pytest.mark.slow),
+        pytest.param(Box(), 1, "rows first", marks=pytest.mark.slow),
+        pytest.param(Box(), 1, "columns first", marks=pytest.mark.slow),
+    ],
+)
+def test_large_terms_that_cancel_are_not_taken_for_a_bend(domain, dual_order, order):
+    rng, learner = np.random.default_rng(0), L.OptimisticOGD(domain=domain)
+    starts = [np.array([[0.5, -0.5], [0.3, -0.3]]), np.array([[1.0, 0], [0, 1]]), *rng.uniform(-0.7, 0.7, (10, 2, 2))]
+    for start, steps in itertools.product(starts, (1, 30, 3000)):
+        game = o2b.minimax(ORDERS[order], *start, OFFSET_PAYOFF[None], learner, learner, steps=steps, key=KEY)
+        truth = sum(np.linalg.norm(OFFSET_PAYOFF @ np.float64(point), dual_order) for point in (game.x, game.y))
+        # The gap of a bilinear game is exact but for rounding, which is relative to the sum of the payoffs.
+        rounding = 100 * np.finfo(np.float32).eps * OFFSET_PAYOFF.sum()
+        assert truth <= game.certificate.gap <= truth + rounding
