@@ -1,8 +1,9 @@
 """Convex losses of a linear model's score, each with its derivative and its conjugate.
 
 An instance is a loss for `minimize`: it takes `(x, (features, label))` and scores with `⟨x, features⟩`.
-Classification losses read a label above 0 as +1 and any other as −1. The elementwise methods also take
-NumPy arrays and then stay in NumPy, which is how certificates get float64.
+Classification losses take the labels −1 and 1, or 0 and 1. Any other is refused, or makes the loss NaN where a run
+cannot read it beforehand. The elementwise methods also take NumPy arrays and then stay in NumPy, which is how
+certificates get float64.
 """
 
 import abc
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from o2bjax import _numerics as nx
-from o2bjax._settings import PyTree, Scalar, Settings, static
+from o2bjax._settings import PyTree, Scalar, Settings, is_traced, static
 
 __all__ = ["EpsilonInsensitive", "Hinge", "Huber", "Logistic", "Loss", "Quantile", "Squared", "SquaredHinge", "Tweedie"]
 
@@ -21,6 +22,7 @@ Values: TypeAlias = Any  # These are NumPy or JAX arrays.
 
 _FURTHEST = 100  # No step moves a score by this many times its size, so a search for a slope may stop there.
 _ROOT_STEPS = 60  # Newton's method needs fewer steps than this even where it gains only a little in each.
+_SHOWN_LABELS = 5
 _OPEN_UNIT_INTERVAL = 1e-30, 1 - 1e-7  # A probability in this range has finite log-odds in float32.
 
 
@@ -29,11 +31,33 @@ def _namespace(*values: Values) -> Any:
 
 
 def _sign(label: Values) -> Values:
-    if isinstance(label, np.ndarray) and label.dtype == np.float64:
-        return 2.0 * (label > 0) - 1 + 0 * label  # NumPy's `where` is several times slower.
-    # 0 × label lets a NaN label through, and keeps the label's float type.
+    """+1 for the label 1, −1 for the labels 0 and −1, and NaN for any other."""
+    if isinstance(label, np.ndarray) and label.dtype == np.float64 and label.ndim:
+        sign = label - (label == 0)
+        sign[abs(sign) != 1] = np.nan  # NumPy's `where` is several times slower.
+        return sign
+    xp = _namespace(label)
     with nx.promoting():
-        return _namespace(label).where(label > 0, 1, -1).astype("float32") + 0 * label
+        label = xp.asarray(label, xp.result_type(label, np.float32))
+    return xp.where(label == 1, 1, xp.where((label == 0) | (label == -1), -1, np.nan)).astype(label.dtype)
+
+
+def require_labels(loss: Any, data: PyTree) -> None:
+    """Refuses `(features, labels)` with other labels than a classification loss takes, if they can be read."""
+    labels = data[1] if isinstance(data, tuple | list) and len(data) == 2 else None
+    if not isinstance(loss, Hinge | Logistic) or not hasattr(labels, "dtype") or is_traced(labels):
+        return
+    if not getattr(labels, "is_fully_addressable", True):
+        return
+    labels = np.asarray(labels)
+    positive, zero, negative = (np.count_nonzero(labels == label) for label in (1, 0, -1))
+    if positive + max(zero, negative) + np.count_nonzero(labels != labels) < labels.size:
+        found = np.unique(labels).tolist()
+        raise ValueError(
+            f"{type(loss).__name__} takes the labels -1 and 1, or 0 and 1, but data[1] holds "
+            f"{', '.join(map(str, found[:_SHOWN_LABELS]))}{', …' * (len(found) > _SHOWN_LABELS)}. "
+            "Say which class is positive, as in labels == 2."
+        )
 
 
 class Loss(Settings, abc.ABC):

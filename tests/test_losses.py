@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.special
 
+import o2bjax as o2b
 from o2bjax import losses
 
 CASES = [
@@ -38,3 +39,24 @@ def test_conjugate_is_infinite_outside_the_slopes():
 def test_label_zero_is_the_negative_class(loss):
     assert jax.grad(loss)(0.0, (1.0, 0)) == jax.grad(loss)(0.0, (1.0, -1.0)) > 0
     assert jnp.isnan(loss(0.0, (1.0, jnp.nan)))
+
+
+@pytest.mark.parametrize("loss", [losses.Hinge(), losses.SquaredHinge(), losses.Logistic()], ids=repr)
+@pytest.mark.parametrize("labels", [[1, 2, 1], [-1, 0, 1], [0.5, 0, 1]], ids=str)
+def test_labels_that_would_merge_two_classes_are_refused(loss, labels):
+    data, learner = (np.ones(3), np.array(labels)), o2b.learners.OGD(0.1)
+    for call in (
+        lambda: o2b.minimize(loss, 0.0, data, o2b.classic(learner), steps=3, sampling="sequential"),
+        lambda: o2b.sweep(loss, 0.0, data, o2b.classic(learner), steps=3, seeds=1),
+        lambda: o2b.play(loss, 0.0, data, learner),
+        lambda: o2b.solve(loss, 0.0, data),
+    ):
+        with pytest.raises(ValueError, match=r"takes the labels -1 and 1, or 0 and 1, but data\[1\] holds"):
+            call()
+
+
+@pytest.mark.parametrize("loss", [losses.Hinge(), losses.Logistic()], ids=repr)
+def test_a_label_of_no_class_makes_the_loss_nan(loss):
+    for labels in np.array([2.0, 1, 0, -1]), np.array([2, 1, 0, -1]), jnp.array([2, 1, 0, -1]):
+        assert np.isnan(loss.value(0.0, labels)).tolist() == [True, False, False, False]
+    assert loss(0.5, (1.0, True)) == loss(0.5, (1.0, np.uint8(1))) == loss(-0.5, (1.0, False))

@@ -5,6 +5,7 @@ from o2bjax.conversions._average import Average as Average
 from o2bjax.conversions._base import Conversion as Conversion
 from o2bjax.conversions._base import Feedback as Feedback
 from o2bjax.conversions._base import Method
+from o2bjax.conversions._base import require_points_like as require_points_like
 from o2bjax.conversions._interpolated import Interpolated as Interpolated
 from o2bjax.conversions._interpolated import WeightsLike as WeightsLike
 from o2bjax.conversions._interpolated import anytime, classic, schedule_free

@@ -92,11 +92,20 @@ class Method(Settings, abc.ABC):
 
     def advance(self, state: Any, grad: PyTree) -> Any:
         """The part of `update` that the loop runs at every step: by default, all of it."""
-        return self.update(state, grad)
+        state = self.update(state, grad)
+        require_points_like(self, state, grad)
+        return state
 
     def settle(self, state: Any) -> Any:
         """The rest of `update`, which the loop runs only between its blocks of steps."""
         return state
+
+
+def require_points_like(method: Method, state: Any, point: PyTree) -> None:
+    """Refuses a state whose query or average has another shape than `point`, which arithmetic would broadcast."""
+    query, average = jax.eval_shape(lambda: (method.query(state), method.average(state)))
+    require_shaped_like(f"the query of {method._title}", query, point)
+    require_shaped_like(f"the average of {method._title}", average, point)
 
 
 class Conversion(Method):

@@ -14,7 +14,7 @@ from o2bjax._numerics import PERIOD
 from o2bjax._settings import PyTree, Scalar, static
 from o2bjax.conversions._average import Average, computed_first
 from o2bjax.conversions._base import Conversion, Feedback, Method
-from o2bjax.learners import Learner
+from o2bjax.learners import Learner, checked_init, checked_update
 from o2bjax.weights import FromFunction, Uniform, Weights
 
 WeightsLike: TypeAlias = Weights | Callable[[Array], ArrayLike] | None
@@ -65,7 +65,7 @@ class Interpolated(Conversion):
         return "classic" if self.interpolation is None else "schedule_free"
 
     def init(self, x0: PyTree) -> InterpolatedState:
-        learner_state = self.learner.init(nx.widen(x0))
+        learner_state = checked_init(self.learner, nx.widen(x0))
         average = Average.empty(self.learner.iterate(learner_state))
         return InterpolatedState(nx.zero_count(), learner_state, average, nx.float_dtypes(x0))
 
@@ -139,7 +139,7 @@ class Interpolated(Conversion):
         average = state.average.add(played, self._average_weight(state))
         fed = self.feedback(state, grad)
         average, learner_state = first((average, fed.state))
-        learner_state = self.learner.update(learner_state, fed.grad, fed.weight)
+        learner_state = checked_update(self.learner, learner_state, fed.grad, fed.weight)
         state = state._replace(step=state.step + 1, learner=learner_state, average=average)
         if not self.hint:
             return state

@@ -8,7 +8,7 @@ from o2bjax import _numerics as nx
 from o2bjax._inputs import require_shaped_like
 from o2bjax._settings import PyTree
 from o2bjax.conversions._base import Feedback, Method
-from o2bjax.learners import Learner
+from o2bjax.learners import Learner, checked_init, checked_update
 
 
 class LastIterateState(NamedTuple):
@@ -27,7 +27,7 @@ class LastIterate(Method):
 
     def init(self, x0: PyTree) -> LastIterateState:
         x = nx.widen(x0)
-        return LastIterateState(self.learner.init(x), nx.sum_all(nx.zeros_like(x)), nx.float_dtypes(x0))
+        return LastIterateState(checked_init(self.learner, x), nx.sum_all(nx.zeros_like(x)), nx.float_dtypes(x0))
 
     def query(self, state: LastIterateState) -> PyTree:
         return nx.cast_like(self.learner.iterate(state.learner), state.dtypes)
@@ -45,7 +45,7 @@ class LastIterate(Method):
         require_shaped_like("grad", grad, self.query(state))
         if self.learner.hides_non_finite:
             state = state._replace(spoiled=nx.add_scaled(state.spoiled, 1, nx.sum_all(nx.scale(0.0, grad))))
-        return state._replace(learner=self.learner.update(state.learner, grad))
+        return state._replace(learner=checked_update(self.learner, state.learner, grad))
 
 
 def last_iterate(learner: Learner) -> Method:

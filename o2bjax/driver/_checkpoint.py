@@ -15,7 +15,7 @@ from o2bjax.driver._fingerprint import argument_in, digest, releases_in
 from o2bjax.engine.loop import unwrap_keys, wrap_keys
 
 FORMAT = "o2bjax checkpoint"
-VERSION = 3
+VERSION = 4
 
 # Version 2 added the tensors with these names.
 _NEW_PROGRESS = re.compile(r"progress\.(landmark|tallies.*\.(sizes|tangents|lowest_seen)\b.*)")
@@ -68,7 +68,9 @@ class Checkpoint(NamedTuple):
         metadata, tensors = self._open()
         # A run that 0.1.0 began had neither of these options.
         theirs = dict.fromkeys(("penalty", "variance_reduction"), digest(None)) | json.loads(metadata["run"])
-        differing = {argument_in(name) for name, ours in self.fingerprint.items() if theirs.get(name, ours) != ours}
+        differing = {
+            argument_in(name) for name, ours in self.fingerprint.items() if not agrees(theirs.get(name, ours), ours)
+        }
         if differing:
             cause = f"belongs to another run, with a different {' and '.join(sorted(differing))}"
             raise self.refusal(cause, "Repeat that run's arguments, choose another path, or delete it to start over.")
@@ -102,6 +104,14 @@ class Checkpoint(NamedTuple):
         if metadata.pop("checksum", None) != digest((metadata, tensors)):
             raise self.refusal("is damaged: its contents do not match their checksum")
         return metadata, tensors
+
+
+def agrees(stored: str, digests: str) -> bool:
+    """Whether a stored digest is the one that this run has.
+
+    A stream has two, of a few rows and of all. Before version 4, only the first was stored.
+    """
+    return stored in (digests, digests.partition(" ")[0])
 
 
 def _from_version_1(wanted: dict[str, np.ndarray], stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

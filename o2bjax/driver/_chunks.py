@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from o2bjax.driver._checkpoint import Checkpoint
+from o2bjax.driver._checkpoint import Checkpoint, agrees
 from o2bjax.driver._failures import failure, warn_of_void_certificates
 from o2bjax.driver._position import Position
 from o2bjax.driver._stopping import Tolerance
@@ -78,6 +78,7 @@ class ChunkLoop:
         finally:
             self.reader.close()
             self._save()
+        self.reader.check()
         if not self.position.has_readings:
             self.position = self.position.move(self.position.step, read=True)
         result = self.position.result
@@ -89,8 +90,8 @@ class ChunkLoop:
         plan, step = self.position.plan, self.position.step
         key = plan.program.objective(np.asarray(plan.progress.key_data)[(0,) * plan.progress.ok.ndim]).key
         self.reader.open(key, self.position.start, step, self.position.end)
-        if self.checkpoint and self.reader.bookmark(step) != self.position.bookmark:
-            cause = f"was made from other data: the iterator's rows for step {step:,} differ"
+        if self.checkpoint and not agrees(self.position.bookmark, self.reader.bookmark(step)):
+            cause = f"was made from other data: the iterator's rows up to step {step:,} differ"
             raise self.checkpoint.refusal(cause, "It must give the same rows again, from the first one on.")
 
     def _loop(self, tick: Callable[[int], Any]) -> None:

@@ -20,6 +20,7 @@ from o2bjax.engine._result import Premises, Progress, Result
 from o2bjax.engine._variance_reduction import steps_between_anchors
 from o2bjax.engine.data import Source
 from o2bjax.engine.loop import under_transformation
+from o2bjax.losses import require_labels
 
 
 class Plan(NamedTuple):
@@ -56,6 +57,7 @@ def prepare(
     """The parts of a plan that one run and a sweep have in common: its `program`, `start` and `offsets`."""
     if not isinstance(loss, BatchLoss):
         require_loss(loss)
+        require_labels(loss, getattr(source, "arrays", None))
     elif options.variance_reduction or jax.tree.leaves(options.certificate, is_monitor):
         raise ValueError("certificate= and variance_reduction= need a loss of one example, and not a BatchLoss")
     if options.resume is None:

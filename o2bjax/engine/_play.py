@@ -19,7 +19,8 @@ from o2bjax.certificates import DynamicRegretTerms, RegretTerms
 from o2bjax.engine._objective import LossFunction
 from o2bjax.engine.data import as_source
 from o2bjax.engine.loop import Loop, checked_loop, kept_if, scan
-from o2bjax.learners import Learner
+from o2bjax.learners import Learner, checked_init, checked_update
+from o2bjax.losses import require_labels
 
 
 class PlayResult(NamedTuple):
@@ -67,7 +68,7 @@ class _Game(Settings):
             "true": None if u is None else value - self.loss(u, example),
             "dynamic": self._moving_terms(x, grad, t) if self.is_dynamic else None,
         }
-        state = learner.update(state, grad)
+        state = checked_update(learner, state, grad)
         if self.hint is not None:
             require_shaped_like("a hint", guess := self.hint(grad), grad)
             state = learner.hint(state, guess)
@@ -93,7 +94,7 @@ class _Game(Settings):
 
 @functools.partial(jax.jit, static_argnames=("rounds", "loop"))
 def _play(game: _Game, x0: PyTree, memory: PyTree, rounds: int, loop: Loop) -> PlayResult:
-    state, zero = game.learner.init(x0), nx.zero_count()
+    state, zero = checked_init(game.learner, x0), nx.zero_count()
     x0 = game.learner.iterate(state)
 
     def advance(state: Any, memory: PyTree, tally: PyTree, t: Array) -> tuple[PyTree, PyTree]:
@@ -169,6 +170,7 @@ def play(
             raise ValueError(f"rounds={rounds}, but the sequence has only {rows.count} rows")
     rounds = require_count("rounds", rounds)
     require_start(x0)
+    require_labels(loss, sequence)
     learner.check_start(x0)
     if hint is not None and not learner.takes_hints:
         warnings.warn(f"hint= has no effect, since {type(learner).__name__} ignores hints", stacklevel=2)

@@ -5,6 +5,8 @@ from o2bjax.learners._adagrad import AdaGrad, AdaGradNorm
 from o2bjax.learners._backprop import COCOBBackprop
 from o2bjax.learners._base import Learner
 from o2bjax.learners._base import StepSize as StepSize
+from o2bjax.learners._base import checked_init as checked_init
+from o2bjax.learners._base import checked_update as checked_update
 from o2bjax.learners._base import step_size_at as step_size_at
 from o2bjax.learners._betting import COCOB, KT, FreeGrad, ONSBetting, ScInOL2
 from o2bjax.learners._combinators import Clipped, Constrained, MagnitudeDirection, Sum

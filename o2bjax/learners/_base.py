@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from o2bjax import _numerics as nx
+from o2bjax._inputs import require_shaped_like, shapes
 from o2bjax._settings import PyTree, Scalar, Settings
 from o2bjax._tally import Largest
 from o2bjax.domains import Domain, Unconstrained
@@ -175,6 +176,21 @@ class Learner(Settings, abc.ABC):
 
 def _is_learner(node: Any) -> bool:
     return isinstance(node, Learner)
+
+
+def checked_init(learner: Learner, x0: PyTree) -> Any:
+    """`learner.init(x0)`, unless its iterate has another shape than `x0`, which arithmetic would broadcast."""
+    state = learner.init(x0)
+    require_shaped_like(f"the iterate of {learner._title}", jax.eval_shape(lambda: learner.iterate(state)), x0)
+    return state
+
+
+def checked_update(learner: Learner, state: Any, grad: PyTree, weight: Scalar = 1.0) -> Any:
+    """`learner.update`, unless it changes the shape of the iterate."""
+    updated = learner.update(state, grad, weight)
+    if shapes(updated) != shapes(state):
+        require_shaped_like(f"the iterate of {learner._title} after an update", learner.iterate(updated), grad)
+    return updated
 
 
 def step_size_at(step_size: StepSize, count: Array) -> Array:

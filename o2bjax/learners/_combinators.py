@@ -12,7 +12,7 @@ from o2bjax._settings import PyTree, Scalar, is_traced, static
 from o2bjax._tally import Largest
 from o2bjax.domains import Ball, Domain, Unconstrained
 from o2bjax.learners._adagrad import AdaGradNorm
-from o2bjax.learners._base import Learner
+from o2bjax.learners._base import Learner, checked_init
 from o2bjax.learners._betting import ONSBetting
 from o2bjax.learners._blocks import divided
 
@@ -94,7 +94,7 @@ class Sum(_Combinator):
         return {"first": self.first, "second": self.second}
 
     def init(self, x0: PyTree) -> SumState:
-        return SumState(nx.zero_count(), self.first.init(x0), self.second.init(nx.zeros_like(x0)))
+        return SumState(nx.zero_count(), checked_init(self.first, x0), checked_init(self.second, nx.zeros_like(x0)))
 
     def iterate(self, state: SumState) -> PyTree:
         return nx.add_scaled(nx.widen(self.first.iterate(state.first)), 1, self.second.iterate(state.second))
@@ -164,8 +164,9 @@ class MagnitudeDirection(_Combinator):
         self.direction.check_start(x0)
 
     def init(self, x0: PyTree) -> MagnitudeDirectionState:
-        magnitude = self.magnitude.init(jnp.zeros((), nx.wide_dtype(x0)))
-        return MagnitudeDirectionState(nx.zero_count(), nx.widen(x0), magnitude, self.direction.init(nx.zeros_like(x0)))
+        magnitude = checked_init(self.magnitude, jnp.zeros((), nx.wide_dtype(x0)))
+        direction = checked_init(self.direction, nx.zeros_like(x0))
+        return MagnitudeDirectionState(nx.zero_count(), nx.widen(x0), magnitude, direction)
 
     def iterate(self, state: MagnitudeDirectionState) -> PyTree:
         length = self.magnitude.iterate(state.magnitude)
@@ -261,7 +262,7 @@ class Constrained(_Combinator):
 
     def init(self, x0: PyTree) -> ConstrainedState:
         self.check_start(x0)
-        return ConstrainedState(nx.zero_count(), self.learner.init(self.domain.project(nx.widen(x0))))
+        return ConstrainedState(nx.zero_count(), checked_init(self.learner, self.domain.project(nx.widen(x0))))
 
     def iterate(self, state: ConstrainedState) -> PyTree:
         return self.domain.project(self.learner.iterate(state.inner))

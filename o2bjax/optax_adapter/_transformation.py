@@ -9,8 +9,9 @@ import optax
 from jax import Array
 
 from o2bjax import _numerics as nx
+from o2bjax._inputs import require_shaped_like
 from o2bjax._settings import PyTree
-from o2bjax.conversions import Conversion, Interpolated, Method
+from o2bjax.conversions import Conversion, Interpolated, Method, require_points_like
 from o2bjax.domains import Unconstrained
 from o2bjax.optax_adapter._boxes import box_like, unbox, unbox_groups
 from o2bjax.optax_adapter._compact import CompactState
@@ -74,7 +75,9 @@ def as_optax(method: Method) -> optax.GradientTransformationExtraArgs:
 
     def update(grads: PyTree, state: MethodState, params: PyTree = None, **_: Any) -> tuple[PyTree, MethodState]:
         point = unbox(trained_part(params, grads))
+        require_shaped_like("grad", unbox(grads), point)
         inner = method.update(with_dtypes(unbox(state.inner), nx.float_dtypes(point)), unbox(grads))
+        require_points_like(method, inner, point)
         return box_like(_move(point, method.query(inner)), grads), box_like(pack(inner), state)
 
     return Optimiser.of(method, init, update)

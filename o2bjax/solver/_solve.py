@@ -18,6 +18,7 @@ from o2bjax.domains import Domain, Unconstrained
 from o2bjax.driver.readers import is_iterator
 from o2bjax.engine import LossFunction, Result, require_loss
 from o2bjax.learners import Constrained
+from o2bjax.losses import require_labels
 from o2bjax.penalties import as_penalty
 from o2bjax.solver._convexity import NotConvexError, try_far_points
 from o2bjax.solver._finishing import Descent, Surrounding, move_to_zeros
@@ -218,6 +219,7 @@ def _begin(
     if isinstance(x0, Solution | Result):
         raise TypeError(f"the point must be arrays, and not a {type(x0).__name__}; pass its .x")
     require_start(x0)
+    require_labels(loss, data)
     space = Space(x0, domain or Unconstrained(), as_penalty(penalty))
     start = space.flatten(x0)
     if not np.isfinite(start).all():

@@ -133,7 +133,7 @@ def test_functions_are_known_by_what_they_compute():
         (lambda content: b"step,x\n1,2\n", "not an o2bjax checkpoint"),
         (lambda content: content[:-9] + bytes([content[-9] ^ 1]) + content[-8:], "checksum"),
         (lambda content: content.replace(b"batch_size", b"batch_sizf"), "checksum"),
-        (lambda content: content.replace(b'"version":"3"', b'"version":"4"'), "version 4.*Upgrade"),
+        (lambda content: content.replace(b'"version":"4"', b'"version":"5"'), "version 5.*Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_checkpoint_is_refused_and_kept(path, damage, message):
@@ -206,7 +206,7 @@ def test_unusual_leaves_survive(path):
     assert_same_bits(loaded, tree)
 
 
-@pytest.mark.parametrize("version", ["1", "2", "3"])
+@pytest.mark.parametrize("version", ["1", "2", "3", "4"])
 def test_every_version_of_a_checkpoint_still_opens(path, version):
     """Each sample was written by `drive(**WATCHED, steps=2000)`, stopped at step 1100. Never write it again."""
     shutil.copy(HERE / f"checkpoint-v{version}.safetensors", path)

@@ -165,12 +165,14 @@ CALLS = {
     "schedule_free_adamw": lambda rate, *problem: through_minimize(o2b.schedule_free_adamw(rate), *problem).x,
     "a finished optimiser": lambda rate, *problem: run(o2b.classic(o2b.from_optax(optax.adam(rate))), *problem),
     "weights in a closure": lambda rate, *problem: run(o2b.linear_decay(DESCENT, STEPS, lambda t: t**rate), *problem),
-    "penalties": lambda rate, *problem: through_minimize(
-        o2b.classic(L.AdaGrad(rate)),
-        *problem,
-        penalty={"bias": P.GroupL1(rate / 4), "weights": P.ElasticNet(rate / 4, rate)},
-        variance_reduction=True,
-    ).x,
+    "penalties": lambda rate, *problem: (
+        through_minimize(
+            o2b.classic(L.AdaGrad(rate)),
+            *problem,
+            penalty={"bias": P.GroupL1(rate / 4), "weights": P.ElasticNet(rate / 4, rate)},
+            variance_reduction=True,
+        ).x
+    ),
     "a certificate": with_a_certificate,
     "play": lambda rate, x0, rows: o2b.play(loss, x0, rows, L.KT(initial_wealth=rate), comparator=x0).regret,
     "minimax": as_a_game,

@@ -25,11 +25,17 @@ class Reader:
         return digest(getattr(self.source, "arrays", None))
 
     def bookmark(self, step: int) -> str:
-        """A digest of the last batch before `step`. Only an iterator needs one, since its `digest` sees one batch."""
+        """A digest of the rows before `step`. Only an iterator needs one, since its `digest` sees one batch.
+
+        A run with a checkpoint must ask for it at the end of every chunk, while those rows are in memory.
+        """
         return ""
 
     def close(self) -> None:
         """Ends any work in the background."""
+
+    def check(self) -> None:
+        """Raises `ValueError` for a fault in the data that shows only when the run has ended."""
 
     def warning(self, step: int) -> str | None:
         """What the user must be told about the data if the run ends after `step` steps."""

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from o2bjax._inputs import checked_arrays
+from o2bjax._inputs import ColumnRanges, host_arrays
 from o2bjax._numerics import promoting
 from o2bjax._settings import PyTree
 from o2bjax.driver._fingerprint import digest
-from o2bjax.driver.readers._window import Columns, WindowReader
+from o2bjax.driver.readers._window import Columns, RowDigest, WindowReader
 from o2bjax.engine.data import PROBE_EXAMPLES, Rows, count_rows
 
 
@@ -38,13 +38,18 @@ class IteratorReader(WindowReader):
     def __init__(self, data: Iterable[PyTree], batch_size: int, *, to_the_end: bool, repeats_rows: bool) -> None:
         self.repeats_rows = repeats_rows
         self.to_the_end, self.taken, self.has_ended = to_the_end, 0, False
-        numbered = ((number, _arrays(number, batch)) for number, batch in enumerate(data, 1))
-        with_rows = ((number, batch) for number, batch in numbered if batch is not None)
+        numbered = ((number, _arrays(number, batch), batch) for number, batch in enumerate(data, 1))
+        with_rows = (each for each in numbered if each[1] is not None)
         first = next(with_rows, None)
         if first is None:
             raise ValueError("data has no rows: the iterator is empty, or has been used up already")
         probes = None if repeats_rows else jax.tree.map(lambda leaf: leaf[:PROBE_EXAMPLES].copy(), first[1])
         super().__init__(first[1], Rows(batch_size, None, sys.maxsize, "sequential"), probes)
+        self._digest = RowDigest(self.row_types)
+        self._ranges = [
+            ColumnRanges("data" + jax.tree_util.keystr(path), *row_type)
+            for (path, _), row_type in zip(jax.tree.leaves_with_path(first[1]), self.row_types, strict=True)
+        ]
         self._rest = itertools.starmap(self._checked, itertools.chain([first], with_rows))
         self._peeked: list[Columns] = []
         while self.taken < batch_size and (batch := next(self._rest, None)) is not None:
@@ -55,8 +60,11 @@ class IteratorReader(WindowReader):
             for parts, (_, dtype) in zip(zip(*self._peeked, strict=True), self.row_types, strict=True)
         ]
 
-    def _checked(self, number: int, batch: PyTree) -> Columns:
-        """The leaves of a batch that is laid out like the first. Its rows count as taken from here on."""
+    def _checked(self, number: int, batch: PyTree, given: PyTree) -> Columns:
+        """The leaves of a batch that is laid out like the first, and was `given` before it was narrowed.
+
+        Its rows count as taken from here on.
+        """
         leaves, structure = jax.tree.flatten(batch)
         if structure != self.structure:  # type: ignore[operator]
             raise ValueError(f"batch {number} of data is laid out as {structure}, but the first as {self.structure}")
@@ -65,6 +73,8 @@ class IteratorReader(WindowReader):
                 raise ValueError(f"batch {number} of data has rows of shape {leaf.shape[1:]}, but the first of {shape}")
             if leaf.dtype != dtype and not _can_hold(dtype, leaf):
                 raise TypeError(f"batch {number} of data holds {leaf.dtype}, which the first's {dtype} cannot hold")
+        for ranges, leaf in zip(self._ranges, jax.tree.leaves(given), strict=True):
+            ranges.add(np.asarray(leaf))
         self.taken += len(leaves[0])
         return leaves
 
@@ -77,6 +87,7 @@ class IteratorReader(WindowReader):
             if self.repeats_rows:
                 yield [column[: -self.taken % self.batch_size] for column in self.head]
 
+        self._digested_step = self.start
         return self.start, batches()
 
     def digest(self) -> str:
@@ -86,7 +97,16 @@ class IteratorReader(WindowReader):
         if step == self.start or step > self.filled.limit:
             return ""
         first = (step - 1) % self.window_steps * self.batch_size
-        return digest([column[first : first + self.batch_size] for column in self.filled.columns])
+        last_batch = [column[first : first + self.batch_size] for column in self.filled.columns]
+        unread = slice(first - (step - 1 - self._digested_step) * self.batch_size, first + self.batch_size)
+        self._digest.add([column[unread] for column in self.filled.columns])
+        self._digested_step = step
+        return f"{digest(last_batch)} {self._digest.read()}"
+
+    def check(self) -> None:
+        # A batch may span a few seconds of a year of timestamps, so only all the rows together can be judged.
+        for ranges in self._ranges:
+            ranges.require_digits()
 
     def warning(self, step: int) -> str | None:
         made = step - self.start
@@ -112,6 +132,6 @@ def _arrays(number: int, batch: PyTree) -> PyTree:
         return None
     try:
         count_rows(batch)
-        return jax.tree.map(np.asarray, checked_arrays("data", batch))
+        return jax.tree.map(np.asarray, host_arrays("data", batch))
     except (TypeError, ValueError) as error:
         raise type(error)(f"in batch {number} of the iterator, {error}") from None

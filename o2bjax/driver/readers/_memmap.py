@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array
 from numpy.lib.array_utils import byte_bounds
 
-from o2bjax._inputs import host_array
+from o2bjax._inputs import host_array, require_digits_of_rows
 from o2bjax._settings import PyTree
 from o2bjax.driver._fingerprint import digest
-from o2bjax.driver.readers._window import WINDOW_BYTES, Columns, WindowReader
+from o2bjax.driver.readers._window import WINDOW_BYTES, Columns, RowDigest, WindowReader
 from o2bjax.engine.data import Rows, Sampling, count_rows
 
-_SAMPLED_ROWS = 256  # A checkpoint recognises the file by this many rows, since hashing all would be slow.
+_SAMPLED_ROWS = 256  # A checkpoint before version 4 recognises the file by this many rows.
 _MARGIN_BYTES = 1 << 21  # A page fault also maps its neighbours, up to this many bytes away.
 
 
@@ -64,6 +64,8 @@ class MemmapReader(WindowReader):
         if sampling != "sequential" and count > np.iinfo(np.int32).max:
             raise ValueError(f'sampling="{sampling}" draws from fewer than 2³¹ rows, not {count:,}; use "sequential"')
         data = jax.tree.map(np.asanyarray, data)
+        for path, column in jax.tree.leaves_with_path(data):
+            require_digits_of_rows("data" + jax.tree_util.keystr(path), column, release_pages)
         order = Rows(batch_size, None, count, sampling)
         super().__init__(data, order, jax.tree.map(lambda column: _scattered(column, order.probe_rows()), data))
         self.columns: Columns = jax.tree.leaves(data)
@@ -102,4 +104,9 @@ class MemmapReader(WindowReader):
     def digest(self) -> str:
         rows = np.arange(_SAMPLED_ROWS) * (self.order.count - 1) // (_SAMPLED_ROWS - 1)
         sample = [digest(self._gather(np.array([row]))) for row in np.unique(rows)]
-        return digest((self.order.count, sample))
+        whole = RowDigest(self.row_types)
+        for row in range(0, self.order.count, self.span):
+            whole.add(batch := [column[row : row + self.span] for column in self.columns])
+            for part in batch:
+                release_pages(part)
+        return f"{digest((self.order.count, sample))} {whole.read()}"

@@ -1,12 +1,13 @@
 """Rows that pass through a window of fixed size, so that memory does not grow with the data."""
 
 import abc
+import hashlib
 import itertools
 import math
 import threading
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from o2bjax._inputs import host_array
 from o2bjax._numerics import aligned_zeros
 from o2bjax._prefetch import Prefetch
 from o2bjax._settings import PyTree, static
+from o2bjax.driver._fingerprint import digest
 from o2bjax.driver.readers._base import Reader
 from o2bjax.engine.data import Regime, Rows, Source
 
@@ -24,6 +26,20 @@ PATIENCE_SECONDS = 0.25  # After this long, a slow stream's window is handed ove
 
 Columns = list[np.ndarray]
 """The leaves of a batch."""
+
+
+class RowDigest:
+    """A digest of rows as the run sees them, which does not depend on how they were cut into batches."""
+
+    def __init__(self, row_types: list[tuple[tuple[int, ...], Any]]) -> None:
+        self._totals = [(hashlib.sha256(), dtype) for _, dtype in row_types]
+
+    def add(self, batch: Columns) -> None:
+        for (total, dtype), column in zip(self._totals, batch, strict=True):
+            total.update(np.ascontiguousarray(host_array("data", column), dtype).reshape(-1).view(np.uint8))
+
+    def read(self) -> str:
+        return digest([total.hexdigest() for total, _ in self._totals])
 
 
 class Window(Source):
@@ -99,8 +115,10 @@ class WindowReader(Reader, abc.ABC):
         first, batches = self._batches(key, step)
         self.filled = FilledWindow(self.source, [], first)  # type: ignore[arg-type]
         self._ahead = Prefetch(self._filled_windows(batches, first))
-        while self.filled.limit < step and self._take():
-            pass
+        while self.filled.limit < step:
+            self.bookmark(self.filled.limit)  # A bookmark covers the rows that are skipped here too.
+            if not self._take():
+                break
 
     def at(self, step: int) -> tuple[Source, int]:
         if step == self.filled.limit:

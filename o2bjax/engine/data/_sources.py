@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from o2bjax._inputs import checked_arrays
+from o2bjax._inputs import checked_rows
 from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Settings, require_count, static
 from o2bjax.engine.data import _indices
@@ -248,7 +248,7 @@ def shard_rows(data: PyTree, devices: Sequence[Any] | None = None) -> ShardedDat
         2.0
     """
     count = count_rows(data)
-    return deal(checked_arrays("data", data), count, jax.devices() if devices is None else devices)
+    return deal(checked_rows("data", data), count, jax.devices() if devices is None else devices)
 
 
 def as_source(data: Any, batch_size: int, sampling: Sampling) -> Source:
@@ -267,7 +267,7 @@ def as_source(data: Any, batch_size: int, sampling: Sampling) -> Source:
         return Sampler(batch_size, data)
     if not isinstance(data, ShardedData):
         count = count_rows(data)
-        arrays = jax.tree.map(jnp.asarray, checked_arrays("data", data))
+        arrays = jax.tree.map(jnp.asarray, checked_rows("data", data))
         data = as_sharded(arrays, count)
         if data is None:
             return Rows(batch_size, arrays, count, sampling)

@@ -1,6 +1,8 @@
 import itertools
+import shutil
 import sys
 import threading
+import warnings
 from pathlib import Path
 
 import jax
@@ -126,8 +128,10 @@ def test_a_broken_stream_keeps_its_rows_and_carries_on_from_the_checkpoint(path)
         lambda: batches(5, first=40),
         lambda: batches(5, last=20),
         lambda: itertools.chain(batches(1, last=9), batches(1)),
+        lambda: iter([(X, np.where(np.arange(ROWS) == 5, -Y, Y))]),
+        lambda: iter([(X, np.where(np.arange(ROWS) == 38, -Y, Y))]),
     ],
-    ids=["not rewound", "shorter", "reordered"],
+    ids=["not rewound", "shorter", "reordered", "a label in an early window", "a label in the last window"],
 )
 def test_a_checkpoint_refuses_other_rows(path, rows):
     drive(batches(5), steps=40, checkpoint=path)
@@ -187,6 +191,34 @@ def test_a_memory_map_gives_the_result_of_minimize(mapped, path, sampling, batch
     assert_same_bits(drive(mapped, steps=250, checkpoint=path, **options), in_memory(250, **options))
     with pytest.raises(o2b.CheckpointError, match="different data"):
         drive((mapped[0], -Y), steps=250, checkpoint=path, **options)
+
+
+def test_a_checkpoint_notices_any_row_of_a_file(tmp_path, path):
+    rows = np.memmap(tmp_path / "rows", np.float32, "w+", shape=(10 * ROWS, 5))
+    run = lambda: drive((rows, np.tile(Y, 10)), steps=3, sampling="sequential", checkpoint=path)
+    rows[:] = np.tile(X, (10, 1))
+    first = run()
+    for row in 1, 502, len(rows) - 2:
+        rows[row, 4] += 1
+        with pytest.raises(o2b.CheckpointError, match="different data"):
+            run()
+        rows[row, 4] -= 1
+    assert_same_bits(run(), first)
+
+
+@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize("kind", ["memmap", "iterator"])
+def test_a_stored_checkpoint_of_a_stream_carries_on(kind, version, mapped, path):
+    """Each sample was saved after 40 sequential steps, and version 3 by release 0.2.0. Never write one again."""
+    shutil.copy(Path(__file__).with_name(f"{kind}-v{version}.safetensors"), path)
+    options, seen = {"steps": ROWS, "sampling": "sequential", "checkpoint": path}, []
+    with warnings.catch_warnings(action="ignore"):  # The sample may come from other releases.
+        with pytest.raises(o2b.CheckpointError, match="data"):
+            drive((mapped[0], -Y) if kind == "memmap" else batches(5, first=1), **options)
+        result = drive(mapped if kind == "memmap" else batches(5), callbacks=seen.append, **options)
+        assert_same_bits(drive(mapped if kind == "memmap" else batches(5), **options), result)
+    assert seen[0].step == 41
+    np.testing.assert_allclose(result.x, in_memory(ROWS).x, atol=1e-6)
 
 
 def test_what_a_memory_map_cannot_do_is_refused(mapped):

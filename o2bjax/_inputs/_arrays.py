@@ -1,6 +1,7 @@
 """Checks on the arrays that a user passes, so that none is narrowed, unmasked or broadcast in silence."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from o2bjax._inputs._digits import require_digits_of_point, require_digits_of_rows
 from o2bjax._settings import PyTree, require_count
 
 
@@ -33,13 +35,27 @@ def host_array(name: str, value: Any) -> np.ndarray:
     return narrowed
 
 
-def checked_arrays(name: str, tree: PyTree) -> PyTree:
-    """`tree` with `host_array` applied to every leaf that is not a JAX array already."""
+def host_arrays(name: str, tree: PyTree, check: Callable[[str, Any], None] = lambda name, leaf: None) -> PyTree:
+    """`tree` with `host_array` and `check` applied to every leaf that is not a JAX array already."""
 
     def checked(path: Any, leaf: Any) -> Any:
-        return leaf if isinstance(leaf, jax.Array) else host_array(name + jax.tree_util.keystr(path), leaf)
+        if isinstance(leaf, jax.Array):
+            return leaf
+        array = host_array(leaf_name := name + jax.tree_util.keystr(path), leaf)
+        check(leaf_name, np.asarray(leaf))
+        return array
 
     return jax.tree.map_with_path(checked, tree)
+
+
+def checked_arrays(name: str, tree: PyTree) -> PyTree:
+    """`host_arrays` for a point or a state, whose entries float32 must be able to tell apart."""
+    return host_arrays(name, tree, require_digits_of_point)
+
+
+def checked_rows(name: str, tree: PyTree) -> PyTree:
+    """`host_arrays` for a table, in each of whose columns float32 must be able to tell the rows apart."""
+    return host_arrays(name, tree, require_digits_of_rows)
 
 
 def require_start(x0: PyTree) -> None:
@@ -48,6 +64,10 @@ def require_start(x0: PyTree) -> None:
         if leaf.dtype.kind in "cOSUMm":
             remedy = " Optimise its real and imaginary parts as two real arrays." * (leaf.dtype.kind == "c")
             raise TypeError(f"x0{jax.tree_util.keystr(path)} must hold real numbers, not {leaf.dtype}.{remedy}")
+
+
+def shapes(tree: PyTree) -> list[tuple[int, ...]]:
+    return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 def require_shaped_like(name: str, tree: PyTree, point: PyTree) -> None:
