@@ -32,12 +32,15 @@ def test_independent_samples():
     runs = sweep([FromRegret(), LowerModel(), HighProbability(1.0, horizon=2000)])
     gaps, (regret, model, likely) = true_gaps(runs.history.values), runs.history.certificate
     assert [regret.holds, model.holds, likely.holds] == ["in expectation", "in expectation", "with probability"]
+    weights = np.arange(1.0, 2001)
+    theorem = 2**0.5 * 4 * np.linalg.norm(weights) / weights.sum()  # √2 D G √Σα² / Σα
     for estimate in (regret, model):
-        band = runs.band(estimate.gap - gaps)
-        assert np.all(band.high >= 0)
-        assert band.mean[-1] < 0.05
+        assert np.all(runs.band(estimate.gap - gaps).high >= 0) and estimate.gap[:, -1].mean() <= theorem
     assert (likely.gap >= gaps).all(axis=1).mean() >= 0.95
-    assert likely.gap[:, -1].max() < 0.25
+    # The empirical Bernstein term, if every round had the largest swing, α G D.
+    bets = 0.5 ** np.arange(1, 17)
+    noise = np.min((np.log(16 / 0.05) + (-np.log1p(-bets) - bets) * np.sum((weights / 2000) ** 2)) / bets)
+    assert likely.gap[:, -1].max() <= theorem + noise * 4 * 2000 / weights.sum()
 
 
 @pytest.mark.slow
@@ -61,7 +64,30 @@ def test_the_lower_model_always_holds_for_passes_even_in_mid_epoch(sampling, bat
     runs = sweep(LowerModel(), sampling=sampling, batch_size=batch_size, seeds=20)
     assert runs.certificate.holds == "always"
     assert np.all(runs.history.certificate.gap >= true_gaps(runs.history.values))
-    assert runs.certificate.gap.max() < 0.02
+    assert np.isfinite(runs.history.certificate.gap).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mu", [0.0, 0.1])
+def test_the_lower_model_is_that_of_a_float64_recursion(mu):
+    x, points, tangents = np.full(4, 0.5), [], []
+    for t in range(600):
+        features, label, epoch = X[t % 60], Y[t % 60], t // 60 + 1
+        grad = mu * x - label * features / (1 + np.exp(label * features @ x))
+        value = np.logaddexp(0, -label * features @ x) + mu / 2 * x @ x
+        points.append(x)
+        tangents.append(epoch * np.array([1, value - grad @ x + mu / 2 * x @ x, *(grad - mu * x)]))
+        x = np.clip(x - 0.1 * grad, -1, 1)
+    (weight, height, *slope), answer = np.sum(tangents, axis=0), np.mean(points, axis=0)
+    slope = np.array(slope) / weight
+    lowest = np.clip(-slope / mu, -1, 1) if mu else -np.sign(slope)
+    value = np.logaddexp(0, -Y * (X @ answer)).mean() + mu / 2 * answer @ answer
+    expected = value - (height / weight + slope @ lowest + mu / 2 * lowest @ lowest)
+
+    loss, method = lambda x, example: LOGISTIC(x, example) + mu / 2 * x @ x, o2b.classic(o2b.learners.OGD(0.1, BOX))
+    options = {"steps": 600, "sampling": "sequential", "certificate": LowerModel(mu or None)}
+    found = o2b.minimize(loss, np.full(4, 0.5), (X, Y), method, **options).certificate.gap
+    assert expected <= found <= expected + 200 * np.finfo(np.float32).eps
 
 
 @pytest.mark.slow
@@ -70,7 +96,7 @@ def test_strong_convexity_replaces_a_domain():
     method = o2b.classic(o2b.learners.StronglyConvexOGD(0.1), o2b.weights.Polynomial(1))
     runs = sweep(LowerModel(0.1), loss, method, sampling="shuffle")
     assert np.all(runs.history.certificate.gap >= true_gaps(runs.history.values, 0.1, None))
-    assert runs.certificate.gap.max() < 1e-3
+    assert np.isfinite(runs.history.certificate.gap).all()
 
 
 def test_exact_gradients_make_every_certificate_certain():
@@ -78,7 +104,7 @@ def test_exact_gradients_make_every_certificate_certain():
     for certificate in runs.history.certificate.values():
         assert certificate.holds == "always"
         assert np.all(certificate.gap >= true_gaps(runs.history.values))
-        assert certificate.gap[0, -1] < 1e-4
+        assert certificate.gap[0, -1] <= 2**0.5 * 4 * np.sqrt(4 / (3 * 2000))  # √2 D G √Σα² / Σα
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,10 @@ def test_coverage_of_the_populations_risk_by_simulation():
     runs = jax.vmap(lambda rows: run(rows, steps=2000, record=lambda x: 0.04 * (1 - x), record_at=8))(tables)
     excess, gaps = runs.history.values, runs.history.certificate.gap
     assert np.mean(np.any(excess > gaps, axis=1)) <= 0.2
-    assert runs.certificate.holds == "with probability" and np.median(gaps[:, -1]) < 0.15
+    # With G = D = 1, the regret is at most √(2T), and no round's swing exceeds 1.
+    bets = 0.5 ** np.arange(1, 17)
+    noise = np.min((np.log(16 / 0.2) + (-np.log1p(-bets) - bets) * 2000) / bets)
+    assert runs.certificate.holds == "with probability" and gaps[:, -1].max() <= (4000**0.5 + noise) / 2000
 
 
 @pytest.mark.slow

@@ -103,13 +103,21 @@ def test_hints_reach_an_optimistic_learner_with_the_coming_weight(hint, factor):
         o2b.classic(o2b.learners.OGD(0.1), hint=hint)
 
 
-def test_a_large_average_is_recentred_and_differentiated_like_a_small_one():
-    def answer(step_size, size):
+def test_a_large_average_is_recentred_and_differentiated():
+    def answer(step_size):
         method = o2b.schedule_free(o2b.learners.OGD(step_size), o2b.weights.Polynomial(2))
         step = lambda state, _: (method.update(state, (method.query(state) - 1) / 1e6), None)
-        state = jax.lax.scan(step, method.init(np.zeros(size, np.float32)), length=1030)[0]
+        state = jax.lax.scan(step, method.init(np.zeros(17_000, np.float32)), length=1030)[0]
         return method.average(state)[0], state.average.anchor[0]
 
-    small, large = (jax.value_and_grad(answer, has_aux=True)(0.002, size) for size in (1, 17_000))
-    assert small[0][1] > 0.1
-    np.testing.assert_allclose(jax.tree.leaves(large), jax.tree.leaves(small), rtol=1e-4)
+    def averages(step_size):
+        x, total, weight, means = 0, 0, 0, []
+        for t in range(1, 1031):
+            total, weight = total + t**2 * x, weight + t**2
+            means.append(total / weight)
+            x -= step_size * t**2 * (0.9 * means[-1] + 0.1 * x - 1) / 1e6
+        return means
+
+    slope = (averages(0.002 + 1e-9)[-1] - averages(0.002 - 1e-9)[-1]) / 2e-9
+    expected = averages(0.002)[-1], averages(0.002)[1023], slope
+    np.testing.assert_allclose(jax.tree.leaves(jax.value_and_grad(answer, has_aux=True)(0.002)), expected, rtol=1e-4)

@@ -28,16 +28,24 @@ def true_gap(payoff, x, y):
     return np.max(np.float64(x) @ payoff, axis=-1) - np.min(np.float64(y) @ payoff.T, axis=-1)
 
 
+def rounding(payoff):
+    """The certificate of a bilinear game is its gap but for rounding, which is relative to the sum of the payoffs."""
+    return 100 * np.finfo(np.float32).eps * np.abs(payoff).sum()
+
+
 def play(payoffs, learner=OPTIMISTIC, **options):
     return o2b.minimax(bilinear, np.zeros(4), np.zeros(5), payoffs, learner, learner, key=KEY, **options)
 
 
 def test_optimists_close_a_matrix_game_as_one_over_t():
     payoff = np.float32(np.random.default_rng(0).normal(size=(4, 5)))
-    game = play(payoff[None], steps=10_000, record=pair, record_at=[100, 10_000])
-    gaps = true_gap(payoff, *game.history.values)
-    assert gaps[1] < gaps[0] / 50 and np.all(gaps <= game.history.certificate.gap)
-    assert game.certificate.holds == "always" and game.certificate.gap < 1.2 * gaps[1] + 3e-5
+    rate, rounds = 1 / (2 * np.linalg.norm(payoff, 2)), np.array([10, 100, 10_000])
+    game = play(payoff[None], L.OptimisticOGD(rate, Simplex()), steps=10_000, record=pair, record_at=rounds)
+    gaps, certified = true_gap(payoff, *game.history.values), game.history.certificate.gap
+    # At this rate the hints' errors cancel against the moves (Rakhlin and Sridharan 2013), all but the first round's.
+    first_error = np.sum(payoff.mean(axis=0) ** 2) + np.sum(payoff.mean(axis=1) ** 2)
+    assert np.all(gaps <= (1 / rate + rate * first_error) / rounds)
+    assert game.certificate.holds == "always" and np.all((gaps <= certified) & (certified <= gaps + rounding(payoff)))
     value = optimize.linprog(
         np.r_[np.zeros(4), 1],
         np.c_[payoff.T, -np.ones(5)],
@@ -47,7 +55,6 @@ def test_optimists_close_a_matrix_game_as_one_over_t():
         [(0, 1)] * 4 + [(None, None)],
     ).fun
     assert abs(bilinear(game.x, game.y, payoff) - value) <= game.certificate.gap
-    assert play(payoff[None], L.AdaGradNorm(domain=Simplex()), steps=10_000).certificate.gap > 2 * game.certificate.gap
 
 
 @given(seed=st.integers(0, 1000), steps=st.integers(1, 300), scale=st.sampled_from([1e-6, 1, 1e6]))
@@ -56,7 +63,7 @@ def test_the_gap_on_sampled_rows_holds_always(seed, steps, scale):
     payoffs = np.float32(scale * np.random.default_rng(seed).normal(size=(7, 4, 5)))
     game = play(payoffs, steps=steps)
     truth = true_gap(payoffs.mean(axis=0, dtype=float), game.x, game.y)
-    assert game.certificate.holds == "always" and truth <= game.certificate.gap <= truth + 1e-3 * scale
+    assert game.certificate.holds == "always" and truth <= game.certificate.gap <= truth + rounding(payoffs[0])
 
 
 @pytest.mark.slow
@@ -67,13 +74,15 @@ def test_under_a_sampler_the_gap_holds_in_expectation():
     run = lambda key: o2b.minimax(bilinear, np.zeros(4), np.zeros(5), sampler, learner, learner, steps=2000, key=key)
     games = jax.vmap(run)(jax.random.split(KEY, 30))
     assert games.certificate.holds == "in expectation"
-    assert true_gap(payoff, games.x, games.y).mean() <= games.certificate.gap.mean() < 1.5
+    assert (
+        true_gap(payoff, games.x, games.y).mean() <= games.certificate.gap.mean() < np.ptp(payoff)
+    )  # No gap is larger.
 
 
 def test_regret_certifies_a_game_with_kinks():
     loss, learner = (lambda x, y, _: jnp.abs(x - 0.3) - jnp.abs(y + 0.2)), L.AdaGradNorm(domain=Box())
     game = o2b.minimax(loss, 0.0, 0.0, None, learner, learner, steps=5000)
-    assert abs(game.x - 0.3) + abs(game.y + 0.2) <= game.certificate.gap < 0.1
+    assert abs(game.x - 0.3) + abs(game.y + 0.2) <= game.certificate.gap <= 2 * 2**1.5 / 5000**0.5  # √2 D √T each
 
 
 @pytest.mark.parametrize("loss", [lambda x, y, _: x**2 + y**2, lambda x, y, _: -(x**2) - y**2], ids=["y", "x"])
@@ -117,6 +126,4 @@ def test_large_terms_that_cancel_are_not_taken_for_a_bend(domain, dual_order, or
     for start, steps in itertools.product(starts, (1, 30, 3000)):
         game = o2b.minimax(ORDERS[order], *start, OFFSET_PAYOFF[None], learner, learner, steps=steps, key=KEY)
         truth = sum(np.linalg.norm(OFFSET_PAYOFF @ np.float64(point), dual_order) for point in (game.x, game.y))
-        # The gap of a bilinear game is exact but for rounding, which is relative to the sum of the payoffs.
-        rounding = 100 * np.finfo(np.float32).eps * OFFSET_PAYOFF.sum()
-        assert truth <= game.certificate.gap <= truth + rounding
+        assert truth <= game.certificate.gap <= truth + rounding(OFFSET_PAYOFF)

@@ -103,5 +103,6 @@ def test_newton_has_logarithmic_regret_on_a_portfolio():
     assert game.ok
     assert np.all(game.regret <= game.bounded + 1e-3)
     assert np.all(game.bounded <= game.bound)
-    first_doubling, second_doubling = np.diff(game.bound[np.array([499, 999, 1999])])
-    assert second_doubling < 1.2 * first_doubling  # a square root would give 1.41
+    # A gradient's squared norm is at most 8.24, that of (1, 0.5, 0.9)/0.5. With D = √2, 1/γ = 2GD and ε = 1/(γD)² = 16.
+    gamma, rounds = 1 / (4 * 2**0.5), np.arange(1, 2001)
+    assert np.all(game.bound <= 8 * gamma / 6 + 3 / (2 * gamma) * np.log(1 + 8.24 * rounds / (3 * 16)))

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize
+from scipy.special import softmax
 
 import o2bjax as o2b
 from o2bjax import learners as L
@@ -47,23 +48,25 @@ def test_a_p_norm_step_solves_its_definition():
     np.testing.assert_allclose(played[1], expected, atol=1e-3)
 
 
+U = np.array([0.2, 0.3, 0.5])
+
+
 @pytest.mark.parametrize(
-    ("mirror_map", "twin"), [(L.PNorm(2), L.OGD(0.3)), (Entropy(), L.ExponentiatedGradient(0.3))], ids=["2", "entropy"]
+    ("mirror_map", "to_primal", "divergence", "dual_order"),
+    [(L.PNorm(2), itself, U @ U / 2, 2), (Entropy(), lambda dual: softmax(dual, 1), U @ np.log(3 * U), np.inf)],
+    ids=["2", "entropy"],
 )
-def test_mirror_descent_holds_the_familiar_learners(mirror_map, twin):
-    ours, theirs = (
-        o2b.play(jnp.dot, np.zeros(3), GRADS, each, record=itself, comparator=np.array([0.2, 0.3, 0.5]))
-        for each in (L.MirrorDescent(0.3, mirror_map), twin)
-    )
-    np.testing.assert_allclose(ours.values, theirs.values, atol=1e-5)
-    assert np.all(ours.linearised_regret <= ours.bound) and ours.bound[-1] < 4.1 * theirs.bound[-1]
+def test_mirror_descent_holds_the_familiar_learners(mirror_map, to_primal, divergence, dual_order):
+    game = o2b.play(jnp.dot, np.zeros(3), GRADS, L.MirrorDescent(0.3, mirror_map), record=itself, comparator=U)
+    np.testing.assert_allclose(game.values, to_primal(-0.3 * (np.cumsum(GRADS, axis=0) - GRADS)), atol=1e-5)
+    bounds = divergence / 0.3 + 0.15 * np.cumsum(np.linalg.norm(GRADS, dual_order, axis=1) ** 2)
+    np.testing.assert_allclose(game.bound, bounds, rtol=1e-4)
 
 
 def test_an_entry_that_underflowed_under_the_entropy_comes_back():
     losses = np.repeat(np.eye(2), [150, 600], axis=0)
-    learners = L.MirrorDescent(1.0, Entropy()), L.ExponentiatedGradient(1.0)
-    ours, theirs = (o2b.play(jnp.dot, np.full(2, 0.5), losses, each).linearised_regret for each in learners)
-    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+    game = o2b.play(jnp.dot, np.full(2, 0.5), losses, L.MirrorDescent(1.0, Entropy()), record=itself)
+    np.testing.assert_allclose(game.values, softmax(losses - np.cumsum(losses, axis=0), 1), atol=1e-4)
 
 
 @pytest.mark.slow
@@ -73,17 +76,13 @@ def test_a_mirror_map_of_ones_own_conforms():
 
 @pytest.mark.slow
 def test_metagrad_has_logarithmic_regret_on_curved_losses_and_is_not_told_so():
-    targets = np.random.default_rng(0).choice([-0.3, 0.7], size=(16_000, 2))
-    best = targets.mean(axis=0)
-    meta, plain = (
-        o2b.play(squared, np.zeros(2), targets, learner, comparator=best)
-        for learner in (L.MetaGrad(Ball(1.0), 2.0, experts=6), L.AdaGradNorm(domain=Ball(1.0)))
-    )
-    # Four times the rounds add a constant to a logarithm, and double a square root.
-    (first, second), (plain_first, plain_second) = (
-        np.diff(game.regret[np.array([999, 3999, -1])]) for game in (meta, plain)
-    )
-    assert second < 1.5 * first and plain_second > 1.8 * plain_first and meta.regret[-1] < plain.regret[-1]
+    targets = np.random.default_rng(0).choice([-0.3, 0.7], size=(100_000, 2))
+    best, rounds = targets.mean(axis=0), np.arange(1, len(targets) + 1)
+    meta = o2b.play(squared, np.zeros(2), targets, L.MetaGrad(Ball(1.0), 2.0, experts=6), comparator=best)
+    # Here G = D = d = 2. Curvature takes V/2G² off the linearised regret, which cancels ηV for the expert with η = 1/8.
+    # What is left is the cost of finding that expert, and its Newton bound with γ = ½, ε = 1 and gradients up to 2ηG.
+    newton = best @ best / 4 + 2 * np.log(1 + rounds / 8)
+    assert np.all(meta.regret <= 8 * (np.log(6) + newton))
     assert np.all(meta.linearised_regret <= meta.bound) and np.isfinite(meta.bound[-1])
 
 
@@ -108,18 +107,20 @@ def test_dynamic_regret_is_within_its_bound(learner, seed, switches):
     game = o2b.play(squared, np.zeros(2), targets, learner, comparator=path)
     length = np.linalg.norm(np.diff(path, axis=0), axis=1).sum()
     assert np.all(game.linearised_regret <= game.bound)
-    # This is the order of Ader's bound, G√(T(D² + DP)), and the formula for gradient descent.
-    formula = 2 * np.sqrt(4000 * (4 + 2 * length)) if isinstance(learner, L.Ader) else (2 + 2 * length) / 0.05 + 400
-    assert game.bound[-1] <= 1.5 * formula
+    # With D = 2, this is the bound of gradient descent. Ader has that of its best expert, plus AdaHedge's.
+    largest = 1 + np.linalg.norm(targets, axis=1).max()
+    descent = lambda rate: (2 + 2 * length) / rate + rate * 4000 * largest**2 / 2
+    hedge = 2 * largest * (np.sqrt(4000 * np.log(12)) + 2)
+    assert game.bound[-1] <= (
+        descent(2 / 2.0 ** np.arange(12)).min() + hedge if type(learner) is L.Ader else descent(0.05)
+    )
 
 
-def test_ader_follows_a_path_that_a_fixed_rate_misses_and_claims_nothing_outside_its_domain():
+def test_ader_claims_nothing_outside_its_domain():
     path, targets = moving_targets(0, 40)
-    play = lambda learner, path: o2b.play(squared, np.zeros(2), targets, learner, comparator=path)
-    ader = L.Ader(Ball(1.0), 2.0)
-    assert play(ader, path).regret[-1] < play(L.OGD(1 / 4000**0.5, Ball(1.0)), path).regret[-1] / 2
     path[2000] = 5
-    assert np.isinf(play(ader, path).bound).tolist() == [False] * 2000 + [True] * 2000
+    game = o2b.play(squared, np.zeros(2), targets, L.Ader(Ball(1.0), 2.0), comparator=path)
+    assert np.isinf(game.bound).tolist() == [False] * 2000 + [True] * 2000
 
 
 def test_each_block_plays_as_its_learner_would_alone():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import o2bjax as o2b
-from o2bjax.learners import AdaGrad, FullMatrixAdaGrad
+from o2bjax.learners import FullMatrixAdaGrad
 
 GENERATOR = np.random.default_rng(0)
 
@@ -28,20 +28,19 @@ def test_it_follows_the_recursion_on_whole_matrices(rank):
 @pytest.mark.parametrize("rank", [None, 3])
 def test_the_scales_of_correlated_columns_do_not_matter(rank):
     rows = GENERATOR.normal(size=(500, 6)) + 3 * GENERATOR.normal(size=(500, 1))
-    targets, scales = rows @ [1, -1, 1, -1, 0.5, -0.5], np.array([0.01, 0.1, 1, 10, 1e3, 1e4])
+    # Powers of two rescale without rounding.
+    targets, scales = rows @ [1, -1, 1, -1, 0.5, -0.5], 2.0 ** np.array([-7, -3, 0, 3, 10, 13])
 
     def loss(w, example):
         return jnp.abs(example[0] @ w - example[1])
 
-    def error(learner, rows):
-        options = {"steps": 2000, "batch_size": 8, "key": jax.random.key(0)}
-        method = o2b.classic(learner, o2b.weights.Polynomial(3), average_only=True)
-        return np.abs(
-            rows @ np.asarray(o2b.minimize(loss, jnp.zeros(6), (rows, targets), method, **options).x) - targets
-        ).mean()
+    def answer(rows):
+        options = {"steps": 200, "batch_size": 8, "key": jax.random.key(0)}
+        return o2b.minimize(loss, jnp.zeros(6), (rows, targets), o2b.classic(FullMatrixAdaGrad(rank=rank)), **options).x
 
-    assert max(error(FullMatrixAdaGrad(rank=rank), each) for each in (rows, rows * scales)) < 0.01
-    assert error(AdaGrad(1.0), rows * scales) > 0.5
+    plain = answer(rows)
+    assert np.any(plain)
+    np.testing.assert_allclose(np.asarray(answer(rows * scales)) * scales, plain, rtol=1e-5)
 
 
 def test_limits():
