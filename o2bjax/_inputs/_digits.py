@@ -11,8 +11,10 @@ _MOST_LOST = 0.01  # Rounding may move a number by this share of its column's ra
 _FLOAT64_NOISE = 1e-13  # A range below this share of the numbers is the rounding of a constant, and no information.
 _FEWEST_NUMBERS = 3  # Among a million columns, some will have two numbers that are close by chance.
 _PLAIN_LOSS = 0.01  # Rounding moves a number this far only beyond 260,000, where closeness is no chance.
-_SAMPLED_ROWS = 16  # These clear an ordinary column. Only one that they leave in doubt is read whole.
-_BLOCK_ENTRIES = 1 << 20  # That reading takes this many numbers at once, which bounds its memory.
+# The rows at these shares of a table clear an ordinary column, and only one that they leave in doubt is read whole.
+# Multiples of the golden ratio spread evenly, and fall in step with no period of the rows.
+_PLACES = np.arange(16) * (5**0.5 - 1) / 2 % 1
+_BLOCK_ENTRIES = 1 << 20  # A whole reading takes this many numbers at once, which bounds its memory.
 
 
 class ColumnRanges:
@@ -24,20 +26,21 @@ class ColumnRanges:
 
     def __init__(self, name: str, shape: tuple[int, ...], dtype: Any, fewest: float = _FEWEST_NUMBERS) -> None:
         self._name, self._shape, self._dtype, self._fewest = name, shape, np.dtype(dtype), fewest
-        # The columns that may yet turn out to lose their digits, and a row for each of their five totals.
-        self._columns, self._totals = np.arange(math.prod(shape) if self._dtype == np.float32 else 0), None
+        # These are the columns that may yet turn out to lose their digits.
+        self._columns, self._rows = np.arange(math.prod(shape) if self._dtype == np.float32 else 0), 0
+        # For each of them: minus its least number, its greatest, the most that one moved, and how many there are.
+        self._totals = np.repeat([[-np.inf], [-np.inf], [0], [0]], len(self._columns), axis=1)
 
     def add(self, rows: np.ndarray, release: Callable[[np.ndarray], None] = lambda part: None) -> None:
         """Takes in more rows. `release` gets each part of them that has been read."""
         if not len(self._columns) or not len(rows) or np.can_cast(rows.dtype, self._dtype):
             return
-        # Multiples of the golden ratio spread evenly, and fall in step with no period of the rows.
-        places = np.unique((np.arange(_SAMPLED_ROWS) * (5**0.5 - 1) / 2 % 1 * len(rows)).astype(int))
-        for group in places[:2], places[2:]:  # Two rows clear most columns, which matters in a wide table.
-            if len(group) and len(self._columns):
-                self._include(rows[group])
+        sample = rows if len(rows) <= len(_PLACES) else rows[(_PLACES * len(rows)).astype(int)]
+        # Two rows clear most columns, which matters in a wide table.
+        for group in (sample,) if self._rows else (sample[:2], sample[2:]):
+            self._include(group)
         release(rows)
-        if len(places) == len(rows):
+        if sample is rows:
             return
         size = max(_BLOCK_ENTRIES // rows[0].size, 1)
         for first in range(0, len(rows), size):
@@ -47,37 +50,30 @@ class ColumnRanges:
             release(part)
 
     def _include(self, rows: np.ndarray) -> None:
-        wide = np.asarray(rows).reshape(len(rows), -1)[:, self._columns].astype(np.float64, copy=False)
+        self._rows += len(rows)
+        wide = np.asarray(rows).reshape(len(rows), math.prod(self._shape))[:, self._columns].astype(np.float64)
         with np.errstate(over="ignore", invalid="ignore"):
             moved, size = np.abs(wide.astype(np.float32) - wide), np.abs(wide)
         # Float32 holds every whole number up to 2²⁴, so a larger one is exact only by luck.
-        counts = ((moved > 0) | (size > 2**24)) & (size > np.finfo(np.float32).tiny) & np.isfinite(moved)
-        totals = np.stack(
-            [
-                np.where(counts, -wide, -np.inf).max(axis=0),
-                np.where(counts, wide, -np.inf).max(axis=0),
-                np.where(counts, moved, 0).max(axis=0),
-                counts.sum(axis=0),
-                np.full(len(self._columns), len(rows)),
-            ]
-        )
-        if self._totals is not None:
-            totals = np.concatenate([np.maximum(totals[:3], self._totals[:3]), totals[3:] + self._totals[3:]])
+        counts = (moved > 0) | (size > 2**24)
+        if not counts.any():
+            return
+        counts &= (size > np.finfo(np.float32).tiny) & np.isfinite(moved)
+        totals = self._totals
+        totals[:3] = np.maximum(totals[:3], [np.where(counts, each, -np.inf).max(0) for each in (-wide, wide, moved)])
+        totals[3] += counts.sum(axis=0)
         # A range only grows, so a column in which no rounding could matter needs no more watching.
         is_wide = (totals[0] + totals[1]) * _MOST_LOST > np.finfo(np.float32).eps * np.abs(totals[:2]).max(axis=0)
         self._columns, self._totals = self._columns[~is_wide], totals[:, ~is_wide]
 
     def _lost(self) -> np.ndarray:
-        if self._totals is None:
-            return np.zeros(0, bool)
-        minus_low, high, moved, count, rows = self._totals
+        minus_low, high, moved, count = self._totals
         width = high + minus_low
         is_blurred = (moved > _MOST_LOST * width) & (width > _FLOAT64_NOISE * np.abs(high))
-        return is_blurred & (2 * count > rows) & ((count >= self._fewest) | (moved > _PLAIN_LOSS))
+        return is_blurred & (2 * count > self._rows) & ((count >= self._fewest) | (moved > _PLAIN_LOSS))
 
     def require_digits(self) -> None:
         for place in np.flatnonzero(self._lost())[:1]:
-            assert self._totals is not None
             minus_low, high, moved = self._totals[:3, place].tolist()
             column = ", ".join(map(str, np.unravel_index(self._columns[place], self._shape))) if self._shape else ""
             raise ValueError(
