@@ -15,7 +15,7 @@ from o2bjax._settings import PyTree, Scalar, is_traced, require_count, static
 from o2bjax.conversions._average import Average
 from o2bjax.conversions._base import Conversion, Feedback, Method
 from o2bjax.domains import Domain, Unconstrained
-from o2bjax.learners import OGD, Learner, step_size_at
+from o2bjax.learners import OGD, Learner, checked_init, step_size_at
 
 Output: TypeAlias = Literal["latest", "random"]
 
@@ -62,7 +62,7 @@ class NonConvex(Conversion):
         x, step, key_data = nx.widen(x0), nx.zero_count(), jnp.array(self.key_data)
         return NonConvexState(
             step,
-            self.learner.init(nx.zeros_like(x)),
+            checked_init(self.learner, nx.zeros_like(x)),
             _tally.add(_tally.empty(x), x),
             Average.empty(x),
             nx.widen(x) if self.output == "random" else None,

@@ -23,7 +23,7 @@ from o2bjax.certificates import (
     vetted,
     void_if_refuted,
 )
-from o2bjax.conversions import Conversion, Interpolated, Method
+from o2bjax.conversions import Conversion, Interpolated, Method, require_points_like
 from o2bjax.engine._batch_loss import BatchLoss, Carried, step_key
 from o2bjax.engine._objective import LossFunction, SampledObjective
 from o2bjax.engine._result import History, HistoryWithMetrics, Progress, Result
@@ -183,6 +183,7 @@ class Program(Settings):
         """The progress of a run that has made no step."""
         with self._precision():
             state, steps_made = method.init(x0), None if isinstance(method, Conversion) else nx.zero_count()
+            require_points_like(method, state, x0)
             progress = Progress(state, jnp.array(True), self.monitors, None, key_data, steps_made)
             if isinstance(self.loss, BatchLoss):
                 progress = progress._replace(carried=self._first_carried(self.loss, method.query(state), progress))

@@ -65,6 +65,7 @@ LEARNERS = {
 }
 METHODS = {name: o2b.classic(learner) for name, learner in LEARNERS.items()} | {
     "last_iterate": o2b.last_iterate(Shrinking(0.1)),
+    "non_convex": o2b.non_convex(Pooled(0.1), discount=0.9),
     "a chain": optax.chain(DPSGD, o2b.schedule_free_adamw()),
     **{kind.__name__: kind(L.OGD(0.1)) for kind in (PooledQuery, PooledAverage, PooledUpdate)},
 }
