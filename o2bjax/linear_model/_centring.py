@@ -77,7 +77,8 @@ class Centring(NamedTuple):
 
     def restore(self, problem: Problem, model: np.ndarray, base: np.ndarray, places: np.ndarray) -> None:
         """Makes `model` take the columns as they are given. Its part `base` does so already."""
-        level: np.ndarray | float = 0.0
-        if self.trend is not None:
-            model[places], level = self.trend.corrected(problem, model[places])
-        model[-1] += level - self.means @ (model[places] - base[places])
+        model -= base
+        if self.trend is not None and not base.any():
+            self.trend.correct(problem, model, places)
+        model[-1] -= self.means @ model[places]
+        model += base

@@ -163,6 +163,8 @@ class Stream:
         matrices = [*(chunk[0] for chunk in chunks), problem.X]
         if sum(X.shape[0] for X in matrices) < FIRST_ROWS:
             return self
+        if is_long:  # A file is often in order of date, and the first rows of its large chunk then all have day 0.
+            matrices[-1] = problem.X[:: max(problem.X.shape[0] // FIRST_ROWS, 1)]
         centring = Centring.of_first_rows(matrices)
         if centring is None or not chunks:
             return dataclasses.replace(self, centring=centring, opening=None)
@@ -267,9 +269,7 @@ class Stream:
                 table = _recentred(table, self.method) if first else table
                 table, readings, losses = learn_rows(chunk, self.method, table, np.int32(first), np.int32(last))
                 lost += float(losses)
-        model = self._model(problem, readings, base, sums)
-        if centring is not None:
-            centring.restore(problem, model, base, centred)
+        model = self._model(problem, readings, base, sums, centring, centred)
         if not np.isfinite(model).all():
             raise FloatingPointError("partial_fit met a value too large for float32; the model is unchanged")
         cells, *shared = map(np.asarray, jax.tree.leaves(table))
@@ -302,12 +302,22 @@ class Stream:
         penalties = (np.float32(problem.l1), np.float32(problem.l2)) if problem.is_penalised else None
         return Chunk(*entries, rows, *numbers, problem.loss, penalties, piece)  # type: ignore[arg-type]
 
-    def _model(self, problem: Problem, readings: Array, base: np.ndarray, sums: _Sums) -> np.ndarray:
+    def _model(
+        self,
+        problem: Problem,
+        readings: Array,
+        base: np.ndarray,
+        sums: _Sums,
+        centring: Centring | None,
+        centred: np.ndarray,
+    ) -> np.ndarray:
         average, scales, signs = np.asarray(readings)[:, : len(base)]
         center, unit = self._center_and_unit(problem, sums)
         model = base + unit * average.astype(np.float64) / np.where(scales, scales, 1)
         if problem.l1:
             model[:-1] *= np.abs(signs[:-1]) >= _SETTLED_SIGN
+        if centring is not None:
+            centring.restore(problem, model, base, centred)
         model[-1] += center
         return model  # type: ignore[no-any-return]
 
@@ -325,11 +335,8 @@ class Stream:
         return _scores(fetched.X, self._model_of(problem, fetched))
 
     def _model_of(self, problem: Problem, fetched: _Fetched) -> np.ndarray:
-        base = self.base[fetched.used]
-        model = self._model(problem, self._readings(fetched.cells), base, _Sums(*self.sums))
-        if self.centring is not None:
-            self.centring.restore(problem, model, base, fetched.centred)
-        return model
+        readings, base = self._readings(fetched.cells), self.base[fetched.used]
+        return self._model(problem, readings, base, _Sums(*self.sums), self.centring, fetched.centred)
 
     def experience(self, problem: Problem) -> Experience:
         """What this stream tells another, which starts from a model that the user has set."""

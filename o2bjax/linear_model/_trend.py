@@ -4,7 +4,7 @@ Once it is centred and scaled, such a column is nearly constant, so the learner 
 learner finds only the level that the two make together. The slope is found here, from the trend of the targets.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,28 +34,29 @@ class Trend(NamedTuple):
         sums = [weighted.sum(axis=0), *(np.einsum("ij,ij->j", weighted, factor) for factor in (values, numbers))]
         return Trend(self.rows + len(weights), self.weight + weights.sum(), self.sums + sums)
 
-    def corrected(self, problem: Problem, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
-        """The centred columns' coefficients with which the residuals have no trend, and what to add to the intercept.
+    def correct(self, problem: Problem, model: np.ndarray, places: np.ndarray) -> None:
+        """Changes what the learner found so that the residuals have no trend. The centred columns are at `places`.
 
-        Only the column that trends most changes. That is exact for squared errors, and otherwise a step of Newton's
+        The column that trends most gets the slope. That is exact for squared errors, and otherwise a step of Newton's
         method from a constant model.
         """
         means, squares, products = self.sums / (self.weight or 1)
         variances, covariances = squares - means**2, products - means[0] * means
-        columns, targets = slice(1, len(coef) + 1), slice(len(coef) + 1, None)
+        columns, targets = slice(1, len(places) + 1), slice(len(places) + 1, None)
         rises = covariances / (variances[0] or np.inf)
         shares = np.minimum(rises * covariances / np.where(variances > 0, variances, np.inf), 1)
         if not shares[columns].max() > _TRENDING:
-            return coef, 0.0
+            return
         column, own, gain = shares[columns].argmax(), rises[columns], _gain(problem, means[targets])
-        variance, corrected = variances[columns][column], coef.copy()
-        corrected[column] = 0
-        pull = variance * (rises[targets] - gain * (own @ corrected)) / own[column]
+        inflation, recency = _effects_of_averaging(problem, shares[targets])
+        latest, variance = self.rows - 1 - means[0], variances[columns][column]
+        model /= inflation
+        model[-1] += latest * (own @ model[places])
+        model[places[column]] = 0
+        pull = variance * (rises[targets] - gain * (own @ model[places])) / own[column]
         curvature = variance * gain + problem.l2
-        corrected[column] = (pull - np.clip(pull, -problem.l1, problem.l1)) / np.where(curvature, curvature, np.inf)
-        # What the learner's model gives for the latest row is the level of an earlier one, since it is an average.
-        latest = self.rows - 1 - means[0]
-        return corrected, latest * (own @ coef - _recency(problem, shares[targets]) * (own @ corrected))
+        model[places[column]] = (pull - pull.clip(-problem.l1, problem.l1)) / np.where(curvature, curvature, np.inf)
+        model[-1] -= latest * (own @ model[places]) * recency
 
 
 def _gain(problem: Problem, mean_targets: np.ndarray) -> np.ndarray:
@@ -65,13 +66,14 @@ def _gain(problem: Problem, mean_targets: np.ndarray) -> np.ndarray:
     return (1 - mean_targets**2) / 2 if problem.classifies else np.ones_like(mean_targets)
 
 
-def _recency(problem: Problem, trend_shares: np.ndarray) -> np.ndarray | float:
-    """Where the averaged level belongs, from 0 at the middle row to 1 at the last. A row weighs as its number does.
+def _effects_of_averaging(problem: Problem, trend_shares: np.ndarray) -> tuple[Any, Any]:
+    """How much too large the averaged model is, and how much of the rise since the middle row its level then has.
 
-    A regressor measures the level from the running mean of the targets, and in their running deviation unless it has a
-    log link. That deviation grows with the trend's share of their variance.
+    A row weighs in the average as its number does. A regressor measures its scores from the targets' running mean,
+    and unless it has a log link, in their running deviation. That grows with the trend's share of their variance.
     """
     if not (problem.fits_residuals or problem.has_log_link):
-        return 1 / 3
+        return 1.0, 1 / 3
     units = np.sqrt(1 - problem.fits_residuals * trend_shares * (1 - _MIDPOINTS**2))
-    return np.mean(2 * _MIDPOINTS**2 / units, axis=0)  # type: ignore[no-any-return]
+    inflation = np.mean(2 * _MIDPOINTS / units, axis=0)
+    return inflation, np.mean(2 * _MIDPOINTS**2 / units, axis=0) / inflation

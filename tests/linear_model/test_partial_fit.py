@@ -90,8 +90,15 @@ def test_the_time_is_told_from_the_intercept_under_every_link(days, slope):
         (O2BRegressor("poisson"), rng.poisson(np.exp(scores)), {}),
         (O2BRegressor("huber"), scores + rng.normal(size=len(days)), {}),
     ):
-        found = Z @ np.ravel(streamed(model, Z, y, 1000, **options).coef_) + model.intercept_
+        model.partial_fit(Z, y, **options)
+        found = Z @ np.ravel(model.coef_) + model.intercept_
         assert np.sqrt(np.mean((found - scores) ** 2)) < scores.mean() / 5
+
+
+def test_a_dominant_trend_does_not_inflate_the_other_coefficients():
+    days, is_sale = DAYS["in order"], np.arange(10_000) % 3 == 0
+    model = O2BRegressor().partial_fit(np.c_[1.7e9 + 86400 * days, is_sale], days + 10 * is_sale)
+    np.testing.assert_allclose(model.coef_, [1 / 86400, 10], rtol=0.05)
 
 
 @pytest.mark.parametrize(("size", "width"), [(7, 3), (7, 90), (60, 90)])

@@ -82,6 +82,15 @@ def test_unix_seconds_are_learnt(line, order):
 
 
 @pytest.mark.slow
+def test_a_file_in_order_of_date_gives_its_trend():
+    days = np.arange(ROWS) // 40
+    frame = pd.DataFrame({"day": pd.Timestamp("2025-01-01") + pd.to_timedelta(days, "D"), "y": days / 2})
+    frame.to_csv("rows.csv", index=False)
+    assert stream("--task", "regression", "--test", "rows.csv") == 0
+    assert models.load("m").coefficients().loc["day", "coefficient"] == pytest.approx(0.5, rel=0.02)
+
+
+@pytest.mark.slow
 def test_libsvm_indices_wrap_around_and_numbers_are_learnt():
     X = np.zeros((ROWS, 2000))
     X[:, 5], X[np.arange(ROWS), 1500 + TOWNS] = YEARS / 10 - 200, 1
