@@ -74,7 +74,12 @@ def _evaluate(traced: Any, rule: Rule, arguments: Sequence[Any]) -> list[Any]:
             if primitive.name == "jit":
                 result = _evaluate(equation.params["jaxpr"], rule, operands)
             else:
-                apply = functools.partial(primitive.bind, **primitive.get_bind_params(equation.params))
-                result = rule(primitive.name, apply, operands)
+                result = rule(primitive.name, functools.partial(_apply, equation), operands)
         values.update(zip(equation.outvars, result if primitive.multiple_results else [result], strict=True))
     return [read(variable) for variable in jaxpr.outvars]
+
+
+def _apply(equation: Any, *operands: Any) -> Any:
+    primitive = equation.primitive
+    result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(result) if primitive.multiple_results else result  # Some primitives have a container of their own.

@@ -39,7 +39,7 @@ def _sign(label: Values) -> Values:
     xp = _namespace(label)
     with nx.promoting():
         label = xp.asarray(label, xp.result_type(label, np.float32))
-    return xp.where(label == 1, 1, xp.where((label == 0) | (label == -1), -1, np.nan)).astype(label.dtype)
+    return xp.where(label > 0, 1, -1).astype(label.dtype) + xp.where(label * label == abs(label), 0 * label, np.nan)
 
 
 def require_labels(loss: Any, data: PyTree) -> None:

@@ -172,7 +172,7 @@ class FreeGrad(VectorBettor):
     When G is unknown, use `Clipped(FreeGrad())`.
 
     Attributes:
-        gradient_bound: G. Larger weighted gradients are clipped, as in `KT`. Inside `Clipped` it is ignored.
+        gradient_bound: G. Larger weighted gradients are clipped, as in `KT`. `Clipped` puts its own in its place.
         initial_wealth: ε.
         max_wealth: The cap on a bet, as in `KT`.
         domain: Must be left out; see `Constrained`.

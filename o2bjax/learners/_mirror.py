@@ -87,6 +87,7 @@ class PNorm(MirrorMap):
 
     Attributes:
         p: Above 1 and at most 2. With `1 + 1/ln d`, the regret against a sparse point grows only as √ln d.
+            Below 2, a run has no derivative in an entry of the start that is 0, and gives NaN for it.
     """
 
     p: Scalar

@@ -96,7 +96,7 @@ class OnlineNewtonStep(Learner):
         whitened = nx.matmul(weight * nx.flat(grad) / jnp.sqrt(epsilon), state.factor)
         length = nx.norm(whitened)
         stretch = nx.hypot(1.0, length)
-        image = nx.matmul(state.factor, whitened * (1 / stretch))
+        image = nx.matmul(state.factor, whitened) * (1 / stretch)
         factor = (state.factor - jnp.outer(image, whitened) * (1 / (1 + stretch))).astype(x.dtype)
         log_determinant = state.log_determinant.add(2 * jnp.log1p(length * (length / (1 + stretch))))
         # This is x − H⁻¹g/γ, with the new H.

@@ -170,7 +170,8 @@ class Games:
         weights = np.where(uneven, rng.uniform(-0.1, 1.2, (rounds, len(uneven))).clip(0, 1), 1).astype(first.dtype)
         grads, hints = np.zeros((2, rounds, *first.shape), first.dtype)
 
-        game, x, grad_sum, outcomes = self.opening, first, np.zeros(first.shape), []
+        grad_sum: np.ndarray = np.zeros(first.shape)
+        game, x, outcomes = self.opening, first, []
         for t in range(rounds):
             offsets = x.astype(float) - first
             for i, matchup in enumerate(self.matchups):
