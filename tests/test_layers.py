@@ -10,7 +10,8 @@ import o2bjax
 
 ROOT = Path(o2bjax.__file__).parent
 # A module belongs to the longest of these names that it starts with.
-LAYERS = """_settings _numerics _jaxprs _inputs _tally _files _csv _threads _prefetch domains penalties weights losses
+LAYERS = """_settings _numerics _jaxprs _inputs _tally _files _csv _threads _prefetch tracing
+domains penalties weights losses
 _multinomial learners
 conversions certificates optax_adapter engine.loop engine.data engine driver._fingerprint driver.readers
 driver comparison solver.problem solver.inner solver testing linear_model.prepare linear_model.certificate

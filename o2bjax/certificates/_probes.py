@@ -74,7 +74,6 @@ def _direction(like: PyTree, number: Array) -> PyTree:
     return jax.tree.map(entries, like)
 
 
-@jax.jit
 def _probe(
     objective: Any, origin: PyTree, query: PyTree, answer: PyTree, domain: Domain, mu: Scalar, held: tuple[PyTree, ...]
 ) -> Findings:

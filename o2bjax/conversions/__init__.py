@@ -13,5 +13,6 @@ from o2bjax.conversions._last_iterate import last_iterate
 from o2bjax.conversions._linear_decay import linear_decay
 from o2bjax.conversions._non_convex import NonConvex as NonConvex
 from o2bjax.conversions._non_convex import non_convex
+from o2bjax.conversions._non_convex import reseeded as reseeded
 
 __all__ = ["Method", "accelerated", "anytime", "classic", "last_iterate", "linear_decay", "non_convex", "schedule_free"]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from o2bjax._inputs import require_shaped_like
 from o2bjax._numerics import PERIOD
@@ -123,38 +124,39 @@ class Conversion(Method):
         """The part of `update` that every step needs."""
 
     @abc.abstractmethod
-    def recentre(self, state: Any) -> Any:
-        """The part of `update` that only every `PERIOD`-th step needs."""
+    def recentring(self, state: Any) -> Partial:
+        """The part of `update` that only every `PERIOD`-th step needs, as a function of the state.
+
+        It holds numbers and no code of a user's, whose old trace JAX would reuse in a branch.
+        """
 
     def settle(self, state: Any) -> Any:
         """Recentres at multiples of `PERIOD`, in the way that is cheapest on the platform."""
         copies_at_a_branch = jax.__version_info__ < (0, 12) and not is_cheap_to_copy(state.average)
         on_cpu = _settled_by_looping if copies_at_a_branch else _settled_by_branching
-        return jax.lax.platform_dependent(self, state, cpu=on_cpu, default=_settled_by_selecting)
+        return jax.lax.platform_dependent(self.recentring(state), state, cpu=on_cpu, default=_settled_by_selecting)
 
 
-def _settled_by_branching(method: Conversion, state: Any) -> Any:
-    return jax.lax.cond(state.step % PERIOD == 0, *_settling_branches, method, state)
+def _settled_by_branching(recentre: Partial, state: Any) -> Any:
+    return jax.lax.cond(state.step % PERIOD == 0, *_settling_branches, recentre, state)
 
 
 @jax.custom_jvp
 @jax.jit
-def _settled_by_looping(method: Conversion, state: Any) -> Any:
+def _settled_by_looping(recentre: Partial, state: Any) -> Any:
     """A loop of at most one turn, since before jax 0.12 XLA copies the average on the idle side of a branch."""
     start = state.step % PERIOD == 0, state
-    return jax.lax.while_loop(lambda carry: carry[0], lambda carry: (~carry[0], method.recentre(carry[1])), start)[1]
+    return jax.lax.while_loop(lambda carry: carry[0], lambda carry: (~carry[0], recentre(carry[1])), start)[1]
 
 
 _settled_by_looping.defjvp(lambda primals, tangents: jax.jvp(_settled_by_branching, primals, tangents))
 
 
-def _settled_by_selecting(method: Conversion, state: Any) -> Any:
+def _settled_by_selecting(recentre: Partial, state: Any) -> Any:
     """Computes both outcomes, because an accelerator would wait for the host at a branch in every Optax update."""
     is_due = state.step % PERIOD == 0
-    return jax.tree.map(
-        lambda new, old: old if new is old else jnp.where(is_due, new, old), method.recentre(state), state
-    )
+    return jax.tree.map(lambda new, old: old if new is old else jnp.where(is_due, new, old), recentre(state), state)
 
 
 # The branches are defined once, so that an update outside `jit` does not compile them anew on every call.
-_settling_branches = (lambda method, state: method.recentre(state), lambda method, state: state)
+_settling_branches = (lambda recentre, state: recentre(state), lambda recentre, state: state)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from o2bjax import _numerics as nx
@@ -147,12 +148,16 @@ class Interpolated(Conversion):
         require_shaped_like("a hint", guess, grad)
         return state._replace(learner=self.learner.hint(state.learner, nx.scale(self._learner_weight(state), guess)))
 
-    def recentre(self, state: InterpolatedState) -> InterpolatedState:
-        return state._replace(average=state.average.recentre(self._unit_ratio(state)))
+    def recentring(self, state: InterpolatedState) -> Partial:
+        return Partial(_recentred, self._unit_ratio(state))
 
     def _unit_ratio(self, state: InterpolatedState) -> Scalar:
         """What brings the weights in the average to the coming round's unit. It is 1 unless the pivot has moved."""
         return self.weights.unit_ratio(_pivot(state.step - 1), _pivot(state.step))
+
+
+def _recentred(unit_ratio: Scalar, state: InterpolatedState) -> InterpolatedState:
+    return state._replace(average=state.average.recentre(unit_ratio))
 
 
 def _pivot(step: Array) -> Array:

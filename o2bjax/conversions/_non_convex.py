@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from o2bjax import _numerics as nx
 from o2bjax import _tally
@@ -18,6 +19,9 @@ from o2bjax.domains import Domain, Unconstrained
 from o2bjax.learners import OGD, Learner, checked_init, step_size_at
 
 Output: TypeAlias = Literal["latest", "random"]
+
+# A sampler folds the step's number into the run's key, and no step has this one.
+_NOISE_STREAM = np.uint32(2**32 - 3)
 
 
 class NonConvexState(NamedTuple):
@@ -120,8 +124,8 @@ class NonConvex(Conversion):
         learner = self._learn(state, grad)
         return state._replace(step=step, learner=learner, position=position, average=average, chosen=chosen)
 
-    def recentre(self, state: NonConvexState) -> NonConvexState:
-        return state._replace(average=state.average.recentre(), draws=_draws(state.key_data, state.step))
+    def recentring(self, state: NonConvexState) -> Partial:
+        return Partial(_recentred)
 
 
 class Exponentiated(NonConvex):
@@ -174,6 +178,10 @@ class DiscountedOGD(OGD):
         return False
 
 
+def _recentred(state: NonConvexState) -> NonConvexState:
+    return state._replace(average=state.average.recentre(), draws=_draws(state.key_data, state.step))
+
+
 def _draws(key_data: Array, step: Array) -> Array:
     key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
     return jax.random.uniform(jax.random.fold_in(key, step // PERIOD), (PERIOD, 2), jnp.float32)
@@ -181,6 +189,25 @@ def _draws(key_data: Array, step: Array) -> Array:
 
 def _draws_now(state: NonConvexState) -> Array:
     return jax.lax.dynamic_index_in_dim(state.draws, state.step % PERIOD, keepdims=False)
+
+
+def reseeded(state: PyTree, key_data: Array, key_type: Any) -> PyTree:
+    """A method's first state, with each random key in it varied by the run's key. Seed 0 leaves them as they are."""
+
+    def varied(own: Array) -> Array:
+        keys = jax.random.wrap_key_data(key_data, impl=key_type), jax.random.key(0, impl=key_type)
+        words, neutral = (jax.random.bits(jax.random.fold_in(key, _NOISE_STREAM), own.shape, own.dtype) for key in keys)
+        return own ^ words ^ neutral
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, NonConvexState):
+            own, learner = varied(node.key_data), reseeded(node.learner, key_data, key_type)
+            return node._replace(learner=learner, key_data=own, draws=_draws(own, node.step))
+        if isinstance(node, Array) and jnp.issubdtype(node.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(varied(jax.random.key_data(node)), impl=jax.random.key_impl(node))
+        return node
+
+    return jax.tree.map(visit, state, is_leaf=lambda node: isinstance(node, NonConvexState))
 
 
 def _own_key_data(key: Array | int) -> Array:
@@ -224,8 +251,8 @@ def non_convex(
         penalty: The weight of the squared length of the step, for the exponentiated form with `OGD`.
         output: `"latest"` answers with the present average, which is usually best. `"random"` answers with that
             of a uniformly chosen finished block (or step), which is what the guarantees speak of.
-        key: A JAX key or a seed, for the method's own random numbers. It is a setting, so the seeds of a `sweep`
-            share those numbers and differ in their examples. For independent ones, sweep a grid of keys.
+        key: A JAX key or a seed, for the method's own random numbers. The key of a run varies them
+            further, so the seeds of a `sweep` differ.
 
     Examples:
         >>> import o2bjax as o2b

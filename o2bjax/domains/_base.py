@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings
+from o2bjax.tracing import users_code
 
 _MEMBERSHIP_ROUNDING = 1e-5  # A point that was rounded or projected may lie outside by this share of its norm.
 _MOST_AXES = 1 << 10  # `encloses` tests at most this many axes, since testing all would take quadratic time.
@@ -56,7 +57,9 @@ class Domain(Settings, abc.ABC):
     def encloses(self, other: "Domain", like: PyTree) -> bool:
         """Whether the set holds `other`, for points shaped like `like`. It tests extreme points, on the host."""
         with jax.core.eval_context():
-            return bool(_encloses(self, other, jax.tree.map(lambda leaf: np.zeros(jnp.shape(leaf), np.float32), like)))
+            # A user's domain may read a global, so what was compiled for it before cannot be trusted.
+            encloses = _encloses if any(users_code((self, other))) else _compiled_encloses
+            return bool(encloses(self, other, jax.tree.map(lambda leaf: np.zeros(jnp.shape(leaf), np.float32), like)))
 
     def sides(self, like: PyTree) -> PyTree:
         """The length of each coordinate's interval, for a separable set."""
@@ -73,7 +76,6 @@ class Domain(Settings, abc.ABC):
             ) from None
 
 
-@jax.jit
 def _encloses(large: Domain, small: Domain, like: PyTree) -> Array:
     """Tests the extreme points of `small` along the axes, along the diagonal, and away from the middle of `large`."""
     zeros, unravel = ravel_pytree(like)
@@ -94,3 +96,6 @@ def _encloses(large: Domain, small: Domain, like: PyTree) -> Array:
     along_axes = jax.lax.map(lambda axis: holds_both_ends(zeros.at[axis].set(1)), axes)
     others = jnp.stack([zeros + 1, jnp.where(away == 0, _FAR**-1, away), jnp.where(away < 0, -1, zeros + 1)])
     return along_axes.all() & jax.lax.map(holds_both_ends, others).all()
+
+
+_compiled_encloses = jax.jit(_encloses)

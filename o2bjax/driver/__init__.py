@@ -2,7 +2,6 @@
 
 from o2bjax.driver._checkpoint import CheckpointError, UpgradeWarning
 from o2bjax.driver._drive import drive
-from o2bjax.driver._fingerprint import code_digest as code_digest
 from o2bjax.driver._fingerprint import digest as digest
 
 __all__ = ["CheckpointError", "UpgradeWarning", "drive"]

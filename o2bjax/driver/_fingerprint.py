@@ -2,10 +2,9 @@
 
 import dataclasses
 import enum
-import functools
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -13,26 +12,20 @@ import jax.extend.core
 import numpy as np
 import optax
 
-from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings
-from o2bjax.certificates import Round, Snapshot, Tangent, is_monitor
-from o2bjax.engine import BatchLoss, Program
-from o2bjax.engine.data import Sampler
+from o2bjax.engine import BatchLoss, Program, like_point, program_calls
 from o2bjax.engine.loop import gather, unwrap_keys
+from o2bjax.tracing import Call, Operation, tokens, traced, users_code
 
 # These parameters of an operation name it or place it, and a run may carry on under other names and on other devices.
 _INCIDENTAL = re.compile(r"name|.*(sharding|layout|mesh|device).*")
 _BEFORE_RELEASES = " @ "  # The name of a digest of code is the argument, this mark, and the releases that traced it.
+_ONLY_KNOWN_AS_CODE = "loss", "record", "data"  # No other digest has the numbers that these hold.
 
 
 def digest(tree: PyTree) -> str:
     """A digest of the numbers, names and classes in `tree`. All functions count as equal."""
     return _hashed(_contents(tree))
-
-
-def code_digest(function: Callable[..., Any], *arguments: PyTree) -> str:
-    """A digest of what `function` now computes from arguments of these shapes, with the numbers that it captures."""
-    return _hashed(_traced(function, *arguments))
 
 
 def fingerprint(program: Program, methods: Any, x0: PyTree, data: str, **arguments: PyTree) -> dict[str, str]:
@@ -72,50 +65,16 @@ def _code_digests(program: Program, method: Any, x0: PyTree) -> dict[str, str]:
     """
     from o2bjax import __version__
 
-    key, source = jax.random.key(0, impl=program.key_type), program.source
-    x = jax.eval_shape(lambda: method.average(method.init(x0)))
-    if isinstance(source, Sampler):
-        example = jax.eval_shape(source.sample, key)
-    else:
-        arrays = getattr(source, "arrays", None)
-        example = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), arrays)
-    calls: dict[str, tuple[Any, ...]] = {}  # Each is a function followed by its arguments.
-    if isinstance(loss := program.loss, BatchLoss):
-        batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((source.batch_size, *leaf.shape), leaf.dtype), example)
-        calls["loss"] = jax.value_and_grad(loss.evaluate, has_aux=True), x, batch, key, loss.state
-    else:
-        calls["loss"] = jax.value_and_grad(program.objective(jax.random.key_data(key)).example_loss), x, example
-    if program.record is not None:
-        calls["record"] = program.recorded, x, loss.state if isinstance(loss, BatchLoss) else None
-    if isinstance(source, Sampler):
-        calls["data"] = source.sample, key
-    if _has_users_code(method):
-        calls["method"] = lambda x: method.update(method.init(x), x), x
-    if (penalty := program.penalty) is not None and _has_users_code(penalty):
-        calls["penalty"] = lambda x: (penalty.value(x), penalty.prox(x)), x
-    if _has_users_code(program.monitors[1]):
-        calls["certificate"] = functools.partial(_terms, program, method), x, jax.random.key_data(key)
     releases = f"o2bjax {__version__}, jax {jax.__version__}, optax {optax.__version__}"
-    return {name + _BEFORE_RELEASES + releases: code_digest(*call) for name, call in calls.items()}
-
-
-def _terms(program: Program, method: Any, x: PyTree, key_data: jax.Array) -> PyTree:
-    """What the certificates add to their tallies in a made-up round, which needs neither the loss nor the data."""
-    value, step = nx.sum_all(x), nx.zero_count()
-    run = Snapshot(method, program.objective(key_data), nx.widen(x), method.init(x), step)
-    plane = None if program.penalty is None else program.penalty.minorant(x, x)
-    round_ = Round(x, value, x, Tangent(value, value, x), x, plane)
-    with nx.promoting():
-        return [monitor.terms(run, round_) for monitor in jax.tree.leaves(program.monitors[1], is_monitor)]
-
-
-def _has_users_code(part: Any) -> bool:
-    """Whether `part` holds a function, or a class that the release of o2bjax does not pin down."""
-    if isinstance(part, Settings):
-        is_foreign = not type(part).__module__.startswith("o2bjax.")
-        return is_foreign or _has_users_code(list(vars(part).values()))
-    leaves = jax.tree.leaves(part, lambda node: isinstance(node, Settings | jax.tree_util.Partial))
-    return any(_has_users_code(leaf) if isinstance(leaf, Settings) else callable(leaf) for leaf in leaves)
+    digests = {}
+    for name, calls in program_calls(program, method, like_point(x0)).items():
+        is_only_digest = name in _ONLY_KNOWN_AS_CODE
+        own = [call for call in calls if call[1] is not None and (is_only_digest or any(users_code(call[1])))]
+        if own:
+            digests[name + _BEFORE_RELEASES + releases] = _hashed(
+                part for call in own for part in _traced(call, is_only_digest)
+            )
+    return digests
 
 
 def _hashed(parts: Iterable[Any]) -> str:
@@ -155,41 +114,21 @@ def _sharded_digest(array: jax.Array) -> np.ndarray:
     return words if array.is_fully_addressable else gather(words)
 
 
-def _traced(function: Callable[..., Any], *arguments: PyTree) -> Iterator[Any]:
-    """The strings and bytes to hash for the numbers that `function` captures and the operations that it makes."""
-    # The lambda keeps JAX from reusing a trace made when the function's globals held other numbers.
-    closed = jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
-    yield from _contents(list(closed.consts))
-    yield from _operations(closed.jaxpr)
-
-
-def _operations(jaxpr: Any) -> Iterator[Any]:
-    # Variables are numbered in order of appearance, because JAX's names for them differ between processes.
-    numbers = {variable: number for number, variable in enumerate((*jaxpr.constvars, *jaxpr.invars))}
-
-    def value_or_number(atom: Any) -> Iterator[Any]:
-        return _contents(np.asarray(atom.val) if isinstance(atom, jax.extend.core.Literal) else numbers[atom])
-
-    for equation in jaxpr.eqns:
-        parameters = {name: value for name, value in equation.params.items() if not _INCIDENTAL.fullmatch(name)}
-        yield f"{equation.primitive.name}{_spelled(parameters)}{[_typed(output) for output in equation.outvars]}"
-        for operand in equation.invars:
-            yield from value_or_number(operand)
-        numbers |= {variable: len(numbers) + offset for offset, variable in enumerate(equation.outvars)}
-        for value in equation.params.values():
-            yield from _contents(list(getattr(value, "consts", ())))
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from _operations(inner)
-    for output in jaxpr.outvars:
-        yield from value_or_number(output)
-
-
-def _typed(variable: Any) -> str:
-    return f"{getattr(variable.aval, 'dtype', '')}{getattr(variable.aval, 'shape', '')}"
+def _traced(call: Call, with_numbers: bool) -> Iterator[Any]:
+    """The strings and bytes to hash for the operations of `call`, and for the numbers that its part holds."""
+    for token in tokens(traced(*call)[0]):
+        if isinstance(token, Operation):
+            params = {name: value for name, value in token.params.items() if not _INCIDENTAL.fullmatch(name)}
+            results = [f"{getattr(aval, 'dtype', '')}{getattr(aval, 'shape', '')}" for aval in token.results]
+            yield f"{token.name}{_spelled(params)}{results}"
+        else:
+            yield from _contents(token)
+    if with_numbers:
+        yield from _contents(jax.tree.leaves(call[1]))
 
 
 def _spelled(parameter: Any) -> str:
-    """A parameter of an operation, in words that all processes agree on. `_operations` reads inner jaxprs."""
+    """A parameter of an operation, in words that all processes agree on."""
     if isinstance(parameter, dict):
         return str(sorted((str(name), _spelled(value)) for name, value in parameter.items()))
     if isinstance(parameter, tuple | list):

@@ -1,9 +1,7 @@
 """The pure, traceable calls: `minimize`, `sweep` and `play`, and the plan that they share with the driver."""
 
-import importlib
-from typing import Any
-
 from o2bjax.engine._batch_loss import BatchLoss, refresh_statistics
+from o2bjax.engine._calls import learner_calls, like_point, method_calls, program_calls, use_domain, use_penalty
 from o2bjax.engine._grid import flatten_grid, varied_settings
 from o2bjax.engine._minimax import MinimaxResult, minimax
 from o2bjax.engine._minimize import minimize, plan_run
@@ -37,11 +35,15 @@ __all__ = [
     "SweepResult",
     "example_loss",
     "flatten_grid",
+    "learner_calls",
+    "like_point",
+    "method_calls",
     "minimax",
     "minimize",
     "plan_run",
     "plan_sweep",
     "play",
+    "program_calls",
     "refresh_statistics",
     "require_loss",
     "require_method",
@@ -49,12 +51,7 @@ __all__ = [
     "seed_numbers",
     "shard_rows",
     "sweep",
+    "use_domain",
+    "use_penalty",
     "varied_settings",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """Keeps the two names that 0.1.0 offered here and that belong to the driver."""
-    if name in ("CheckpointError", "drive"):
-        return getattr(importlib.import_module("o2bjax.driver"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

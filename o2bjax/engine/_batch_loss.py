@@ -13,8 +13,9 @@ from o2bjax import _numerics as nx
 from o2bjax import _tally
 from o2bjax._inputs import checked_arrays, key_parts
 from o2bjax._settings import PyTree, Settings, require_count
-from o2bjax.engine.data import Source, as_source
+from o2bjax.engine.data import Sampler, Source, as_source
 from o2bjax.engine.loop import Loop, checked_loop, scan
+from o2bjax.tracing import Code, code_of, jit_by_code
 
 # A sampler folds the step's number into the run's key, and no step has this one.
 _LOSS_STREAM = np.uint32(2**32 - 2)
@@ -145,12 +146,34 @@ def refresh_statistics(
     if not isinstance(loss, BatchLoss):
         raise TypeError(f"loss must be an o2bjax.BatchLoss, whose function returns the new statistics; got {loss!r}")
     source, state = as_source(data, batch_size, "iid"), checked_arrays("state", state)
-    return _refreshed(loss, x, state, source, require_count("steps", steps), *key_parts(key), checked_loop("auto"))
+    key_data, key_type = key_parts(key)
+    arguments = loss.replace(state=None), source, x, state, key_data
+    code = code_of([(functools.partial(_one_batch, key_type), arguments[:2], *arguments[2:])])
+    return _refreshed(code, *arguments, require_count("steps", steps), key_type, checked_loop("auto"))
 
 
-@functools.partial(jax.jit, static_argnames=("key_type", "loop"))
+def _one_batch(key_type: Any, parts: tuple[BatchLoss, Source], x: PyTree, state: PyTree, key_data: Array) -> Any:
+    (loss, source), key = parts, jax.random.wrap_key_data(key_data, impl=key_type)
+    example = (
+        source.sample(key)
+        if isinstance(source, Sampler)
+        else nx.row_of(getattr(source, "arrays", None), nx.zero_count())
+    )
+    batch = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (source.batch_size, *jnp.shape(leaf))), example)
+    return loss.evaluate(x, batch, step_key(key, nx.zero_count()), state)
+
+
+@functools.partial(jit_by_code, static_argnums=(7, 8))
 def _refreshed(
-    loss: BatchLoss, x: PyTree, state: PyTree, source: Source, steps: Array, key_data: Array, key_type: Any, loop: Loop
+    code: Code,
+    loss: BatchLoss,
+    source: Source,
+    x: PyTree,
+    state: PyTree,
+    key_data: Array,
+    steps: Array,
+    key_type: Any,
+    loop: Loop,
 ) -> PyTree:
     # A key that the nested loops captured would look reused to JAX's checker.
     key = functools.partial(jax.random.wrap_key_data, key_data, impl=key_type)

@@ -43,7 +43,7 @@ def minimize(
 
     It is pure, so it works under `jit`, `vmap` and `grad`. Called bare it is already compiled, and other
     numbers (settings, starts, keys, data of the same shape, `steps`) compile nothing new. Functions are
-    compared by identity, so define `loss` and `record` once.
+    compared by what they compute when it is called.
 
     Args:
         loss: A differentiable function of a point and one example, or a `BatchLoss`.
@@ -52,7 +52,8 @@ def minimize(
             deterministic objective.
         method: A learner inside a conversion, such as `classic(OGD(0.1))`, or one of o2bjax's Optax optimisers.
         steps: How many gradients to take in this call. Memory does not grow with it.
-        key: A JAX random key. Which examples a step sees depends on the key and the step's number alone.
+        key: A JAX random key. Which examples a step sees depends on the key and the step's number alone. It also
+            varies any random numbers of the method's own.
         batch_size: Examples a step; the gradient is their mean.
         sampling: `"iid"` draws rows with replacement, as the theorem assumes. `"shuffle"` makes passes, each in
             a new order. `"sequential"` cycles through the rows and needs no key.

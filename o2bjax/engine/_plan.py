@@ -1,6 +1,7 @@
 """Checks that a method, its data and its options go together, and works out the steps to make."""
 
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from o2bjax._settings import PyTree, is_traced, require_count
 from o2bjax.certificates import is_certificate, is_monitor, refuse_hidden_penalty
 from o2bjax.conversions import Method
 from o2bjax.engine._batch_loss import BatchLoss
+from o2bjax.engine._calls import like_point, program_calls
 from o2bjax.engine._objective import LossFunction, SampledObjective, require_loss
 from o2bjax.engine._options import UNTIL_THE_DATA_ENDS, Options
 from o2bjax.engine._program import Program, Stops
@@ -21,6 +23,7 @@ from o2bjax.engine._variance_reduction import steps_between_anchors
 from o2bjax.engine.data import Source
 from o2bjax.engine.loop import under_transformation
 from o2bjax.losses import require_labels
+from o2bjax.tracing import code_of
 
 
 class Plan(NamedTuple):
@@ -95,7 +98,9 @@ def prepare(
     ).replace(loop=options.loop)
     if options.resume is not None:
         _require_resumable(options.resume, program)
-    return program, start, offsets.astype(count_type)
+    x = like_point(x0) if options.resume is None else like_point(options.resume.x, options.resume.ok.ndim)
+    code = code_of(itertools.chain(*program_calls(program, methods[0], x).values()))
+    return program.replace(code=code), start, offsets.astype(count_type)
 
 
 def require_method(method: Any) -> None:

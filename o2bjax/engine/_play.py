@@ -16,11 +16,13 @@ from o2bjax._inputs import as_point, checked_arrays, require_shaped_like, requir
 from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Settings, require_count, static
 from o2bjax.certificates import DynamicRegretTerms, RegretTerms
+from o2bjax.engine._calls import call_it, learner_calls, like_point, like_row, with_gradient
 from o2bjax.engine._objective import LossFunction
 from o2bjax.engine.data import as_source
 from o2bjax.engine.loop import Loop, checked_loop, kept_if, scan
 from o2bjax.learners import Learner, checked_init, checked_update
 from o2bjax.losses import require_labels
+from o2bjax.tracing import Call, Code, code_of, jit_by_code, traced
 
 
 class PlayResult(NamedTuple):
@@ -74,6 +76,14 @@ class _Game(Settings):
             state = learner.hint(state, guess)
         return state, memory, terms, (value, None if self.record is None else self.record(x))
 
+    def calls(self, x: PyTree, memory: PyTree) -> list[Call]:
+        """Calls that run all of the user's code in the game."""
+        calls = [*learner_calls(self.learner, x, is_monitored=True), (call_it, self.record, x), (call_it, self.hint, x)]
+        if not callable(self.adversary):
+            return [*calls, (with_gradient, self.loss, x, like_row(self.adversary))]
+        choice = call_it, self.adversary, memory, x
+        return [*calls, choice, (with_gradient, self.loss, x, traced(*choice)[1][1])]
+
     def _moving_terms(self, x: PyTree, grad: PyTree, t: Array) -> DynamicRegretTerms:
         u, before = row_of(self.comparator, t), row_of(self.comparator, jnp.maximum(t - 1, 0))
         return DynamicRegretTerms.of_round(self.learner.feasible_set, x, grad, u, before)
@@ -92,8 +102,8 @@ class _Game(Settings):
         return totals["true"], regret.linearised, regret.bound, regret.bounded
 
 
-@functools.partial(jax.jit, static_argnames=("rounds", "loop"))
-def _play(game: _Game, x0: PyTree, memory: PyTree, rounds: int, loop: Loop) -> PlayResult:
+@functools.partial(jit_by_code, static_argnums=(4, 5))
+def _play(code: Code, game: _Game, x0: PyTree, memory: PyTree, rounds: int, loop: Loop) -> PlayResult:
     state, zero = checked_init(game.learner, x0), nx.zero_count()
     x0 = game.learner.iterate(state)
 
@@ -181,7 +191,7 @@ def play(
         comparator, is_dynamic = _comparator(comparator, x0, rounds if callable(sequence) else rows.count)
     with jax.default_matmul_precision("highest"):  # The regret would be false if an accelerator rounded products.
         game = _Game(loss, sequence, learner, comparator, is_dynamic, record, hint)
-        return _play(game, x0, memory, rounds, checked_loop("auto"))
+        return _play(code_of(game.calls(like_point(x0), memory)), game, x0, memory, rounds, checked_loop("auto"))
 
 
 def _comparator(comparator: PyTree, x0: PyTree, length: int) -> tuple[PyTree, bool]:

@@ -23,7 +23,7 @@ from o2bjax.certificates import (
     vetted,
     void_if_refuted,
 )
-from o2bjax.conversions import Conversion, Interpolated, Method, require_points_like
+from o2bjax.conversions import Conversion, Interpolated, Method, require_points_like, reseeded
 from o2bjax.engine._batch_loss import BatchLoss, Carried, step_key
 from o2bjax.engine._objective import LossFunction, SampledObjective
 from o2bjax.engine._result import History, HistoryWithMetrics, Progress, Result
@@ -32,6 +32,7 @@ from o2bjax.engine.data import Source
 from o2bjax.engine.loop import Loop, gains_from_lanes, scan
 from o2bjax.learners import OGD
 from o2bjax.penalties import Minorant, Penalty, ZeroEvidence
+from o2bjax.tracing import Code, jit_by_code
 
 
 def _only_if(condition: Array, function: Callable[[Progress], PyTree], progress: Progress) -> PyTree:
@@ -88,6 +89,7 @@ class Program(Settings):
         loop: The hardware for which the loop is shaped.
         side_by_side: How many runs one device makes at once.
         in_lanes: Whether a CPU makes them in the lanes of its vector registers.
+        code: What the user's code in this program and in its method computes.
     """
 
     loss: LossFunction | BatchLoss
@@ -102,6 +104,7 @@ class Program(Settings):
     loop: Loop = static(default="cpu")
     side_by_side: int = static(default=1)
     in_lanes: bool = static(default=False)
+    code: Code | None = None
 
     @property
     def finds_zeros(self) -> bool:
@@ -178,11 +181,12 @@ class Program(Settings):
         is_monitored = bool(jax.tree.leaves(self.monitors, is_monitor))
         return jax.default_matmul_precision("highest") if is_monitored else contextlib.nullcontext()
 
-    @jax.jit
+    @jit_by_code
     def begin(self, method: Method, x0: PyTree, key_data: Array) -> Progress:
         """The progress of a run that has made no step."""
         with self._precision():
-            state, steps_made = method.init(x0), None if isinstance(method, Conversion) else nx.zero_count()
+            state = reseeded(method.init(x0), key_data, self.key_type)
+            steps_made = None if isinstance(method, Conversion) else nx.zero_count()
             require_points_like(method, state, x0)
             progress = Progress(state, jnp.array(True), self.monitors, None, key_data, steps_made)
             if isinstance(self.loss, BatchLoss):
@@ -209,7 +213,7 @@ class Program(Settings):
             progress = progress._replace(refuted=refuted)
         return progress._replace(tallies=_tally.extended(progress.tallies, blank), landmark=landmark)
 
-    @jax.jit
+    @jit_by_code
     def _blank_monitors(self, method: Method, progress: Progress) -> tuple[PyTree, Array | None]:
         objective, run = self.objective(progress.key_data), self._snapshot(method, progress)
         terms = jax.eval_shape(lambda: self._observe(method, objective, progress, self._first_ticket(progress))[1])
@@ -232,9 +236,9 @@ class Program(Settings):
 
     def suits_lanes(self, method: Method, progress: Progress) -> bool:
         """Whether a CPU makes such runs faster in teams. Only the shapes of the arguments matter."""
-        return Program._something_if_it_suits_lanes.eval_shape(self, method, progress) is not None
+        return Program._something_if_it_suits_lanes.trace(self, method, progress).out_info is not None
 
-    @jax.jit
+    @jit_by_code
     def _something_if_it_suits_lanes(self, method: Method, progress: Progress) -> bool | None:
         # The verdict is in the structure of the result, so that it is cached with the trace.
         progress, objective = self._with_monitors(method, progress), self.objective(progress.key_data)
@@ -270,7 +274,7 @@ class Program(Settings):
         with nx.promoting():
             return jax.tree.map(report, self.monitors, progress.tallies, is_leaf=is_monitor)
 
-    @jax.jit
+    @jit_by_code
     def advance(self, method: Method, progress: Progress, start: Array, stops: Stops) -> Result:
         """Runs from step `start` through `stops`. `start` repeats `progress.step`, so that runs can share a counter."""
         with self._precision():

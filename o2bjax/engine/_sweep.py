@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from o2bjax._inputs import require_seed
 from o2bjax._numerics import mean_and_interval
 from o2bjax._settings import PyTree, is_traced, require_count
-from o2bjax.conversions import Method
+from o2bjax.conversions import Method, reseeded
 from o2bjax.engine._batch_loss import BatchLoss
 from o2bjax.engine._grid import flatten_grid
 from o2bjax.engine._objective import LossFunction
@@ -35,6 +35,7 @@ from o2bjax.engine.loop import (
     wrap_keys,
 )
 from o2bjax.optax_adapter import MethodLike, as_method
+from o2bjax.tracing import jit_by_code
 
 
 class Band(NamedTuple):
@@ -192,17 +193,22 @@ def _pick(settings: Method, index: Array) -> Method:
     return jax.tree.map(lambda leaf: leaf[0 if len(leaf) == 1 else index], settings)
 
 
-@functools.partial(jax.jit, static_argnames="grid_shape")
+@functools.partial(jit_by_code, static_argnums=(4,))
 def _begin(program: Program, settings: Method, x0: PyTree, key_data: Array, grid_shape: tuple[int, ...]) -> Progress:
-    """Starts each setting once. Its seeds differ only in their keys."""
+    """Starts each setting once. Its seeds differ only in their keys, and in the method's own."""
 
     def for_each_seed(leaf: Array) -> Array:
         spaced = leaf.reshape(*grid_shape, 1, *leaf.shape[1:])
         return jnp.broadcast_to(spaced, (*grid_shape, len(key_data), *leaf.shape[1:]))
 
-    begun = jax.lax.map(lambda i: program.begin(_pick(settings, i), x0, key_data[0]), jnp.arange(math.prod(grid_shape)))
+    unseeded = jax.random.key_data(jax.random.key(0, impl=program.key_type))
+    begun = jax.lax.map(lambda i: program.begin(_pick(settings, i), x0, unseeded), jnp.arange(math.prod(grid_shape)))
     keys = jnp.broadcast_to(key_data, (*grid_shape, *key_data.shape))
-    return jax.tree.map(for_each_seed, begun)._replace(key_data=keys)
+    runs = jax.tree.map(for_each_seed, begun)
+    reseed: Any = functools.partial(reseeded, key_type=program.key_type)
+    for _ in keys.shape[:-1]:
+        reseed = jax.vmap(reseed)
+    return runs._replace(state=reseed(runs.state, keys), key_data=keys)
 
 
 def _advance(shared: PyTree, run: PyTree) -> Result:

@@ -28,6 +28,7 @@ from o2bjax.linear_model.steps import (
     learn_rows,
     read_out,
     require_sparse_updates,
+    steps_code,
 )
 from o2bjax.weights import FromFunction
 
@@ -87,7 +88,7 @@ def _first_table(state: Any, model: Array, scales: Array) -> Table:
     return Table.pack(state, StreamColumns(scales, 0 * scales, jnp.sign(model), model))
 
 
-_recentred = jax.jit(Table.recentred)
+_recentred = jax.jit(lambda code, table, method: table.recentred(method))
 
 
 @dataclasses.dataclass
@@ -264,10 +265,11 @@ class Stream:
             problem = dataclasses.replace(problem, X=deviations)
         rows, sums = self._rows(problem, _scores(X, base) if base.any() else np.zeros_like(problem.targets))
         chunk, table, lost = self._chunk(problem, rows), self._table(cells), 0.0
+        code = steps_code(problem.loss, self.method, self.base.shape[1])
         with jax.default_device(cpu()):
             for first, last in zip([0, *pauses], [*pauses, count], strict=True):
-                table = _recentred(table, self.method) if first else table
-                table, readings, losses = learn_rows(chunk, self.method, table, np.int32(first), np.int32(last))
+                table = _recentred(code, table, self.method) if first else table
+                table, readings, losses = learn_rows(code, chunk, self.method, table, np.int32(first), np.int32(last))
                 lost += float(losses)
         model = self._model(problem, readings, base, sums, centring, centred)
         if not np.isfinite(model).all():
@@ -323,7 +325,7 @@ class Stream:
 
     def _readings(self, cells: np.ndarray) -> Array:
         with jax.default_device(cpu()):
-            return read_out(self.method, self._table(cells))  # type: ignore[no-any-return]
+            return read_out(steps_code(None, self.method, self.base.shape[1]), self.method, self._table(cells))  # type: ignore[no-any-return]
 
     def model(self, problem: Problem) -> np.ndarray:
         """The whole model. Only the loss and the settings of `problem` matter."""

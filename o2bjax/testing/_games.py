@@ -14,7 +14,9 @@ from o2bjax import _numerics as nx
 from o2bjax import _tally
 from o2bjax._settings import PyTree
 from o2bjax.certificates import RegretTerms
+from o2bjax.engine import learner_calls, like_point
 from o2bjax.learners import Learner
+from o2bjax.tracing import Code, code_of
 
 DISTANCES = (0.0, 0.1, 1.0, 10.0, 1000.0, -1.0)
 """How far the comparators lie from the start, along the direction that is best in hindsight."""
@@ -118,7 +120,7 @@ class Transcript(NamedTuple):
 
 @_jit
 @jax.vmap
-def _open(learner: Learner, x0: PyTree) -> tuple[GameState, Array]:
+def _open(code: Code, learner: Learner, x0: PyTree) -> tuple[GameState, Array]:
     state = learner.init(x0)
     first = learner.iterate(state)
     terms = jax.eval_shape(RegretTerms.of_round, learner, first, state, x0, 1.0)
@@ -127,7 +129,9 @@ def _open(learner: Learner, x0: PyTree) -> tuple[GameState, Array]:
 
 @_jit
 @jax.vmap
-def _round(learner: Learner, game: GameState, grad: Array, weight: Array, hint: Array) -> tuple[GameState, Outcome]:
+def _round(
+    code: Code, learner: Learner, game: GameState, grad: Array, weight: Array, hint: Array
+) -> tuple[GameState, Outcome]:
     first, domain = game.first, learner.feasible_set
     unravel = ravel_pytree(nx.widen(first))[1]
     tally = _tally.add(game.tally, RegretTerms.of_round(learner, first, game.state, unravel(grad), weight))
@@ -159,7 +163,8 @@ class Games:
             lambda *leaves: np.stack(leaves), *((matchup.learner, matchup.x0) for matchup in matchups)
         )
         self.learners, starts = jax.device_put(stacked)
-        self.opening, self.first = _open(self.learners, starts)
+        self._code = code_of(learner_calls(matchups[0].learner, like_point(matchups[0].x0), is_monitored=True))
+        self.opening, self.first = _open(self._code, self.learners, starts)
 
     def play(self, rounds: int, gradient_norm: float, rng: np.random.Generator) -> Transcript:
         """Lets each matchup's sequence choose the gradients."""
@@ -178,7 +183,7 @@ class Games:
                 view = View(t, t / rounds, noise[t, i], noise[-1, i], offsets[i], grad_sum[i])
                 grads[t, i] = gradient_norm * SEQUENCES[matchup.sequence](view)
             hints[t] = grads[t] * (weights[t] * uneven)[:, None]
-            game, outcome = _round(self.learners, game, grads[t], weights[t], hints[t])
+            game, outcome = _round(self._code, self.learners, game, grads[t], weights[t], hints[t])
             outcomes.append(jax.tree.map(np.asarray, outcome))
             x, grad_sum = outcomes[-1].x, grad_sum + grads[t]
         return Transcript(first, grads, weights, hints, jax.tree.map(lambda *rows: np.stack(rows), *outcomes))
@@ -189,6 +194,6 @@ class Games:
         """Plays given rounds from `game`, and returns the last game and the iterates."""
         iterates = []
         for feedback in zip(grads, weights, hints, strict=True):
-            game, outcome = _round(self.learners, game, *feedback)
+            game, outcome = _round(self._code, self.learners, game, *feedback)
             iterates.append(outcome.x)
         return game, np.stack(iterates)

@@ -3,7 +3,6 @@
 from o2bjax.engine.loop._across_runs import gains_from_lanes
 from o2bjax.engine.loop._groups import MEMORY_BUDGET
 from o2bjax.engine.loop._host import gather, spans_processes, unwrap_keys, usable_devices, wrap_keys
-from o2bjax.engine.loop._jaxprs import equations, inner_jaxprs
 from o2bjax.engine.loop._scan import Loop, checked_loop, scan, under_transformation
 from o2bjax.engine.loop._spread import cpu_workers, runs_side_by_side, spread
 from o2bjax.engine.loop._strides import kept_if
@@ -15,11 +14,9 @@ __all__ = [
     "Teams",
     "checked_loop",
     "cpu_workers",
-    "equations",
     "form_teams",
     "gains_from_lanes",
     "gather",
-    "inner_jaxprs",
     "kept_if",
     "runs_side_by_side",
     "scan",

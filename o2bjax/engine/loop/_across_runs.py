@@ -14,7 +14,7 @@ from jax import Array
 
 from o2bjax._settings import PyTree
 from o2bjax.engine.loop._backend import KERNEL_PRIMITIVES
-from o2bjax.engine.loop._jaxprs import CALLS, bind, can_walk_jaxprs, equations, inner_jaxprs, walk
+from o2bjax.tracing import CALLS, bind, can_walk_jaxprs, equations, inner_jaxprs, walk
 
 _FIRST_THAT_GAINS = (0, 12)  # An older XLA dispatches each operation of such a step by itself.
 _WIDEST = 32  # A step with a larger value than this fills the registers by itself.

@@ -10,8 +10,8 @@ from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from o2bjax._settings import PyTree
-from o2bjax.engine.loop._jaxprs import equations
 from o2bjax.engine.loop._lanes import evaluate_in_lanes
+from o2bjax.tracing import equations
 
 # The hint below is undocumented, and compilation fails on a scatter, a sort or a library call.
 # So it is given only to programs made of primitives that are known to work.

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from o2bjax._settings import PyTree
-from o2bjax.engine.loop._jaxprs import inner_jaxprs
+from o2bjax.tracing import inner_jaxprs
 
 MEMORY_BUDGET = 1 << 29
 """The bytes that the temporaries of a sweep may take on each device, unless the user says otherwise."""

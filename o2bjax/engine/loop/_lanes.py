@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from o2bjax.engine.loop._jaxprs import bind, can_walk_jaxprs, walk
+from o2bjax.tracing import bind, can_walk_jaxprs, walk
 
 _LANES = 16  # This many float32 numbers fill the widest vector register.
 _MOST_SLICES = 64  # Each slice is an operation to compile, so a long vector gets wider slices and not more of them.

@@ -15,12 +15,15 @@ from o2bjax._settings import PyTree
 from o2bjax.engine.loop._groups import in_groups
 from o2bjax.engine.loop._host import gather, usable_devices
 from o2bjax.engine.loop._scan import Loop, under_transformation
+from o2bjax.tracing import jit_by_code
 
 Task = Callable[[PyTree, PyTree], PyTree]
 
 
 def spread(task: Task, shared: PyTree, each: PyTree, shape: tuple[int, ...], loop: Loop, budget: int) -> PyTree:
     """Stacks `task(shared, one)` for every `one` along the leading axes `shape` of `each`, from one compilation.
+
+    `shared` holds the `Code` of any user's code in it.
 
     Each device takes an equal share, and all processes get the whole result. An
     accelerator runs its share side by side, in groups that fit in `budget` bytes. A CPU is faster taking it in turn,
@@ -85,18 +88,18 @@ def _shares(each: PyTree, number: int) -> list[PyTree]:
     return [each] if number == 1 else [_padded(each, part * size, size) for part in range(number)]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3, 4))
+@functools.partial(jit_by_code, static_argnums=(0, 3, 4))
 def _together(task: Task, shared: PyTree, each: PyTree, shape: tuple[int, ...], budget: int) -> PyTree:
     flat = (math.prod(shape),)
     return _reshape(in_groups(task, shared, _reshape(each, shape, flat), budget), flat, shape)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit_by_code, static_argnums=(0,))
 def _in_turn(task: Task, shared: PyTree, each: PyTree) -> PyTree:
     return jax.lax.map(functools.partial(task, shared), each)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3, 4))
+@functools.partial(jit_by_code, static_argnums=(0, 3, 4))
 def _on_mesh(task: Task, shared: PyTree, each: PyTree, mesh: Mesh, budget: int | None) -> PyTree:
     """Each device makes its share side by side, or in turn if there is no `budget`."""
 
@@ -134,7 +137,7 @@ def _over_cores(task: Task, shared: PyTree, each: PyTree) -> PyTree:
 
     def work(share: PyTree) -> PyTree:
         with jax.enable_x64(wide):  # A caller's context does not reach other threads.
-            return jax.device_get(compiled(shared, share))
+            return jax.device_get(compiled(*jax.tree.leaves((shared, share))))
 
     with ThreadPoolExecutor(len(shares)) as pool:
         parts = list(pool.map(work, shares))

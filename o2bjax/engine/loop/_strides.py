@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from o2bjax._settings import PyTree
-from o2bjax.engine.loop._jaxprs import equations
+from o2bjax.tracing import equations
 
 _LONGEST_STRIDE = 128  # A run wastes up to this many steps wherever it stops, as it does at each record.
 _STRIDE_ELEMENTS = 1 << 27  # Computing this many numbers takes an accelerator far longer than one wait for the host.

@@ -1,5 +1,6 @@
 """Moves the model by stochastic steps, in the stages of a fit and along a stream. The full passes are in `passes`."""
 
+from o2bjax.linear_model.steps._code import steps_code
 from o2bjax.linear_model.steps._dual_ascent import DualAscent
 from o2bjax.linear_model.steps._sparse_updates import Table, require_sparse_updates
 from o2bjax.linear_model.steps._stages import BY_STEP, MOST_EPOCHS, EpochRunner
@@ -17,4 +18,5 @@ __all__ = [
     "learn_rows",
     "read_out",
     "require_sparse_updates",
+    "steps_code",
 ]

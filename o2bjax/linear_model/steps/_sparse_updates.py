@@ -68,7 +68,7 @@ class Table(Settings):
     def recentred(self, method: Method) -> "Table":
         assert isinstance(method, Interpolated)
         state, extras, _ = self.unpack(method)
-        return Table.pack(method.recentre(state), extras)
+        return Table.pack(method.recentring(state)(state), extras)
 
     def write(self, indices: Array, state: Any, extras: PyTree) -> "Table":
         own, shared = self.closed(state, extras)

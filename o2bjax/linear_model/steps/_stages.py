@@ -11,8 +11,10 @@ from o2bjax.conversions import Method, classic
 from o2bjax.learners import OGD
 from o2bjax.linear_model.prepare import Preconditioner, Problem, on_cpu
 from o2bjax.linear_model.steps._batches import make_batches
+from o2bjax.linear_model.steps._code import steps_code
 from o2bjax.linear_model.steps._sparse_updates import require_sparse_updates
 from o2bjax.linear_model.steps._variance_reduction import Batch, Columns, Memory, VarianceReduction
+from o2bjax.tracing import Code
 from o2bjax.weights import FromFunction
 
 MOST_EPOCHS = 16
@@ -26,7 +28,14 @@ BY_STEP = FromFunction(operator.pos)
 
 @jax.jit(static_argnames="restart")
 def _stage(
-    reduction: VarianceReduction, method: Method, start: Any, memory: Memory, order: Array, epochs: Array, restart: bool
+    code: Code,
+    reduction: VarianceReduction,
+    method: Method,
+    start: Any,
+    memory: Memory,
+    order: Array,
+    epochs: Array,
+    restart: bool,
 ) -> tuple[Any, Memory, Array]:
     """With `restart`, `start` is a point and the last iterate is returned in its place. Otherwise both are states."""
     state, memory = reduction.run(method, method.init(start) if restart else start, memory, order, epochs)
@@ -68,6 +77,7 @@ class EpochRunner:
         )
         self._average = preconditioner.from_model(start - self._offset)
         x0 = on_cpu(self._average.astype(np.float32))
+        self._code = steps_code(problem.loss, method, start.shape[1])
         self._state = x0 if method is None else method.init(x0)
 
     @property
@@ -84,7 +94,7 @@ class EpochRunner:
         order = np.zeros(MOST_EPOCHS * len(old_slopes), np.int32)  # one length, so that it compiles once
         order[: epochs * len(old_slopes)] = np.ravel([self._random.permutation(len(old_slopes)) for _ in range(epochs)])
         self._state, self._memory, average = _stage(
-            reduction, method, self._state, self._memory, order, epochs, self._method is None
+            self._code, reduction, method, self._state, self._memory, order, epochs, self._method is None
         )
         old_average, self._average = self._average, np.asarray(average, np.float64)
         sparsified = self._with_exact_zeros(self._average)

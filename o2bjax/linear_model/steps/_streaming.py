@@ -19,6 +19,7 @@ from o2bjax.engine.loop import scan
 from o2bjax.linear_model.prepare import put_row
 from o2bjax.linear_model.steps._sparse_updates import Table
 from o2bjax.losses import Loss
+from o2bjax.tracing import Code
 
 _TINY = float(jnp.finfo(jnp.float32).tiny)
 
@@ -179,14 +180,16 @@ class Chunk(Settings):
 
 
 @jax.jit
-def read_out(method: Method, table: Table) -> Array:
+def read_out(code: Code, method: Method, table: Table) -> Array:
     """The average, the scales and the signs of all the coordinates, stacked."""
     state, columns, _ = table.unpack(method)
     return jnp.stack([method.average(state), columns.scale, columns.sign])
 
 
 @jax.jit
-def learn_rows(chunk: Chunk, method: Method, table: Table, first: Array, last: Array) -> tuple[Table, Array, Array]:
+def learn_rows(
+    code: Code, chunk: Chunk, method: Method, table: Table, first: Array, last: Array
+) -> tuple[Table, Array, Array]:
     """Takes a step on each of these rows. Returns the table, its `read_out` and the forecasts' weighted loss."""
 
     def run(one_step: Callable[..., tuple[PyTree, Array]], start: PyTree) -> tuple[PyTree, Array]:
@@ -206,4 +209,4 @@ def learn_rows(chunk: Chunk, method: Method, table: Table, first: Array, last: A
         apart = Table(list(jnp.unstack(table.cells[:-1], axis=1)), table.shared, table.structure)  # type: ignore[arg-type]
         (apart, _), total = run(chunk.dense_step, (apart, chunk.values[first]))
         table = Table(table.cells.at[:-1].set(jnp.stack(apart.cells, axis=1)), apart.shared, table.structure)
-    return table, read_out(method, table), total
+    return table, read_out(code, method, table), total

@@ -13,6 +13,7 @@ from jax import Array
 
 from o2bjax._settings import PyTree
 from o2bjax.solver.problem._space import FlatLoss, Space, Vector
+from o2bjax.tracing import jit_by_code
 
 _NEGLIGIBLE = 64  # A direction whose gradients spread by fewer machine epsilons than this has only rounding in it.
 _UNRESOLVED = 1e-11  # So has one whose spread is below this share, which the factorisation itself may have left.
@@ -147,17 +148,17 @@ def _count(rows: PyTree) -> int:
     return max((len(leaf) for leaf in jax.tree.leaves(rows)), default=1)
 
 
-@jax.jit
+@jit_by_code
 def each_loss(loss: FlatLoss, x: Array, rows: PyTree) -> Array:
     return jax.vmap(loss, (None, 0), axis_size=_count(rows))(x, rows)
 
 
-@jax.jit
+@jit_by_code
 def _each_row(loss: FlatLoss, x: Array, rows: PyTree) -> tuple[Array, Array]:
     return jax.vmap(jax.value_and_grad(loss), (None, 0), axis_size=_count(rows))(x, rows)
 
 
-@jax.jit
+@jit_by_code
 def _mean_gradients(loss: FlatLoss, points: Array, rows: PyTree) -> Array:
     together = min(max(_SCORES_AT_ONCE // _count(rows), 1), len(points))
     padded = jnp.pad(points, [(0, -len(points) % together), (0, 0)], mode="edge")

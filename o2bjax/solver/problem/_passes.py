@@ -13,6 +13,7 @@ from o2bjax._settings import PyTree
 from o2bjax.engine import resolution
 from o2bjax.solver.problem._space import FlatLoss, Vector
 from o2bjax.solver.problem._table import RowTable
+from o2bjax.tracing import jit_by_code
 
 _CHUNK_BYTES = 1 << 22  # A chunk is read three times, so it should stay in the cache.
 _RUNS_A_CHUNK = 16  # A block's rows are split into runs short enough that a chunk holds about this many or more.
@@ -102,7 +103,7 @@ def _as_cuts(sums: np.ndarray, points: np.ndarray) -> Cuts:
     return Cuts(sums[:, 0], points, sums[:, 1], sums[:, 3:], sums[:, 2])
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jit_by_code, static_argnums=(1,))
 def _run_sums(loss: FlatLoss, run_rows: int, chunk: PyTree, real: Array, centre: Array, points: Array) -> Array:
     """For each run of rows: its loss at the centre, and its loss, absolute loss and gradient at its own point."""
     is_real = jnp.arange(len(points) * run_rows).reshape(-1, run_rows) < real
@@ -128,7 +129,7 @@ def _epsilon(loss: FlatLoss, dimension: int, example: PyTree) -> float:
     return epsilon
 
 
-@jax.jit
+@jit_by_code
 def _traced_epsilon(loss: FlatLoss, x: Array, example: PyTree) -> float:
     """The loss's `resolution`. It is jitted so that a second call with the same loss traces nothing."""
     return resolution(lambda x: loss(x, example), x)

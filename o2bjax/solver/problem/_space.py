@@ -13,9 +13,9 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings, static
 from o2bjax.domains import Ball, CappedSimplex, Domain, L1Ball, Product, Simplex, Unconstrained
-from o2bjax.driver import code_digest
-from o2bjax.engine import LossFunction, example_loss
+from o2bjax.engine import LossFunction, example_loss, like_point, use_domain, use_penalty
 from o2bjax.penalties import Penalty
+from o2bjax.tracing import Code, code_of, jit_by_code, traced
 
 Vector: TypeAlias = np.ndarray
 
@@ -40,20 +40,21 @@ class FlatLoss(Settings):
     """The user's loss as a function of a flat point, with the example's floats widened like the point's.
 
     Attributes:
-        code: A digest of what the loss computes. If a global that it reads has changed, this makes JAX compile it
-            again, where it would otherwise prove the earlier problem.
+        code: What the loss computes, by which the programs that hold it are known.
     """
 
     loss: LossFunction
     shapes: Shapes
-    code: str = static(default="")
+    code: Code | None = None
 
     def as_it_is_now(self, flat: Vector, example: PyTree) -> "FlatLoss":
+        call = jax.value_and_grad(FlatLoss.__call__, 1), self, flat, example
         try:
-            return self.replace(code=code_digest(FlatLoss.__call__, self, flat, example))
+            traced(FlatLoss.__call__, *call[1:])
         except TypeError as error:
             error.add_note("solve and certify give the loss its point and the floats of its example in float64.")
             raise
+        return self.replace(code=code_of([call]))
 
     def __call__(self, flat: Array, example: PyTree) -> Array:
         def widened(leaf: Array) -> Array:
@@ -102,6 +103,8 @@ class Space:
             raise ValueError("x0 has no entries")
         domain.check_start(x0)
         self.domain, self.penalty = domain, penalty
+        x = like_point(self.shapes.unflatten(np.zeros(self.size)))
+        self._code = code_of([(use_domain, domain, x), (use_penalty, penalty, x)])
         self.is_narrow = self.flatten([np.full(np.shape(leaf), _is_narrow(leaf)) for leaf in leaves]) > 0
         places = self.shapes.unflatten(np.arange(self.size))
         self.coupled = [
@@ -163,7 +166,7 @@ class Space:
         return np.isinf(self.lower) & np.isinf(self.upper) & ~self.is_coupled & ~self.is_penalised
 
     def _call(self, function: Callable[..., PyTree], settings: Settings | None, *vectors: Vector) -> Vector:
-        return np.asarray(_on_vectors(function, self.shapes, settings, *vectors))
+        return np.asarray(_on_vectors(function, self._code, self.shapes, settings, *vectors))
 
     def project(self, x: Vector) -> Vector:
         """The nearest point of the domain, to one vector or to each row of a matrix."""
@@ -241,8 +244,10 @@ def _slices(domain: Domain, axis: int | tuple[int, ...], places: PyTree) -> Iter
             yield whole if center is None else whole.replace(center=middle), row
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _on_vectors(function: Callable[..., PyTree], shapes: Shapes, settings: Settings, *vectors: Array) -> Array:
+@functools.partial(jit_by_code, static_argnums=(0,))
+def _on_vectors(
+    function: Callable[..., PyTree], code: Code, shapes: Shapes, settings: Settings, *vectors: Array
+) -> Array:
     """`function(settings, *points)` on flat vectors, or on each row of matrices."""
 
     def on_one(*vectors: Array) -> Array:

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import o2bjax as o2b
-from o2bjax.engine.loop import _jaxprs, _lanes
+from o2bjax.engine.loop import _lanes
+from o2bjax.tracing import _jaxprs
 
 
 def reductions(a, b):

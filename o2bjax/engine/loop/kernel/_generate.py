@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from o2bjax.engine.loop._jaxprs import CALLS, equations, inner_jaxprs, walk
 from o2bjax.engine.loop.kernel._indexing import INDEXING
 from o2bjax.engine.loop.kernel._rules import ARITHMETIC, RULES, elementwise, select_case
 from o2bjax.engine.loop.kernel._tensors import Lanes, Tensor, count_lanes
@@ -23,6 +22,7 @@ from o2bjax.engine.loop.kernel._writer import (
     is_key,
     ravel,
 )
+from o2bjax.tracing import CALLS, equations, inner_jaxprs, walk
 
 _CALLS = CALLS | {"remat2"}
 _KNOWN = {*RULES, *_CALLS, "cond", "scan", "while"}

@@ -14,10 +14,10 @@ from jax import Array
 from jax.interpreters import batching, mlir
 
 from o2bjax._settings import PyTree
-from o2bjax.engine.loop._jaxprs import can_walk_jaxprs
 from o2bjax.engine.loop.kernel._generate import Kernel, generate
 from o2bjax.engine.loop.kernel._tensors import WARP
 from o2bjax.engine.loop.kernel._writer import NotExpressible, block, is_key
+from o2bjax.tracing import can_walk_jaxprs
 
 _ENTRY = "o2bjax_steps"
 _SMALLEST_BLOCK = 64  # Small thread blocks spread a few runs over many multiprocessors.

@@ -14,8 +14,8 @@ from jax.interpreters import mlir
 import o2bjax as o2b
 from o2bjax import learners as L
 from o2bjax.domains import Ball, CappedSimplex
-from o2bjax.engine.loop import equations
 from o2bjax.engine.loop.kernel import _launch
+from o2bjax.tracing import equations
 
 needs_nvrtc = pytest.mark.skipif(sys.platform != "linux", reason="the test extra installs NVRTC only on Linux")
 SGD = o2b.classic(L.OGD(0.1))

@@ -1,0 +1,156 @@
+"""Small calls that between them run all of a user's code in a program. Tracing them tells which program it is."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from o2bjax import _numerics as nx
+from o2bjax import _tally
+from o2bjax._settings import PyTree
+from o2bjax.certificates import Round, Snapshot, Tangent, is_monitor
+from o2bjax.conversions import Conversion, Method
+from o2bjax.domains import Domain
+from o2bjax.engine._batch_loss import BatchLoss
+from o2bjax.engine._objective import example_loss
+from o2bjax.engine._program import Program
+from o2bjax.engine.data import Sampler
+from o2bjax.learners import Learner, StepSize, step_size_at
+from o2bjax.penalties import Penalty
+from o2bjax.tracing import Call, is_users_class, traced, users_code
+from o2bjax.weights import Weights
+
+_COUNT = np.zeros((), int)
+
+
+def like_point(x: PyTree, axes: int = 0) -> PyTree:
+    """The shapes and float dtypes of the point `x`, less its leading `axes`."""
+
+    def like(leaf: Any) -> Any:
+        dtype = jnp.result_type(leaf)
+        dtype = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.result_type(float)
+        return jax.ShapeDtypeStruct(np.shape(leaf)[axes:], dtype)
+
+    return jax.tree.map(like, x)
+
+
+def like_row(arrays: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), arrays)
+
+
+def with_gradient(loss: Any, x: PyTree, example: PyTree) -> Any:
+    return jax.value_and_grad(functools.partial(example_loss, loss))(x, example)
+
+
+def call_it(function: Callable[..., Any], *arguments: PyTree) -> Any:
+    return function(*arguments)
+
+
+def _batch_with_gradient(loss: BatchLoss, x: PyTree, batch: PyTree, key: Array) -> Any:
+    return jax.value_and_grad(loss.evaluate, has_aux=True)(x, batch, key, loss.state)
+
+
+def use_domain(domain: Domain, x: PyTree) -> Any:
+    x = nx.widen(x)
+    extent = (domain.diameter(x), domain.extreme_point(x), domain.support(x)) if domain.bounded else None
+    return domain.project(x), domain.contains(x), extent, domain.sides(x) if domain.separable else None
+
+
+def use_penalty(penalty: Penalty, x: PyTree) -> Any:
+    x = nx.widen(x)
+    return penalty.value(x), penalty.prox(x), penalty.minorant(x, x), penalty.strong_convexity(x)
+
+
+def _use_learner(learner: Learner, x: PyTree, weight: Array) -> Any:
+    x = nx.widen(x)
+    state, weight = learner.init(x), weight.astype(nx.wide_dtype(x))
+    hinted = learner.hint(state, x) if learner.takes_hints else None
+    extras = hinted, learner.step_length(state, x, weight), learner.moved_gradient(x, x, x)
+    return learner.update(state, x, weight), learner.iterate(state), extras
+
+
+def _totals_of_one(terms: PyTree) -> PyTree:
+    return _tally.totals(_tally.add(_tally.empty(jax.eval_shape(lambda: terms)), terms))
+
+
+def _use_bounds(learner: Learner, x: PyTree, weight: Array) -> Any:
+    x = nx.widen(x)
+    state, weight = learner.init(x), weight.astype(nx.wide_dtype(x))
+    with nx.promoting():
+        terms = learner.bound_terms(state, x, weight, x)
+        totals = _totals_of_one(terms)
+        bound = learner.regret_bound(state, totals, x, x) if learner.has_regret_bound else None
+        dynamic = learner.dynamic_regret_bound(state, totals, x, x, weight)
+        return bound, dynamic, learner.bounded_regret(weight, state, totals, x, x)
+
+
+def _use_weights(weights: Weights, count: Array) -> Any:
+    own = (weights.in_units(count, count), weights.unit_ratio(count, count)) if is_users_class(weights) else None
+    return weights(count), own
+
+
+def _use_method(method: Method, x: PyTree) -> Any:
+    state = method.init(x)
+    advanced = method.advance(state, x)
+    # The built-in conversions settle by code of their own.
+    advanced = advanced if isinstance(method, Conversion) else method.settle(advanced)
+    return advanced, method.query(state), method.average(state), method.theorem_weight(state), method.feedback(state, x)
+
+
+def learner_calls(learner: Learner, x: PyTree, is_monitored: bool) -> list[Call]:
+    found = list(users_code(learner))
+    if all(declared in (StepSize, StepSize | None) for _, declared in found):
+        return [(step_size_at, schedule, _COUNT) for schedule, _ in found]  # These are far quicker to trace alone.
+    measured = [(_use_bounds, learner, x, 1.0), (use_domain, learner.feasible_set, x)]
+    return [(_use_learner, learner, x, 1.0), *(measured if is_monitored else [])]
+
+
+def method_calls(method: Method, x: PyTree, is_monitored: bool) -> list[Call]:
+    calls = learner_calls(method.learner, x, is_monitored)
+    others = [value for name, value in vars(method).items() if name != "learner"]
+    calls += [(_use_weights, each, _COUNT) for each in others if isinstance(each, Weights)]
+    if is_users_class(method) or any(users_code([each for each in others if not isinstance(each, Weights)])):
+        calls.append((_use_method, method, x))
+    return calls
+
+
+def _use_certificates(program: Program, method: Method, x: PyTree, key: Array) -> Any:
+    """What the user's own certificates report after a made-up round."""
+    objective, value = program.objective(jax.random.key_data(key)), nx.sum_all(x)
+    run = Snapshot(method, objective, nx.widen(x), method.init(x), nx.zero_count())
+    plane = None if program.penalty is None else program.penalty.minorant(x, x)
+    round_ = Round(x, value, x, Tangent(value, value, x), x, plane)
+    own = [monitor for monitor in jax.tree.leaves(program.monitors[1], is_monitor) if any(users_code(monitor))]
+    with nx.promoting():
+        pairs = [(monitor, monitor.terms(run, round_)) for monitor in own]
+        return [each.report(run, _totals_of_one(terms)) for each, terms in pairs]
+
+
+def program_calls(program: Program, method: Method, x: PyTree) -> dict[str, list[Call]]:
+    """The calls for each argument of `minimize` that may hold code. `x` has the shapes of a point."""
+    source, loss, key = program.source, program.loss, _like_key(program.key_type)
+    calls = {"method": method_calls(method, x, bool(jax.tree.leaves(program.monitors, is_monitor)))}
+    if isinstance(source, Sampler):
+        calls["data"] = [(call_it, source.sample, key)]
+        example = traced(*calls["data"][0])[1]
+    else:
+        example = like_row(getattr(source, "arrays", None))
+    if isinstance(loss, BatchLoss):
+        batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((source.batch_size, *leaf.shape), leaf.dtype), example)
+        calls["loss"] = [(_batch_with_gradient, loss, x, batch, key)]
+    else:
+        calls["loss"] = [(with_gradient, loss, x, example)]
+    states = [loss.state] if isinstance(loss, BatchLoss) and loss.state is not None else []
+    calls["record"], calls["penalty"] = [(call_it, program.record, x, *states)], [(use_penalty, program.penalty, x)]
+    if any(users_code(program.monitors[1])):
+        calls["certificate"] = [(_use_certificates, program, method, x, key)]
+    return calls
+
+
+@functools.cache
+def _like_key(key_type: Any) -> Any:
+    return jax.eval_shape(lambda: jax.random.key(0, impl=key_type))

@@ -1,0 +1,146 @@
+"""Knows a user's code by what it traces to now. Its identity says too little, since a global may have changed."""
+
+import dataclasses
+import hashlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.extend.core
+import numpy as np
+
+from o2bjax._settings import PyTree, Settings
+from o2bjax.tracing._jaxprs import inner_jaxprs
+
+Call: TypeAlias = tuple[Any, ...]
+"""A function, the part that holds the user's code, and any other arguments. It stands for `function(part, *others)`."""
+
+_LIBRARIES = "o2bjax", "optax"
+_LARGEST_READ = 1 << 16  # A JAX array of more bytes is known by its identity, which spares copying it off its device.
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """What some calls computed when they were traced. Equal codes make the same program.
+
+    Attributes:
+        is_traced: Whether the calls captured values of an enclosing transformation, and so are good only within it.
+    """
+
+    tokens: tuple[Any, ...] = dataclasses.field(default=(), hash=False, repr=False)
+    is_traced: bool = False
+
+
+class Operation(NamedTuple):
+    """An equation of a jaxpr, without its operands and its inner jaxprs."""
+
+    name: str
+    params: dict[str, Any]
+    results: list[Any]
+
+
+class _Held(Settings):
+    """Passes a part as a program does: its numbers are traced, and anything else that is callable is not."""
+
+    part: Any
+
+
+class _Identity:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.value is other.value
+
+
+def is_users_class(part: Any) -> bool:
+    return isinstance(part, Settings) and not type(part).__module__.startswith("o2bjax.")
+
+
+def is_users_function(part: Any) -> bool:
+    """Whether `part` can be called, and may compute something else the next time."""
+    is_fixed = (
+        inspect.isfunction(part) and not part.__closure__ and str(part.__module__).partition(".")[0] in _LIBRARIES
+    )
+    return (callable(part) or hasattr(part, "update")) and not is_fixed and not isinstance(part, type | Settings)
+
+
+def users_code(part: PyTree, declared: Any = None) -> Iterator[tuple[Any, Any]]:
+    """The outermost functions and settings in `part` that a user wrote, each with its field's declared type."""
+    for leaf in jax.tree.leaves(part, lambda node: isinstance(node, Settings) or callable(node)):
+        if is_users_class(leaf) or is_users_function(leaf):
+            yield leaf, declared
+        elif isinstance(leaf, Settings) and not any(isinstance(value, Code) for value in vars(leaf).values()):
+            for field in dataclasses.fields(leaf):  # type: ignore[arg-type]
+                yield from users_code(getattr(leaf, field.name), field.type)
+
+
+def traced(function: Callable[..., Any], part: Any, *others: PyTree) -> tuple[Any, PyTree]:
+    """The jaxpr of a call, and the shapes of its results."""
+    leaves, structure = jax.tree.flatten((_Held(part), others))
+
+    def run(*leaves: Any) -> Any:
+        """Being new, this keeps JAX from reusing a trace that was made when the globals held other numbers."""
+        held, others = jax.tree.unflatten(structure, leaves)
+        return function(held.part, *others)
+
+    return jax.make_jaxpr(run, return_shape=True)(*leaves)  # type: ignore[no-any-return]
+
+
+def tokens(jaxpr: Any) -> Iterator[Any]:
+    """All that decides what `jaxpr` computes, as operations, the numbers of variables, and constant arrays."""
+    # Variables are numbered in order of appearance, because JAX's names for them differ between traces.
+    numbers = {variable: number for number, variable in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+
+    def token(atom: Any) -> Any:
+        return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, jax.extend.core.Literal) else numbers[atom]
+
+    yield from getattr(jaxpr, "consts", ())
+    for equation in jaxpr.eqns:
+        name, inner = equation.primitive.name, inner_jaxprs(equation)
+        params = {key: value for key, value in equation.params.items() if not _holds_jaxprs(value)}
+        # A derivative's rule is a new function in every trace. A call that is differentiated shows what it does.
+        yield Operation(
+            name, {} if name.startswith("custom_") and inner else params, [v.aval for v in equation.outvars]
+        )
+        yield from map(token, equation.invars)
+        numbers |= {variable: len(numbers) + offset for offset, variable in enumerate(equation.outvars)}
+        for each in inner:
+            yield from tokens(each)
+    yield from map(token, jaxpr.outvars)
+
+
+def _holds_jaxprs(param: Any) -> bool:
+    return any(hasattr(part, "eqns") for part in (param if isinstance(param, tuple) else [param]))
+
+
+def code_of(calls: Iterable[Call]) -> Code:
+    """Traces those `calls` whose part holds a user's code."""
+    found: list[Any] = []
+    for function, part, *others in calls:
+        if any(users_code(part)):
+            try:
+                jaxpr, results = traced(function, part, *others)
+            except Exception:  # The program itself will raise this where its message can name the cause.
+                return Code((object(),))
+            found += [jax.tree.structure(results), *tokens(jaxpr)]
+    if any(isinstance(token, jax.core.Tracer) for token in found):
+        return Code((object(),), is_traced=True)
+    return Code(tuple(map(_comparable, found)))
+
+
+def _comparable(token: Any) -> Any:
+    if isinstance(token, int | Operation | jax.tree_util.PyTreeDef):
+        return token
+    if isinstance(token, jax.Array) and jax.dtypes.issubdtype(token.dtype, jax.dtypes.prng_key):
+        return token.dtype, _comparable(jax.random.key_data(token))
+    if isinstance(token, jax.Ref) or (isinstance(token, jax.Array) and not _is_cheap_to_read(token)):
+        return _Identity(token)
+    array = np.asarray(token, order="C")
+    return array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8)).digest()
+
+
+def _is_cheap_to_read(array: jax.Array) -> bool:
+    return array.nbytes <= _LARGEST_READ and array.is_fully_addressable

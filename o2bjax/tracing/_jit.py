@@ -1,0 +1,86 @@
+"""`jax.jit` for programs that hold a user's code, with a cache that knows them by their `Code` and is bounded."""
+
+import contextvars
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from o2bjax._settings import Settings
+from o2bjax.tracing._code import Code, is_users_function
+
+_KEPT_PROGRAMS = 128  # A run takes two or three of these, and each holds about a megabyte of compiled code.
+# JAX's own caches would keep every function that it is passed alive, so it gets only the leaves of the arguments.
+_structure = contextvars.ContextVar[Any]("structure")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Signature:
+    """A call without its arrays, and with a `Code` in place of the user's functions."""
+
+    function: Callable[..., Any]
+    statics: tuple[tuple[int, Any], ...]
+    outline: Any = dataclasses.field(hash=False)
+
+
+def _outline(structure: Any, codes: list[Code]) -> Any:
+    """`structure` as nested tuples, without the user's functions. It adds each `Code` in it to `codes`."""
+    if (node := structure.node_data()) is None:
+        return None
+    kind, fixed = node
+    if kind is Code:
+        codes.append(fixed)
+    elif kind is jax.tree_util.Partial:
+        fixed = None if is_users_function(function := getattr(fixed, "fun", fixed)) else function
+    elif issubclass(kind, Settings):
+        fields: Any = kind.__dataclass_fields__  # type: ignore[attr-defined]
+        fixed = fixed[0], [(name, _without_functions(value, fields[name].metadata)) for name, value in fixed[1]]
+    return kind, fixed, [_outline(child, codes) for child in structure.children()]
+
+
+def _without_functions(value: Any, metadata: Any) -> Any:
+    if not metadata.get("static"):
+        return ... if is_users_function(value) else value
+    # A field that was declared static may also hold a callable object, such as a mesh, which no trace has seen.
+    leaves, structure = jax.tree.flatten(value)
+    return structure, [... if inspect.isroutine(leaf) and is_users_function(leaf) else leaf for leaf in leaves]
+
+
+@functools.lru_cache(_KEPT_PROGRAMS)
+def _jitted(signature: _Signature) -> Any:
+    """JAX frees what it has compiled for a function once that function is dropped from this cache."""
+
+    def run(*leaves: Any) -> Any:
+        arguments = jax.tree.unflatten(_structure.get(), leaves)
+        for place, value in signature.statics:
+            arguments.insert(place, value)
+        return signature.function(*arguments)
+
+    run.__name__ = run.__qualname__ = signature.function.__name__
+    return jax.jit(run)
+
+
+def jit_by_code(function: Callable[..., Any], static_argnums: tuple[int, ...] = ()) -> Any:
+    """Like `jax.jit`, for a function among whose arguments is a `Code` that covers all the user's code in them.
+
+    The result has the method `trace`, whose compiled program takes the leaves of the arguments that are not static.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: Any, only_trace: bool = False) -> Any:
+        statics, codes = tuple((place, arguments[place]) for place in static_argnums), list[Code]()
+        leaves, structure = jax.tree.flatten([each for at, each in enumerate(arguments) if at not in static_argnums])
+        signature = _Signature(function, statics, _outline(structure, codes))
+        is_reusable = bool(codes) and not any(code.is_traced for code in codes)
+        jitted = (_jitted if is_reusable else _jitted.__wrapped__)(signature)
+        earlier = _structure.set(structure)
+        try:
+            return (jitted.trace if only_trace else jitted)(*leaves)
+        finally:
+            _structure.reset(earlier)
+
+    call.trace = functools.partial(call, only_trace=True)  # type: ignore[attr-defined]
+    return call
