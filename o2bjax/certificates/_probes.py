@@ -54,7 +54,8 @@ def probe_points(objective: Any, points: tuple[PyTree, ...], domain: Domain, mu:
 
     Those two get `held` as further arguments. It is not moved, but its rounding counts.
     """
-    return jax.lax.stop_gradient(_probe(objective, *jax.lax.stop_gradient((*points, domain, mu, held))))
+    fixed: Any = jax.lax.stop_gradient((*points, domain, mu, held))
+    return jax.lax.stop_gradient(_probe(objective, *fixed))
 
 
 def landmark(run: Snapshot) -> Array:

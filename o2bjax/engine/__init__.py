@@ -9,7 +9,6 @@ from o2bjax.engine._objective import LossFunction, SampledObjective, example_los
 from o2bjax.engine._options import DEFAULT_RECORDS, UNTIL_THE_DATA_ENDS, Options, RecordAt
 from o2bjax.engine._plan import Plan, require_method
 from o2bjax.engine._play import PlayResult, play
-from o2bjax.engine._precision import resolution
 from o2bjax.engine._program import Program, Stops
 from o2bjax.engine._result import History, Progress, Result
 from o2bjax.engine._sweep import Band, SweepResult, plan_sweep, seed_numbers, sweep
@@ -47,7 +46,6 @@ __all__ = [
     "refresh_statistics",
     "require_loss",
     "require_method",
-    "resolution",
     "seed_numbers",
     "shard_rows",
     "sweep",

@@ -147,7 +147,7 @@ def program_calls(program: Program, method: Method, x: PyTree) -> dict[str, list
     states = [loss.state] if isinstance(loss, BatchLoss) and loss.state is not None else []
     calls["record"], calls["penalty"] = [(call_it, program.record, x, *states)], [(use_penalty, program.penalty, x)]
     if any(users_code(program.monitors[1])):
-        calls["certificate"] = [(_use_certificates, program, method, x, key)]
+        calls["certificate"] = [(_use_certificates, program.replace(code=None), method, x, key)]
     return calls
 
 

@@ -12,9 +12,9 @@ from o2bjax import _tally
 from o2bjax._settings import PyTree, Settings
 from o2bjax.certificates import Tangent
 from o2bjax.engine._batch_loss import BatchLoss
-from o2bjax.engine._precision import resolution
 from o2bjax.engine.data import NoData, Regime, Rows, Source, first_position, positions
 from o2bjax.penalties import Penalty
+from o2bjax.tracing import resolution
 
 LossFunction: TypeAlias = Callable[[PyTree, PyTree], Array]
 

@@ -1,7 +1,6 @@
 """Checks that a method, its data and its options go together, and works out the steps to make."""
 
 import inspect
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from o2bjax.engine._program import Program, Stops
 from o2bjax.engine._result import Premises, Progress, Result
 from o2bjax.engine._variance_reduction import steps_between_anchors
 from o2bjax.engine.data import Source
-from o2bjax.engine.loop import under_transformation
+from o2bjax.engine.loop import under_transformation, unwrap_keys
 from o2bjax.losses import require_labels
 from o2bjax.tracing import code_of
 
@@ -96,11 +95,13 @@ def prepare(
     program = Program(
         loss, source, monitors, options.record, len(recorded), key_type, max_steps, options.penalty, anchor_every
     ).replace(loop=options.loop)
+    x = like_point(x0) if options.resume is None else like_point(options.resume.x, options.resume.ok.ndim)
+    program = program.replace(
+        code={name: code_of(each) for name, each in program_calls(program, methods[0], x).items()}
+    )
     if options.resume is not None:
         _require_resumable(options.resume, program)
-    x = like_point(x0) if options.resume is None else like_point(options.resume.x, options.resume.ok.ndim)
-    code = code_of(itertools.chain(*program_calls(program, methods[0], x).values()))
-    return program.replace(code=code), start, offsets.astype(count_type)
+    return program, start, offsets.astype(count_type)
 
 
 def require_method(method: Any) -> None:
@@ -119,9 +120,19 @@ def _premises(program: Program) -> Premises | None:
     # Independent batches may change their size. Passes are counted in steps, so theirs may not.
     passes = [getattr(source, name, None) for name in ("sampling", "count", "batch_size") if source.regime == "epochs"]
     penalty = [] if program.penalty is None else [str(jax.tree.structure(program.penalty))]
-    settings = jax.tree.leaves((certificate, program.penalty))
-    numbers = None if is_traced(settings) else tuple(np.asarray(number).tobytes() for number in settings)
-    return Premises((kinds, source.regime, *passes, *penalty), numbers)
+    code, loss_numbers = program.code and program.code["loss"], _numbers(program.loss)
+    loss = (
+        None
+        if not code or code.digest is None or loss_numbers is None
+        else (jax.__version__, code.digest, loss_numbers)
+    )
+    return Premises((kinds, source.regime, *passes, *penalty), _numbers((certificate, program.penalty)), loss)
+
+
+def _numbers(settings: PyTree) -> tuple[bytes, ...] | None:
+    leaves = jax.tree.leaves(unwrap_keys(settings))
+    numbers = [leaf for leaf in leaves if isinstance(leaf, Array | np.ndarray | np.generic | int | float)]
+    return None if is_traced(numbers) else tuple(np.asarray(number).tobytes() for number in numbers)
 
 
 def _require_resumable(resume: Result, program: Program) -> None:
@@ -139,7 +150,8 @@ def _require_resumable(resume: Result, program: Program) -> None:
     premises = _premises(program)
     if resume._premises and premises and not resume._premises.agree_with(premises):
         raise ValueError(
-            "a certificate covers every step, so resume with the same one, sampling and batch_size, and any penalty"
+            "a certificate covers every step, so resume with the same one, sampling and batch_size, "
+            "the same loss and any penalty"
         )
 
 

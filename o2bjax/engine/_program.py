@@ -89,7 +89,7 @@ class Program(Settings):
         loop: The hardware for which the loop is shaped.
         side_by_side: How many runs one device makes at once.
         in_lanes: Whether a CPU makes them in the lanes of its vector registers.
-        code: What the user's code in this program and in its method computes.
+        code: What the user's code in this program and in its method computes, by the name of its argument.
     """
 
     loss: LossFunction | BatchLoss
@@ -104,7 +104,7 @@ class Program(Settings):
     loop: Loop = static(default="cpu")
     side_by_side: int = static(default=1)
     in_lanes: bool = static(default=False)
-    code: Code | None = None
+    code: dict[str, Code] | None = None
 
     @property
     def finds_zeros(self) -> bool:

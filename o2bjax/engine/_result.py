@@ -91,10 +91,17 @@ class Premises(NamedTuple):
     structure: tuple[Any, ...]
     numbers: tuple[Any, ...] | None
     """The settings of the certificates and the penalty, unless they were traced."""
+    loss: tuple[Any, ...] | None = None
+    """A release of JAX, a digest of what the loss traced to under it, and the loss's settings, if those are known."""
 
     def agree_with(self, other: "Premises") -> bool:
         comparable = self.numbers is not None and other.numbers is not None
-        return self.structure == other.structure and (not comparable or self.numbers == other.numbers)
+        has_other_loss = self.loss and other.loss and self.loss[0] == other.loss[0] and self.loss != other.loss
+        return (
+            self.structure == other.structure
+            and (not comparable or self.numbers == other.numbers)
+            and not has_other_loss
+        )
 
 
 class Result(Settings):

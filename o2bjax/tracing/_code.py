@@ -32,6 +32,16 @@ class Code:
     tokens: tuple[Any, ...] = dataclasses.field(default=(), hash=False, repr=False)
     is_traced: bool = False
 
+    @property
+    def digest(self) -> str | None:
+        """A summary that can be stored, of the operations' names and of the constants, or None if they are unknown."""
+        if any(type(token) is object for token in self.tokens):
+            return None
+        kept = (token for token in self.tokens if isinstance(token, int | tuple))
+        return hashlib.sha256(
+            repr([each.name if isinstance(each, Operation) else each for each in kept]).encode()
+        ).hexdigest()
+
 
 class Operation(NamedTuple):
     """An equation of a jaxpr, without its operands and its inner jaxprs."""
@@ -95,7 +105,7 @@ def tokens(jaxpr: Any) -> Iterator[Any]:
     numbers = {variable: number for number, variable in enumerate((*jaxpr.constvars, *jaxpr.invars))}
 
     def token(atom: Any) -> Any:
-        return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, jax.extend.core.Literal) else numbers[atom]
+        return np.asarray(atom.val) if isinstance(atom, jax.extend.core.Literal) else numbers[atom]
 
     yield from getattr(jaxpr, "consts", ())
     for equation in jaxpr.eqns:

@@ -116,7 +116,7 @@ def test_functions_are_known_by_what_they_compute():
     def digests(penalty, decay_steps):
         penalised = lambda w, example: loss(w, example) + penalty * w @ w
         scheduled = method(optax.cosine_decay_schedule(0.1, decay_steps))
-        return list(_code_digests(plain.replace(loss=penalised), scheduled, X0).values())
+        return [digest for _, digest in sorted(_code_digests(plain.replace(loss=penalised), scheduled, X0).items())]
 
     plain = plan_run(loss, X0, as_source((X, Y), 1, "iid"), method(), jax.random.key(0), Options(steps=1)).program
     assert digests(0.1, 100) == digests(0.1, 100)

@@ -151,6 +151,9 @@ def test_a_certificate_is_of_the_loss_as_it_is_now_and_a_checkpoint_is_not_resum
     assert abs(result.x - 5) <= result.certificate.gap < 1
     with pytest.raises(o2b.CheckpointError, match="different loss"):
         certified(checkpoint=tmp_path / "run")
+    monkeypatch.setattr(now, "target", 1.0)
+    with pytest.raises(ValueError, match="the same loss"):
+        certified(resume=result)
 
 
 def test_captured_arrays_and_callbacks_are_told_apart():

@@ -11,7 +11,8 @@ from learners.catalogue import BALL, CATALOGUE, QUICK
 import o2bjax as o2b
 from o2bjax import learners as L
 from o2bjax.domains import Ball
-from o2bjax.engine.loop._backend import _fits_in_kernel, equations
+from o2bjax.engine.loop._backend import _fits_in_kernel
+from o2bjax.tracing import equations
 
 
 @pytest.mark.parametrize("name", CATALOGUE)
@@ -100,5 +101,5 @@ def test_every_conversion_keeps_its_state_and_the_fast_path(name):
         state = jax.eval_shape(lambda m, x: m.init(x), method, x0)
         step = jax.jit(lambda m, s: m.advance(s, m.query(s))).trace(method, state)
         assert layout(step.out_info) == layout(state), method
-        outside = [e.primitive.name for e in equations(step.jaxpr.jaxpr, on_cpu=True) if not _fits_in_kernel(e)]
+        outside = [e.primitive.name for e in equations(step.jaxpr, "cpu") if not _fits_in_kernel(e)]
         assert outside == ["svd"] * (name == "FullMatrixAdaGrad"), method

@@ -10,10 +10,9 @@ import numpy as np
 from jax import Array
 
 from o2bjax._settings import PyTree
-from o2bjax.engine import resolution
 from o2bjax.solver.problem._space import FlatLoss, Vector
 from o2bjax.solver.problem._table import RowTable
-from o2bjax.tracing import jit_by_code
+from o2bjax.tracing import jit_by_code, resolution
 
 _CHUNK_BYTES = 1 << 22  # A chunk is read three times, so it should stay in the cache.
 _RUNS_A_CHUNK = 16  # A block's rows are split into runs short enough that a chunk holds about this many or more.

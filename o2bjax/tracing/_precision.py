@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from o2bjax._settings import PyTree
-from o2bjax.tracing import equations
+from o2bjax.tracing._jaxprs import equations
 
 # An accelerator may round the operands of a float32 product to bfloat16, unless it is asked for one of these.
 _EXACT_PRODUCTS = {"HIGHEST", "F32_F32_F32", "F64_F64_F64"}
