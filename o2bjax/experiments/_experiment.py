@@ -112,11 +112,8 @@ def _plots() -> ModuleType:
 def _fill(folder: Folder, part: _OnOneDataSet, trials: list[Trial]) -> Report:
     config, problem, _ = part
     wealth = log_wealth(config, problem) if isinstance(problem, PortfolioProblem) else {}
-    with ThreadPoolExecutor(1) as pool:
-        # Matplotlib takes a second to load, which can be spent while XLA compiles.
-        loading = pool.submit(_plots)
-        _finish_trials(trials, problem, folder)
-    plots, curves = loading.result(), []
+    _finish_trials(trials, problem, folder)
+    plots, curves = _plots(), []
     for method in config.methods:
         own = [row for row in zip(trials, folder.points, folder.by_seed, strict=True) if row[0].config is method]
         own_trials, points, by_seed = map(list, zip(*own, strict=True))
@@ -142,12 +139,17 @@ def _finish_trials(trials: list[Trial], problem: ExperimentProblem, folder: Fold
     if done < len(trials) and (done or folder.checkpoint.exists()):
         print(f"Carrying on from {folder.path}", file=sys.stderr)
     total, initial = (sum(trial.horizon for trial in part) for part in (trials, trials[:done]))
-    with tqdm(total=total, initial=initial, unit="step", unit_scale=True, leave=False, mininterval=0.25) as bar:
+    bar = tqdm(total=total, initial=initial, unit="step", unit_scale=True, leave=False, mininterval=0.25)
+    with bar, ThreadPoolExecutor(1) as pool:
         for trial in trials[done:]:
             if not problem.is_solved(trial.domain):
                 bar.set_description("Solving for x*")
                 problem.reference(trial.domain)
                 folder.save()
+        # Matplotlib takes a second to load, which can be spent while XLA compiles. It must wait for the solvers, since
+        # looking for BLAS on one thread while a library is being loaded on another can deadlock.
+        pool.submit(_plots)
+        for trial in trials[done:]:
             bar.set_description(f"{trial.config.name}, T = {trial.horizon:,}", refresh=False)
             folder.add(run_trial(trial, problem, folder.checkpoint, bar))
 

@@ -57,9 +57,7 @@ def test_it_goes_on_from_an_earlier_result():
     ids=["run", "sweep"],
 )
 def test_chunks_compile_nothing_new(single_steps, path, compilations, whole, arguments):
-    arguments = arguments | {
-        "loss": lambda w, example: 0.75 * loss(w, example)
-    }  # No other test has compiled this loss.
+    arguments = arguments | {"loss": lambda w, example: 0.75 * loss(w, example)}  # No other test compiles this loss.
     whole(**arguments, steps=10)
     unbroken = set(compilations)
     assert unbroken
