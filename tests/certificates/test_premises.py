@@ -283,3 +283,23 @@ def test_large_terms_that_cancel_leave_a_finite_and_true_gap(name):
 def test_a_real_bend_is_found_beside_large_terms():
     loss = lambda x, _: (1e4 - x @ x) - 1e4
     assert o2b.minimize(loss, np.ones(2), None, IN_BALL, steps=9, certificate=LowerModel()).certificate.gap == np.inf
+
+
+@pytest.mark.slow
+def test_measuring_a_loss_passes_through_whatever_a_gradient_does():
+    @jax.custom_vjp
+    def square(x):
+        return x * x
+
+    square.defvjp(lambda x: (x * x, x), lambda x, slope: (2 * x * slope,))
+
+    def loss(x, row):
+        # The loop has no derivative in the row, and needs none.
+        target = jax.lax.while_loop(lambda at: at.sum() < 3, lambda at: at + 1, row) / 10
+        looped = jax.lax.scan(lambda total, entry: (total + square(entry), None), 0.0, x - target)[0]
+        branched = jax.lax.cond(row[0] > 0, jax.nn.logsumexp, jnp.max, x)
+        noise = jax.random.normal(jax.random.key(0), x.shape)
+        return looped + branched + jax.checkpoint(jax.nn.softplus)(x @ noise) + jnp.sort(x)[-1]
+
+    options = {"steps": 200, "sampling": "sequential", "certificate": LowerModel()}
+    assert o2b.minimize(loss, X[0], X, IN_BALL, **options).certificate.reason is None
