@@ -15,7 +15,7 @@ import optax
 from o2bjax._settings import PyTree, Settings
 from o2bjax.engine import BatchLoss, Program, like_point, program_calls
 from o2bjax.engine.loop import gather, unwrap_keys
-from o2bjax.tracing import Call, Operation, tokens, traced, users_code
+from o2bjax.tracing import Call, Operation, tokens, users_code
 
 # These parameters of an operation name it or place it, and a run may carry on under other names and on other devices.
 _INCIDENTAL = re.compile(r"name|.*(sharding|layout|mesh|device).*")
@@ -116,7 +116,7 @@ def _sharded_digest(array: jax.Array) -> np.ndarray:
 
 def _traced(call: Call, with_numbers: bool) -> Iterator[Any]:
     """The strings and bytes to hash for the operations of `call`, and for the numbers that its part holds."""
-    for token in tokens(traced(*call)[0]):
+    for token in tokens(*call)[1:]:  # The structure of the results has no spelling that is the same everywhere.
         if isinstance(token, Operation):
             params = {name: value for name, value in token.params.items() if not _INCIDENTAL.fullmatch(name)}
             results = [f"{getattr(aval, 'dtype', '')}{getattr(aval, 'shape', '')}" for aval in token.results]

@@ -42,16 +42,12 @@ def like_row(arrays: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), arrays)
 
 
-def with_gradient(loss: Any, x: PyTree, example: PyTree) -> Any:
-    return jax.value_and_grad(functools.partial(example_loss, loss))(x, example)
-
-
 def call_it(function: Callable[..., Any], *arguments: PyTree) -> Any:
     return function(*arguments)
 
 
-def _batch_with_gradient(loss: BatchLoss, x: PyTree, batch: PyTree, key: Array) -> Any:
-    return jax.value_and_grad(loss.evaluate, has_aux=True)(x, batch, key, loss.state)
+def _use_batch_loss(loss: BatchLoss, x: PyTree, batch: PyTree, key: Array) -> Any:
+    return loss.evaluate(x, batch, key, loss.state)
 
 
 def use_domain(domain: Domain, x: PyTree) -> Any:
@@ -141,9 +137,9 @@ def program_calls(program: Program, method: Method, x: PyTree) -> dict[str, list
         example = like_row(getattr(source, "arrays", None))
     if isinstance(loss, BatchLoss):
         batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((source.batch_size, *leaf.shape), leaf.dtype), example)
-        calls["loss"] = [(_batch_with_gradient, loss, x, batch, key)]
+        calls["loss"] = [(_use_batch_loss, loss, x, batch, key)]
     else:
-        calls["loss"] = [(with_gradient, loss, x, example)]
+        calls["loss"] = [(example_loss, loss, x, example)]
     states = [loss.state] if isinstance(loss, BatchLoss) and loss.state is not None else []
     calls["record"], calls["penalty"] = [(call_it, program.record, x, *states)], [(use_penalty, program.penalty, x)]
     if any(users_code(program.monitors[1])):

@@ -13,9 +13,11 @@ from jax.flatten_util import ravel_pytree
 
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings, require_count
+from o2bjax.engine.loop import usable_devices
 from o2bjax.learners import Learner
 from o2bjax.testing._games import DISTANCES, SEQUENCES, Games, GameState, Matchup, Transcript
 
+_REORDERED_SUMS = 1e-4  # A GPU may add in another order each time, which changes a point by less than this share.
 _SHORT = 8  # The checks that replay part of a game take this many rounds.
 _FAR = 1e6  # From a start this many times as far out, float32 swallows a learner's small steps.
 _TINY = 1e-10  # Gradients this much smaller fall below the constants that often guard a division.
@@ -199,7 +201,10 @@ def _check_resuming(subject: _Subject) -> None:
     saved = pickle.dumps(jax.tree.map(lambda leaf: np.asarray(_raw(leaf)), game.state))
     game = game._replace(state=jax.tree.map(restored, pickle.loads(saved), games.opening.state))
     _, iterates = games.replay(game, *(part[_SHORT : 2 * _SHORT] for part in feedback))
-    same = np.array_equal(iterates, outcomes.x[_SHORT : 2 * _SHORT], equal_nan=True)
+    expected = outcomes.x[_SHORT : 2 * _SHORT]
+    is_deterministic = usable_devices()[0].platform == "cpu"
+    allowance = 0 if is_deterministic else _REORDERED_SUMS * np.abs(expected).max()
+    same = np.allclose(iterates, expected, rtol=0, atol=allowance, equal_nan=True)
     _require(same, "a saved and restored state plays other points than the state itself")
 
 
@@ -320,7 +325,7 @@ def check_learner(
     | `zero_gradients` | They leave the iterate where it is. |
     | `finite` | No sequence, a constant one included, puts inf or NaN into the state. |
     | `domain` | Every iterate is in `feasible_set`. |
-    | `resuming` | A saved and restored state goes on with the same bits. |
+    | `resuming` | A saved and restored state goes on as before: on a CPU, with the same bits. |
     | `coordinatewise` | If it claims that, each coordinate ignores the others and is untouched by a zero gradient. |
     | `regret` | `bounded_regret ≤ regret_bound` after every round of random and adversarial sequences. |
     | `far_start` | From a start where float32 swallows steps, the bound is off by no more than that explains. |

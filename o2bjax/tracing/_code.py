@@ -3,20 +3,26 @@
 import dataclasses
 import hashlib
 import inspect
+import os
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.extend.core
+import jax.numpy as jnp
 import numpy as np
 
 from o2bjax._settings import PyTree, Settings
-from o2bjax.tracing._jaxprs import inner_jaxprs
+from o2bjax.tracing._jaxprs import equations, inner_jaxprs
 
 Call: TypeAlias = tuple[Any, ...]
 """A function, the part that holds the user's code, and any other arguments. It stands for `function(part, *others)`."""
 
 _LIBRARIES = "o2bjax", "optax"
+_FOLDERS_OF_KNOWN_RULES = tuple(
+    f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(jax.__file__).parent / "_src" / "lax")
+)
 _LARGEST_READ = 1 << 16  # A JAX array of more bytes is known by its identity, which spares copying it off its device.
 
 
@@ -38,9 +44,8 @@ class Code:
         if any(type(token) is object for token in self.tokens):
             return None
         kept = (token for token in self.tokens if isinstance(token, int | tuple))
-        return hashlib.sha256(
-            repr([each.name if isinstance(each, Operation) else each for each in kept]).encode()
-        ).hexdigest()
+        summary = [token.name if isinstance(token, Operation) else token for token in kept]
+        return hashlib.sha256(repr(summary).encode()).hexdigest()
 
 
 class Operation(NamedTuple):
@@ -71,9 +76,8 @@ def is_users_class(part: Any) -> bool:
 
 def is_users_function(part: Any) -> bool:
     """Whether `part` can be called, and may compute something else the next time."""
-    is_fixed = (
-        inspect.isfunction(part) and not part.__closure__ and str(part.__module__).partition(".")[0] in _LIBRARIES
-    )
+    is_plain = inspect.isfunction(part) and not part.__closure__
+    is_fixed = is_plain and str(part.__module__).partition(".")[0] in _LIBRARIES
     return (callable(part) or hasattr(part, "update")) and not is_fixed and not isinstance(part, type | Settings)
 
 
@@ -99,8 +103,36 @@ def traced(function: Callable[..., Any], part: Any, *others: PyTree) -> tuple[An
     return jax.make_jaxpr(run, return_shape=True)(*leaves)  # type: ignore[no-any-return]
 
 
-def tokens(jaxpr: Any) -> Iterator[Any]:
-    """All that decides what `jaxpr` computes, as operations, the numbers of variables, and constant arrays."""
+def tokens(function: Callable[..., Any], part: Any, *others: PyTree) -> list[Any]:
+    """All that decides what a call computes: its results' structure, operations, variables' numbers and constants."""
+
+    def pulled_back(part: Any, first: PyTree, *rest: PyTree) -> PyTree:
+        def floats(first: PyTree) -> list[Any]:
+            leaves = map(jnp.asarray, jax.tree.leaves(function(part, first, *rest)))
+            return [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
+
+        results, pull_back = jax.vjp(floats, first)
+        return pull_back(results)
+
+    jaxpr, results = traced(function, part, *others)
+    found = [jax.tree.structure(results), *_tokens(jaxpr)]
+    # Only differentiating shows what a rule for a derivative does, and it takes three times as long.
+    if any(_has_rule(equation) and not _known_rule(equation) for equation in equations(jaxpr)):
+        found += _tokens(traced(pulled_back, part, *others)[0])
+    return found
+
+
+def _has_rule(equation: Any) -> bool:
+    return bool(equation.primitive.name.startswith("custom_") and inner_jaxprs(equation))
+
+
+def _known_rule(equation: Any) -> str | None:
+    """The name of the equation's rule for its derivative, if that is part of a library and so cannot change."""
+    rule = getattr(equation.params.get("jvp_jaxpr_fun"), "debug_info", None)
+    return rule.func_name if rule and str(rule.func_filename).startswith(_FOLDERS_OF_KNOWN_RULES) else None
+
+
+def _tokens(jaxpr: Any) -> Iterator[Any]:
     # Variables are numbered in order of appearance, because JAX's names for them differ between traces.
     numbers = {variable: number for number, variable in enumerate((*jaxpr.constvars, *jaxpr.invars))}
 
@@ -109,16 +141,14 @@ def tokens(jaxpr: Any) -> Iterator[Any]:
 
     yield from getattr(jaxpr, "consts", ())
     for equation in jaxpr.eqns:
-        name, inner = equation.primitive.name, inner_jaxprs(equation)
         params = {key: value for key, value in equation.params.items() if not _holds_jaxprs(value)}
-        # A derivative's rule is a new function in every trace. A call that is differentiated shows what it does.
-        yield Operation(
-            name, {} if name.startswith("custom_") and inner else params, [v.aval for v in equation.outvars]
-        )
+        if _has_rule(equation):
+            params = {"rule": _known_rule(equation)}  # The rule itself is a new object in every trace.
+        yield Operation(equation.primitive.name, params, [variable.aval for variable in equation.outvars])
         yield from map(token, equation.invars)
         numbers |= {variable: len(numbers) + offset for offset, variable in enumerate(equation.outvars)}
-        for each in inner:
-            yield from tokens(each)
+        for each in inner_jaxprs(equation):
+            yield from _tokens(each)
     yield from map(token, jaxpr.outvars)
 
 
@@ -132,10 +162,9 @@ def code_of(calls: Iterable[Call]) -> Code:
     for function, part, *others in calls:
         if any(users_code(part)):
             try:
-                jaxpr, results = traced(function, part, *others)
+                found += tokens(function, part, *others)
             except Exception:  # The program itself will raise this where its message can name the cause.
                 return Code((object(),))
-            found += [jax.tree.structure(results), *tokens(jaxpr)]
     if any(isinstance(token, jax.core.Tracer) for token in found):
         return Code((object(),), is_traced=True)
     return Code(tuple(map(_comparable, found)))

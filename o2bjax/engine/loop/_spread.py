@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from o2bjax._settings import PyTree
+from o2bjax._threads import with_callers_settings
 from o2bjax.engine.loop._groups import in_groups
 from o2bjax.engine.loop._host import gather, usable_devices
 from o2bjax.engine.loop._scan import Loop, under_transformation
@@ -133,11 +134,10 @@ def _over_cores(task: Task, shared: PyTree, each: PyTree) -> PyTree:
     count, shared = _length(each), jax.tree.map(_local, shared) if jax.process_count() > 1 else shared
     shares = _shares(each, min(_usable_cores(), count))
     compiled = _in_turn.trace(task, shared, shares[0]).lower().compile()
-    wide = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
+    @with_callers_settings
     def work(share: PyTree) -> PyTree:
-        with jax.enable_x64(wide):  # A caller's context does not reach other threads.
-            return jax.device_get(compiled(*jax.tree.leaves((shared, share))))
+        return jax.device_get(compiled(*jax.tree.leaves((shared, share))))
 
     with ThreadPoolExecutor(len(shares)) as pool:
         parts = list(pool.map(work, shares))

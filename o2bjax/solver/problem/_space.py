@@ -48,9 +48,9 @@ class FlatLoss(Settings):
     code: Code | None = None
 
     def as_it_is_now(self, flat: Vector, example: PyTree) -> "FlatLoss":
-        call = jax.value_and_grad(FlatLoss.__call__, 1), self, flat, example
+        call = FlatLoss.__call__, self, flat, example
         try:
-            traced(FlatLoss.__call__, *call[1:])
+            traced(*call)
         except TypeError as error:
             error.add_note("solve and certify give the loss its point and the floats of its example in float64.")
             raise
