@@ -6,6 +6,8 @@ from collections.abc import Container, Sequence
 from numbers import Integral
 from typing import Any, Literal
 
+import numpy as np
+
 from o2bjax.datasets._schema import MAX_FEATURES, DataError
 
 Choice = str | int
@@ -52,7 +54,7 @@ class ReadingOptions:
         for role, choice in [*self.roles(), *(("keep", each) for each in self.keep), ("label", self.label)]:
             if not isinstance(choice, str | Integral | None):
                 raise TypeError(f"{role} takes the name or the position of a column, not a {type(choice).__name__}")
-        if self.header not in (None, True, False):
+        if not isinstance(self.header, bool | np.bool_ | None):  # pandas means by header=0 what True means here.
             raise TypeError(f"header takes True or False, for whether the first row holds names, not {self.header!r}")
         if self.decimal not in (None, ".", ","):
             raise DataError(f"--decimal must be '.' or ',', not {self.decimal!r}")

@@ -95,3 +95,8 @@ def test_rows_without_a_label(load, labels, kept):
     assert data.y.tolist() == kept and data.X.shape[0] == len(kept) == 3 - data.unlabelled
     assert load(content, schema=data.schema).X.shape[0] == 3
     assert load(content, schema=data.schema, labelled="only").y.tolist() == kept
+
+
+def test_a_header_given_as_pandas_takes_it_is_refused(load):
+    with pytest.raises(TypeError, match="True or False"):
+        load("a,b\n1,2\n", header=0)
