@@ -25,7 +25,8 @@ class KT(VectorBettor):
 
     Attributes:
         gradient_bound: G, which bounds the weighted gradients. A larger one is clipped to G, and the bound then
-            grows by the excess times `|x_t − x0| + r`. Per coordinate, G may be shaped like the point.
+            grows by the excess times `|x_t − x0| + r`. While that is common, the bettor starts again with a larger G.
+            Per coordinate, G may be shaped like the point.
         initial_wealth: ε. The bound depends on it only weakly.
         max_wealth: No bet stakes more, which keeps the iterate finite. The formula above holds while `r T` is
             below it; past that, the bound adds what the cap has cost.

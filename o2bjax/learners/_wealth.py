@@ -17,6 +17,10 @@ from o2bjax.domains import Domain
 from o2bjax.learners._base import Learner
 from o2bjax.learners._blocks import Blocks, divided
 
+_TEST_SPACING = 16  # G is tested in the rounds 16k² alone, so that the huge gradients of a far start seldom raise it.
+_LEAST_RISE, _MOST_RISE = 2, 8  # The upper limit keeps one wild gradient from raising G so far that the bettor stalls.
+_BOUND_ROUNDING = 1e-5  # A gradient that was scaled to G may exceed it by this share, and does not refute it.
+
 
 class Purse(NamedTuple):
     """The state of one bettor.
@@ -54,6 +58,10 @@ class Bettor(Learner):
     No bet stakes more than `max_wealth`, but the purse goes on as if there were no cap. By concavity, the money
     really held is then at least `min(wealth, max_wealth)`. So a bound that follows from the final wealth can fail
     only for a comparator that wins more than the cap, and then only by the difference.
+
+    Clipping to too small a G would bias the answer, so G grows by the doubling trick. Of T rounds, about √T/4 test it.
+    A gradient beyond it there is dropped, and the bettor starts again with a larger G. The wealth is never negative,
+    so the rounds before a new start cost at most `G (ε + r |Σc|)`.
     """
 
     gradient_bound: PyTree = 1.0
@@ -113,12 +121,18 @@ class Bettor(Learner):
         start, bound, blocks = nx.widen(x0), self.gradient_bound, self._blocks
         if not blocks.per_coordinate and (isinstance(bound, dict | list | tuple) or jnp.ndim(bound)):
             raise ValueError(f"{type(self).__name__}: gradient_bound must be one number unless per_coordinate=True")
+        return BettingState(nx.zero_count(), start, blocks.map(self._new_purse, start, blocks.spread(bound, start)))
 
-        def opened(block: PyTree, unit: Array) -> Purse:
-            log_wealth = blocks.full(block, jnp.log(self.initial_wealth))
-            return self._open(Purse(blocks.full(block, unit), nx.zeros_like(block), log_wealth, None))
+    def _new_purse(self, block: PyTree, unit: Array) -> Purse:
+        log_wealth = self._blocks.full(block, jnp.log(self.initial_wealth))
+        return self._open(Purse(self._blocks.full(block, unit), nx.zeros_like(block), log_wealth, None))
 
-        return BettingState(nx.zero_count(), start, blocks.map(opened, start, blocks.spread(bound, start)))
+    def _restart(self, step: Array, purse: Purse, length: Array) -> tuple[Array, Purse]:
+        """Whether a gradient of this norm refutes G, and the purse to start again with if it does."""
+        k = jnp.round(jnp.sqrt(step.astype(jnp.float32) / _TEST_SPACING)).astype(step.dtype)
+        refutes = (step == _TEST_SPACING * k * k) & (k > 1) & (length > (1 + _BOUND_ROUNDING) * purse.unit)
+        raised = jnp.clip(length, _LEAST_RISE * purse.unit, _MOST_RISE * purse.unit)
+        return refutes, self._new_purse(purse.coin_sum, raised)
 
     def iterate(self, state: BettingState) -> PyTree:
         return self._blocks.map(lambda x, purse: nx.add_scaled(x, 1, self._offset(purse)), state.start, state.purses)
@@ -127,7 +141,8 @@ class Bettor(Learner):
         def tossed(g: PyTree, purse: Purse) -> Purse:
             length = self._blocks.norm(g)
             divisor = jnp.maximum(length, purse.unit)  # A gradient beyond G is clipped to it.
-            return nx.cast_like(self._toss(purse, divided(g, -divisor), length / divisor), purse)
+            after = nx.cast_like(self._toss(purse, divided(g, -divisor), length / divisor), purse)
+            return nx.select(*self._restart(state.step, purse, length), after)
 
         return BettingState(state.step + 1, state.start, self._blocks.map(tossed, nx.scale(weight, grad), state.purses))
 
@@ -135,14 +150,16 @@ class Bettor(Learner):
         def terms(g: PyTree, purse: Purse) -> dict[str, Array]:
             length = self._blocks.norm(g)
             size, clipped = jnp.minimum(length / purse.unit, 1), jnp.maximum(length - purse.unit, 0)
-            # The initial wealth, as a loss, is charged in the first round alone. Checkpoints hold these keys.
+            # The initial wealth, as a loss, is charged when a purse is opened. Checkpoints hold these keys.
             stake = purse.unit * jnp.exp(jnp.where(state.step == 0, purse.log_wealth, -jnp.inf))
+            restarts, fresh = self._restart(state.step, purse, length)
+            unseen = jnp.where(restarts, length, clipped)
             return {
-                "stake": stake,
+                "stake": stake + jnp.where(restarts, fresh.unit * jnp.exp(fresh.log_wealth), 0),
                 "sizes": size,
                 "squares": size * size,
-                "clipped": clipped,
-                "clipped_bets": clipped * self._blocks.norm(self._offset(purse)),
+                "clipped": unseen + jnp.where(restarts, purse.unit * self._blocks.norm(purse.coin_sum), 0),
+                "clipped_bets": unseen * self._blocks.norm(self._offset(purse)),
             }
 
         return self._blocks.map(terms, nx.scale(weight, grad), state.purses)

@@ -12,6 +12,7 @@ from learners import long_run
 from learners.catalogue import QUICK
 
 import o2bjax as o2b
+from o2bjax import learners as L
 from o2bjax.testing._games import _jit
 
 METHODS = {name: o2b.classic(learner) for name, learner in QUICK.items()}
@@ -139,3 +140,15 @@ def test_proximal_finds_exact_zeros():
     _, iterates, _ = run(0 * NOISE + [0.05, 0.5], 5000, 0 * START)
     assert iterates["FTRLProximal"][0] == 0
     assert iterates["FTRLProximal"][1] == pytest.approx((0.1 - 0.5) / 0.2, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "bettor",
+    [L.KT, *(pytest.param(each, marks=pytest.mark.slow) for each in (L.FreeGrad, L.COCOB, L.ONSBetting, L.ScInOL2))],
+)
+def test_a_bettor_with_too_small_a_gradient_bound_finds_the_mean_and_not_the_median(bettor):
+    rows = np.float32([0, 0, 0, 20])
+    options = {"steps": 200_000, "key": jax.random.key(0), "regret": 5.0}
+    result = o2b.minimize(lambda x, row: (x - row) ** 2, 0.0, rows, o2b.classic(bettor()), **options)
+    assert abs(result.x - rows.mean()) < abs(result.x - np.median(rows)) / 4
+    assert result.regret.linearised <= result.regret.bound < np.inf
