@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from o2bjax import _numerics as nx
-from o2bjax._jaxprs import reinterpreted
 from o2bjax._settings import PyTree
+from o2bjax.tracing import reinterpreted
 
 ROUNDINGS = 8
 """A term is taken to be wrong by at most this many times its size times the machine epsilon."""

@@ -123,6 +123,10 @@ class Conversion(Method):
     def advance(self, state: Any, grad: PyTree) -> Any:
         """The part of `update` that every step needs."""
 
+    def restarted(self, state: Any, x0: PyTree) -> Any:
+        """`init(x0)`, given the first state for another start, from which it takes whatever is slow to compute."""
+        return self.init(x0)
+
     @abc.abstractmethod
     def recentring(self, state: Any) -> Partial:
         """The part of `update` that only every `PERIOD`-th step needs, as a function of the state.

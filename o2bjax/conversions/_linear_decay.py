@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from o2bjax import _numerics as nx
-from o2bjax._jaxprs import with_derivative
 from o2bjax._numerics import PERIOD
 from o2bjax._settings import PyTree, is_traced, require_count
 from o2bjax.conversions._average import Average
 from o2bjax.conversions._base import Method
 from o2bjax.conversions._interpolated import Interpolated, WeightsLike, _pivot, as_weights
 from o2bjax.learners import Learner
+from o2bjax.tracing import with_derivative
 
 
 class LinearDecayState(NamedTuple):
@@ -48,6 +48,9 @@ class LinearDecay(Interpolated):
     def init(self, x0: PyTree) -> Any:
         final_weight = with_derivative(lambda: self._final_weight(nx.wide_dtype(x0)), _jvp_by_jacobian)
         return LinearDecayState(*super().init(x0), final_weight)
+
+    def restarted(self, state: Any, x0: PyTree) -> Any:
+        return LinearDecayState(*super().init(x0), state.final_weight)
 
     def _final_weight(self, dtype: Any) -> Array:
         steps = jnp.asarray(self.steps).astype(int)

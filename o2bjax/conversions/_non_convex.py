@@ -75,6 +75,9 @@ class NonConvex(Conversion):
             nx.float_dtypes(x0),
         )
 
+    def restarted(self, state: NonConvexState, x0: PyTree) -> NonConvexState:
+        return self.init(x0)._replace(key_data=state.key_data, draws=state.draws)
+
     def query(self, state: NonConvexState) -> PyTree:
         return nx.cast_like(self._wide_query(state), state.dtypes)
 

@@ -20,6 +20,7 @@ from o2bjax.engine._objective import example_loss
 from o2bjax.engine._program import Program
 from o2bjax.engine.data import Sampler
 from o2bjax.learners import Learner, StepSize, step_size_at
+from o2bjax.optax_adapter import OptaxLearner
 from o2bjax.penalties import Penalty
 from o2bjax.tracing import Call, is_users_class, traced, users_code
 from o2bjax.weights import Weights
@@ -69,6 +70,12 @@ def _use_learner(learner: Learner, x: PyTree, weight: Array) -> Any:
     return learner.update(state, x, weight), learner.iterate(state), extras
 
 
+def _use_optimiser(learner: OptaxLearner, x: PyTree) -> Any:
+    optimiser, x = learner.optimiser, nx.widen(x)
+    with nx.promoting():
+        return optimiser.update(x, optimiser.init(x), x)
+
+
 def _totals_of_one(terms: PyTree) -> PyTree:
     return _tally.totals(_tally.add(_tally.empty(jax.eval_shape(lambda: terms)), terms))
 
@@ -92,7 +99,7 @@ def _use_weights(weights: Weights, count: Array) -> Any:
 def _use_method(method: Method, x: PyTree) -> Any:
     state = method.init(x)
     advanced = method.advance(state, x)
-    # The built-in conversions settle by code of their own.
+    # A built-in conversion's `settle` runs none of the user's code that the other calls miss.
     advanced = advanced if isinstance(method, Conversion) else method.settle(advanced)
     return advanced, method.query(state), method.average(state), method.theorem_weight(state), method.feedback(state, x)
 
@@ -101,6 +108,8 @@ def learner_calls(learner: Learner, x: PyTree, is_monitored: bool) -> list[Call]
     found = list(users_code(learner))
     if all(declared in (StepSize, StepSize | None) for _, declared in found):
         return [(step_size_at, schedule, _COUNT) for schedule, _ in found]  # These are far quicker to trace alone.
+    if isinstance(learner, OptaxLearner):
+        return [(_use_optimiser, learner, x), (use_domain, learner.feasible_set, x)]
     measured = [(_use_bounds, learner, x, 1.0), (use_domain, learner.feasible_set, x)]
     return [(_use_learner, learner, x, 1.0), *(measured if is_monitored else [])]
 

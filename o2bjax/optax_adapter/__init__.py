@@ -1,5 +1,6 @@
 """Optax, in both directions."""
 
+from o2bjax.optax_adapter._learner import OptaxLearner as OptaxLearner
 from o2bjax.optax_adapter._learner import from_optax
 from o2bjax.optax_adapter._methods import MethodLike as MethodLike
 from o2bjax.optax_adapter._methods import as_method as as_method

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from o2bjax import _numerics as nx
-from o2bjax._jaxprs import reinterpreted, with_derivative
 from o2bjax._settings import PyTree, is_traced
+from o2bjax.tracing import reinterpreted, with_derivative
 
 
 def with_finite_roots(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:

@@ -1,5 +1,6 @@
 """A method as an Optax transformation, and the way back to its average."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax._inputs import require_shaped_like
-from o2bjax._settings import PyTree
+from o2bjax._settings import PyTree, is_traced
 from o2bjax.conversions import Conversion, Interpolated, Method, require_points_like
 from o2bjax.domains import Unconstrained
 from o2bjax.optax_adapter._boxes import box_like, unbox, unbox_groups
@@ -42,8 +43,8 @@ def as_optax(method: Method) -> optax.GradientTransformationExtraArgs:
 
     `params` hold the query point, and `averaged_params` reads the answer. The state keeps its own copy of the
     point in float32 or wider, and each update is `next query − params` in the dtypes of `params`. So rounding
-    never builds up, but any other change to `params` is undone: put this last in a chain, and call `init`
-    again after loading weights.
+    never builds up. It starts from the `params` of the first update, and sets them from then on, so put it last in a
+    chain.
 
     Args:
         method: A learner inside a conversion. If it has a domain, start from `domain.project(params)`;
@@ -76,7 +77,10 @@ def as_optax(method: Method) -> optax.GradientTransformationExtraArgs:
     def update(grads: PyTree, state: MethodState, params: PyTree = None, **_: Any) -> tuple[PyTree, MethodState]:
         point = unbox(trained_part(params, grads))
         require_shaped_like("grad", unbox(grads), point)
-        inner = method.update(with_dtypes(unbox(state.inner), nx.float_dtypes(point)), unbox(grads))
+        stored = with_dtypes(unbox(state.inner), nx.float_dtypes(point))
+        if isinstance(method, Conversion):
+            stored = _fresh_at_first(stored.step, functools.partial(method.restarted, stored, point), stored)
+        inner = method.update(stored, unbox(grads))
         require_points_like(method, inner, point)
         return box_like(_move(point, method.query(inner)), grads), box_like(pack(inner), state)
 
@@ -91,11 +95,25 @@ def as_compact_optax(method: Interpolated, is_lean: bool) -> Optimiser:
 
     def update(grads: PyTree, state: CompactState, params: PyTree = None, **_: Any) -> tuple[PyTree, CompactState]:
         point = unbox(trained_part(params, grads))
-        inner = method.update_keeping_anchor(unbox(state).unfolded(point), unbox(grads))
+        stored = _fresh_at_first(
+            state.inner.step, lambda: CompactState.of(method, method.init(point), is_lean), unbox(state)
+        )
+        inner = method.update_keeping_anchor(stored.unfolded(point), unbox(grads))
         compact = CompactState.of(method, inner, is_lean)
         return box_like(_move(point, method.query(inner)), grads), box_like(compact, state)
 
     return Optimiser.of(method, init, update)
+
+
+def _fresh_at_first(step: Array, fresh: Callable[[], PyTree], state: PyTree) -> PyTree:
+    """`fresh()` before the first update and `state` after it, since weights are often loaded after `init`."""
+    if not is_traced(step):
+        return state if step else fresh()
+    # Selecting makes a CPU copy the state, and branching makes an accelerator wait for the host.
+    return jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.cond(step == 0, fresh, lambda: state),
+        default=lambda: jax.tree.map(functools.partial(jnp.where, step == 0), fresh(), state),
+    )
 
 
 def _move(params: PyTree, query: PyTree) -> PyTree:

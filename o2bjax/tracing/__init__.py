@@ -1,9 +1,10 @@
 """Reads what JAX has traced: to rewrite a step, and to tell whether two calls are the same program."""
 
 from o2bjax.tracing._code import Call, Code, Operation, code_of, is_users_class, tokens, traced, users_code
-from o2bjax.tracing._jaxprs import CALLS, bind, can_walk_jaxprs, equations, inner_jaxprs, walk
+from o2bjax.tracing._jaxprs import CALLS, bind, can_walk_jaxprs, equations, inner_jaxprs, needed_equations, walk
 from o2bjax.tracing._jit import jit_by_code
 from o2bjax.tracing._precision import resolution
+from o2bjax.tracing._rewriting import reinterpreted, with_derivative
 
 __all__ = [
     "CALLS",
@@ -17,9 +18,12 @@ __all__ = [
     "inner_jaxprs",
     "is_users_class",
     "jit_by_code",
+    "needed_equations",
+    "reinterpreted",
     "resolution",
     "tokens",
     "traced",
     "users_code",
     "walk",
+    "with_derivative",
 ]

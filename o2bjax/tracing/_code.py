@@ -20,6 +20,7 @@ Call: TypeAlias = tuple[Any, ...]
 """A function, the part that holds the user's code, and any other arguments. It stands for `function(part, *others)`."""
 
 _LIBRARIES = "o2bjax", "optax"
+_NOT_CODE = type, Settings, jax.sharding.Mesh, jax.sharding.AbstractMesh
 _FOLDERS_OF_KNOWN_RULES = tuple(
     f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(jax.__file__).parent / "_src" / "lax")
 )
@@ -29,7 +30,7 @@ _LARGEST_READ = 1 << 16  # A JAX array of more bytes is known by its identity, w
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """What some calls computed when they were traced. Equal codes make the same program.
+    """The operations and constants that a user's functions traced to. Equal codes make the same program.
 
     Attributes:
         is_traced: Whether the calls captured values of an enclosing transformation, and so are good only within it.
@@ -43,7 +44,7 @@ class Code:
         """A summary that can be stored, of the operations' names and of the constants, or None if they are unknown."""
         if any(type(token) is object for token in self.tokens):
             return None
-        kept = (token for token in self.tokens if isinstance(token, int | tuple))
+        kept = (token for token in self.tokens if isinstance(token, int | tuple | _HostArray))
         summary = [token.name if isinstance(token, Operation) else token for token in kept]
         return hashlib.sha256(repr(summary).encode()).hexdigest()
 
@@ -70,6 +71,22 @@ class _Identity:
         return isinstance(other, _Identity) and self.value is other.value
 
 
+class _HostArray:
+    """A captured NumPy array. A kept program refers to it, and so is spoilt if it has since been changed in place."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.summary = array, _summary(array)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _HostArray) or self.summary != other.summary:
+            return False
+        is_one_array = self.array.__array_interface__ == other.array.__array_interface__
+        return is_one_array or _summary(self.array) == _summary(other.array) == self.summary
+
+    def __repr__(self) -> str:
+        return repr(self.summary)
+
+
 def is_users_class(part: Any) -> bool:
     return isinstance(part, Settings) and not type(part).__module__.startswith("o2bjax.")
 
@@ -77,8 +94,8 @@ def is_users_class(part: Any) -> bool:
 def is_users_function(part: Any) -> bool:
     """Whether `part` can be called, and may compute something else the next time."""
     is_plain = inspect.isfunction(part) and not part.__closure__
-    is_fixed = is_plain and str(part.__module__).partition(".")[0] in _LIBRARIES
-    return (callable(part) or hasattr(part, "update")) and not is_fixed and not isinstance(part, type | Settings)
+    is_fixed = is_plain and part.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES
+    return (callable(part) or hasattr(part, "update")) and not is_fixed and not isinstance(part, _NOT_CODE)
 
 
 def users_code(part: PyTree, declared: Any = None) -> Iterator[tuple[Any, Any]]:
@@ -116,7 +133,7 @@ def tokens(function: Callable[..., Any], part: Any, *others: PyTree) -> list[Any
 
     jaxpr, results = traced(function, part, *others)
     found = [jax.tree.structure(results), *_tokens(jaxpr)]
-    # Only differentiating shows what a rule for a derivative does, and it takes three times as long.
+    # A user's rule for a derivative shows only in a differentiated trace, which takes three times as long to make.
     if any(_has_rule(equation) and not _known_rule(equation) for equation in equations(jaxpr)):
         found += _tokens(traced(pulled_back, part, *others)[0])
     return found
@@ -142,6 +159,7 @@ def _tokens(jaxpr: Any) -> Iterator[Any]:
     yield from getattr(jaxpr, "consts", ())
     for equation in jaxpr.eqns:
         params = {key: value for key, value in equation.params.items() if not _holds_jaxprs(value)}
+        params.pop("policy", None)  # What `jax.checkpoint` keeps changes no result.
         if _has_rule(equation):
             params = {"rule": _known_rule(equation)}  # The rule itself is a new object in every trace.
         yield Operation(equation.primitive.name, params, [variable.aval for variable in equation.outvars])
@@ -177,7 +195,11 @@ def _comparable(token: Any) -> Any:
         return token.dtype, _comparable(jax.random.key_data(token))
     if isinstance(token, jax.Ref) or (isinstance(token, jax.Array) and not _is_cheap_to_read(token)):
         return _Identity(token)
-    array = np.asarray(token, order="C")
+    return _summary(token) if isinstance(token, jax.Array) or not np.ndim(token) else _HostArray(np.asarray(token))
+
+
+def _summary(array: Any) -> tuple[Any, ...]:
+    array = np.asarray(array, order="C")
     return array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8)).digest()
 
 

@@ -17,7 +17,8 @@ def can_walk_jaxprs() -> bool:
     is_known = jax.__version_info__[:2] in _KNOWN_RELEASES
     if not is_known:
         warnings.warn(
-            f"This o2bjax was not written for jax {jax.__version__}, so its fast loops are off. Upgrade o2bjax.",
+            f"This o2bjax was not written for jax {jax.__version__}, so its fast loops are off, "
+            "as are some checks of rounding and derivatives. Upgrade o2bjax.",
             stacklevel=1,
         )
     return is_known
@@ -47,12 +48,13 @@ def walk(
     def read(atom: Any) -> Any:
         return lift(atom.val, atom.aval) if isinstance(atom, jax.extend.core.Literal) else values[atom]
 
-    for equation in _needed(jaxpr):
+    for equation in needed_equations(jaxpr):
         values.update(zip(equation.outvars, apply(equation, list(map(read, equation.invars))), strict=True))
     return list(map(read, jaxpr.outvars))
 
 
-def _needed(jaxpr: Any) -> list[Any]:
+def needed_equations(jaxpr: Any) -> list[Any]:
+    """The equations on which a result depends, or that have an effect."""
     read, kept = set(map(id, jaxpr.outvars)), []
     for equation in reversed(jaxpr.eqns):
         if equation.effects or not read.isdisjoint(map(id, equation.outvars)):
@@ -66,7 +68,7 @@ def bind(equation: Any, *operands: Any) -> list[Any]:
     primitive = equation.primitive
     with equation.ctx.manager:
         result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return result if primitive.multiple_results else [result]
+    return list(result) if primitive.multiple_results else [result]
 
 
 def inner_jaxprs(equation: Any, platform: str | None = None) -> list[Any]:

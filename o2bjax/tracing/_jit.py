@@ -3,7 +3,6 @@
 import contextvars
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -36,17 +35,13 @@ def _outline(structure: Any, codes: list[Code]) -> Any:
     elif kind is jax.tree_util.Partial:
         fixed = None if is_users_function(function := getattr(fixed, "fun", fixed)) else function
     elif issubclass(kind, Settings):
-        fields: Any = kind.__dataclass_fields__  # type: ignore[attr-defined]
-        fixed = fixed[0], [(name, _without_functions(value, fields[name].metadata)) for name, value in fixed[1]]
+        fixed = fixed[0], [(name, _without_functions(value)) for name, value in fixed[1]]
     return kind, fixed, [_outline(child, codes) for child in structure.children()]
 
 
-def _without_functions(value: Any, metadata: Any) -> Any:
-    if not metadata.get("static"):
-        return ... if is_users_function(value) else value
-    # A field that was declared static may also hold a callable object, such as a mesh, which no trace has seen.
-    leaves, structure = jax.tree.flatten(value)
-    return structure, [... if inspect.isroutine(leaf) and is_users_function(leaf) else leaf for leaf in leaves]
+def _without_functions(value: Any) -> Any:
+    leaves, structure = jax.tree.flatten(value, callable)
+    return structure, [... if is_users_function(leaf) else leaf for leaf in leaves]
 
 
 @functools.lru_cache(_KEPT_PROGRAMS)

@@ -106,6 +106,7 @@ CALLS = {
     "schedule": lambda: run(descent, o2b.last_iterate(OGD(schedule)), steps=1).x,
     "bound method": lambda: run(MODEL.loss).x,
     "Partial": lambda: run(jax.tree_util.Partial(lambda scale, x, _: scale * to_target(x, _), 1.0)).x,
+    "wrapped": lambda: run(functools.wraps(optax.l2_loss)(lambda x, _: to_target(x, _))).x,
     "derivative": lambda: run(lambda x, _: with_own_slope(x), steps=4).x,
     "sampler": lambda: run(to_row, data=lambda key: now.target).x,
     "record": lambda: run(descent, record=lambda x: now.target).history.values[-1],
@@ -113,7 +114,7 @@ CALLS = {
     "unit of weights": lambda: run(descent, o2b.classic(OGD(1.0), Scaled()), steps=2049).x / 1024 * now.target,
     "learner": lambda: run(descent, o2b.last_iterate(Jump())).x,
     "domain": lambda: run(lambda x, _: x, o2b.last_iterate(OGD(1.0, Floor()))).x,
-    "optimiser": lambda: run(descent, o2b.last_iterate(o2b.from_optax(jumping))).x,
+    "optimiser": lambda: run(descent, o2b.last_iterate(o2b.from_optax(optax.MultiSteps(jumping, 1)))).x,
     "batch loss": lambda: run(tally).loss_state,
     "refresh_statistics": lambda: o2b.refresh_statistics(tally, 0.0, 0.0, np.ones(3), batch_size=2),
     "sweep": lambda: o2b.sweep(to_target, 0.0, None, HALVING, steps=40, seeds=32).x,
@@ -171,6 +172,17 @@ def test_captured_arrays_and_callbacks_are_told_apart():
     assert code(lambda x: x + large) == code(lambda x: x + large) != code(lambda x, other=large + 1: x + other)
     assert code(lambda x: {"a": x}) != code(lambda x: {"b": x})
     assert calling(np.sin) == calling(np.sin) != calling(np.cos)
+
+
+@slow
+def test_an_array_that_was_changed_in_place_does_not_spoil_the_program_of_an_equal_one():
+    def final(target):
+        return jax.jit(lambda x0: o2b.minimize(lambda x, _: jnp.sum((x - target) ** 2), x0, None, HALVING, steps=40).x)
+
+    first = np.full(2, 2, np.float32)
+    final(first)(np.zeros(2))
+    first *= 5
+    np.testing.assert_allclose(final(np.full(2, 2, np.float32))(np.zeros(2)), 2)
 
 
 @slow

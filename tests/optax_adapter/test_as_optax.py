@@ -134,3 +134,20 @@ def test_mistakes_are_named():
         o2b.averaged_params(state, START | {"w": np.zeros(7)})
     with pytest.raises(ValueError, match="two averages"):
         o2b.averaged_params((state, state), START)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [o2b.schedule_free_adamw(0.1), o2b.as_optax(o2b.linear_decay(o2b.learners.KT(), 9))],
+    ids=["compact", "any method"],
+)
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, pytest.param(lambda update: update, marks=pytest.mark.slow)], ids=["jit", "eager"]
+)
+def test_weights_that_are_loaded_after_init_are_kept(tx, wrap):
+    loaded = params = jnp.array([3.0, -4.0])
+    state, update = tx.init(jnp.zeros(2)), wrap(tx.update)
+    for _ in range(2):
+        updates, state = update(jnp.zeros(2), state, params)
+        params = optax.apply_updates(params, updates)
+    np.testing.assert_allclose([params, o2b.averaged_params(state, params)], [loaded, loaded], rtol=1e-6)
