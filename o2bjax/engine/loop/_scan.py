@@ -163,7 +163,11 @@ def _inner_loop(
 
     def plain(*arguments: Any) -> Carry:
         if loop == "kernel":
-            return in_gpu_kernel(jaxpr, *arguments)
+            # A step that promotes a Python number is only being traced for its types, and will be traced again.
+            types = [
+                [(each.aval.shape, each.aval.dtype) for each in part] for part in (jaxpr.invars[1:], jaxpr.outvars)
+            ]
+            return in_gpu_kernel(jaxpr, *arguments) if types[0] == types[1] else on_cpu(*arguments)
         if loop == "auto":
             return jax.lax.platform_dependent(*arguments, cpu=on_cpu, default=on_accelerator)
         return (on_cpu if loop == "cpu" else on_accelerator)(*arguments)

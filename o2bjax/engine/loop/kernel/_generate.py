@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from o2bjax.engine.loop.kernel._tensors import Lanes, Tensor, count_lanes
 from o2bjax.engine.loop.kernel._writer import (
     INDEX,
     PREFETCHED,
+    Index,
     NotExpressible,
     TooLarge,
     Value,
@@ -22,10 +23,11 @@ from o2bjax.engine.loop.kernel._writer import (
     is_key,
     ravel,
 )
-from o2bjax.tracing import CALLS, equations, inner_jaxprs, walk
+from o2bjax.tracing import CALLS, equations, inner_jaxprs, needed_equations, walk
 
 _CALLS = CALLS | {"remat2"}
 _KNOWN = {*RULES, *_CALLS, "cond", "scan", "while"}
+_LONGEST_UNROLLED = 64  # A scan that stacks its outputs is unrolled, and a longer one would be slow to compile.
 _MOST_PREFETCHED_BYTES = 160  # A larger example would push a thread's state out of its registers.
 
 
@@ -56,7 +58,7 @@ def generate(jaxpr: Any, changing: Sequence[int]) -> tuple[Kernel, list[Any]]:
     try:
         translation = _Translation([jaxpr.outvars[place].aval for place in changing])
         return translation.kernel(jaxpr, changing), translation.constants
-    except TooLarge:
+    except (TooLarge, RecursionError):
         largest = max((each for each in equations(jaxpr) if not inner_jaxprs(each)), key=_work)
         shapes = " and ".join(str(variable.aval.shape) for variable in largest.invars)
         raise NotExpressible(f"a step as large as this one, with a {largest.primitive.name} of {shapes}") from None
@@ -77,9 +79,11 @@ def _branches(equation: Any) -> list[Any]:
 
 def _unknown_primitives(jaxpr: Any) -> list[str]:
     names = []
-    for equation in jaxpr.eqns:
+    for equation in needed_equations(jaxpr):
         if equation.primitive.name not in _KNOWN:
-            names.append(equation.primitive.name)
+            # JAX binds many of its newer operations through one primitive, whose name would say nothing.
+            inner = equation.params.get("_prim")
+            names.append(equation.primitive.name if inner is None else type(inner).__name__)
         else:
             names += [name for inner in _branches(equation) for name in _unknown_primitives(inner)]
     return sorted(set(names))
@@ -171,33 +175,53 @@ class _Translation:
             self._conditions.pop()
         return [elementwise(select_case)(self.lanes, which, *cases) for cases in zip(*outcomes, strict=True)]
 
-    def _while(
-        self, *operands: Tensor, cond_jaxpr: Any, cond_nconsts: int, body_jaxpr: Any, body_nconsts: int, **_: Any
+    def _repeat(
+        self, turns: int | None, first: Sequence[Tensor], body: Callable[[Index, list[Tensor]], Sequence[Tensor]]
     ) -> list[Any]:
-        writer, lanes, fixed, self._has_while = self.writer, self.lanes, cond_nconsts + body_nconsts, True
-        state = [(leaf, lanes.variables(leaf)) for leaf in operands[fixed:]]
-        with writer.loop(None):
+        """The carry after `body(turn, carry)` has been applied `turns` times, or until it breaks."""
+        writer, lanes = self.writer, self.lanes
+        state = [(leaf, lanes.variables(leaf)) for leaf in first]
+        with writer.loop(turns) as turn:
             carry = [lanes.holding(leaf, list(map(writer.snapshot, variables))) for leaf, variables in state]
-            (goes_on,) = self._call(cond_jaxpr, [*operands[:cond_nconsts], *carry])
-            # In a branch that is not taken, the loop might never end.
-            writer.lines.append(
-                f"if (!({' && '.join(each.code for each in (goes_on.at(), *self._conditions))})) break;"
-            )
-            results = self._call(body_jaxpr, [*operands[cond_nconsts:fixed], *carry])
-            for (_leaf, variables), result in zip(state, results, strict=True):
+            for (_, variables), result in zip(state, body(turn, carry), strict=True):
                 writer.assign(variables, lanes.share(result))
         return [lanes.holding(leaf, variables).at for leaf, variables in state]
 
+    def _while(
+        self, *operands: Tensor, cond_jaxpr: Any, cond_nconsts: int, body_jaxpr: Any, body_nconsts: int, **_: Any
+    ) -> list[Any]:
+        fixed, self._has_while = cond_nconsts + body_nconsts, True
+
+        def body(turn: Index, carry: list[Tensor]) -> list[Tensor]:
+            (goes_on,) = self._call(cond_jaxpr, [*operands[:cond_nconsts], *carry])
+            # In a branch that is not taken, the loop might never end.
+            conditions = " && ".join(each.code for each in (goes_on.at(), *self._conditions))
+            self.writer.lines.append(f"if (!({conditions})) break;")
+            return self._call(body_jaxpr, [*operands[cond_nconsts:fixed], *carry])
+
+        return self._repeat(None, operands[fixed:], body)
+
     def _scan(self, *operands: Tensor, jaxpr: Any, length: int, reverse: bool, **params: Any) -> list[Any]:
-        """Unrolls the loop."""
         if "ft_in" in params:
             fixed, carried, _ = (len(list(part)) for part in params["ft_in"].update(operands).unpack())
         else:
             fixed, carried = params["num_consts"], params["num_carry"]
-        carry, rows = operands[fixed : fixed + carried], {}
-        for turn in range(length)[:: -1 if reverse else 1]:
-            slices = [Tensor(x.shape[1:], x.dtype, functools.partial(x.at, turn)) for x in operands[fixed + carried :]]
-            results = self._call(jaxpr, [*operands[:fixed], *carry, *slices])
-            carry, rows[turn] = tuple(results[:carried]), results[carried:]
-        columns = zip(*(rows[turn] for turn in range(length)), strict=True)
+
+        def body(turn: Index, carry: Sequence[Tensor]) -> list[Tensor]:
+            row = length - 1 - turn if reverse else turn
+            slices = [Tensor(x.shape[1:], x.dtype, functools.partial(x.at, row)) for x in operands[fixed + carried :]]
+            return self._call(jaxpr, [*operands[:fixed], *carry, *slices])
+
+        carry, rows = list(operands[fixed : fixed + carried]), []
+        if length and len(jaxpr.outvars) == carried:
+            return self._repeat(length, carry, body)
+        if not 0 < length <= _LONGEST_UNROLLED:
+            raise NotExpressible(
+                f"a scan that keeps the outputs of {length:,} turns, as one that is differentiated does"
+            )
+        for turn in range(length):
+            results = body(turn, carry)
+            carry = [self.lanes.holding(leaf, self.lanes.share(leaf)) for leaf in results[:carried]]
+            rows.append(results[carried:])
+        columns = zip(*(rows[::-1] if reverse else rows), strict=True)
         return [*(leaf.at for leaf in carry), *(INDEXING["stack"](*column, axis=0) for column in columns)]

@@ -25,7 +25,8 @@ _KEPT_KERNELS = 64  # A process reuses this many compiled kernels, which bounds 
 # Contracting a product and a sum would break compensated sums, and make one expression round in two ways.
 NVRTC_OPTIONS = "--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"
 _OLDEST_CARD = "compute_75"  # The driver compiles this PTX for whichever newer card it has.
-_OLDEST_PTX = "8.0"  # NVRTC stamps its own version, which an older driver would refuse whatever the instructions.
+_MOST_PARAMETERS = 1024  # XLA passes a kernel no more arrays than this.
+_OLDEST_PTX = "8.1"  # NVRTC stamps its own version, which an older driver would refuse whatever the instructions.
 
 
 def in_gpu_kernel(jaxpr: Any, carry: PyTree, low: Array, high: Array, captured: list[Array]) -> PyTree:
@@ -33,15 +34,15 @@ def in_gpu_kernel(jaxpr: Any, carry: PyTree, low: Array, high: Array, captured: 
     if not can_walk_jaxprs():
         raise NotExpressible(f"any step under jax {jax.__version__}, which this o2bjax was not written for")
     leaves, structure = jax.tree.flatten(carry)
-    pairs = list(zip(jaxpr.invars[1:], jaxpr.outvars, strict=False))
-    if len(leaves) != len(jaxpr.outvars) or any(
-        (a.aval.shape, a.aval.dtype) != (b.aval.shape, b.aval.dtype) for a, b in pairs
-    ):
-        raise TypeError('loop="kernel" needs a state whose shapes and dtypes are the same after a step as before it')
+    pairs = zip(jaxpr.invars[1:], jaxpr.outvars, strict=True)
     changing = [place for place, (old, new) in enumerate(pairs) if old is not new and new.aval.size]
     kernel, constants = generate(jaxpr, changing)
     arrays = map(jnp.asarray, (low, high, *leaves, *captured, *constants))
     inputs = [jax.random.key_data(each) if is_key(each) else each for each in arrays]
+    if (count := len(inputs) + len(changing)) > _MOST_PARAMETERS:
+        raise NotExpressible(
+            f"a step on {count:,} separate arrays. Join the small leaves of the point into larger ones"
+        )
     outputs = kernel_p.bind(*inputs, kernel=kernel, updated=tuple(2 + place for place in changing), axes=0)
     for place, output in zip(changing, outputs, strict=True):
         leaves[place] = jax.random.wrap_key_data(output, impl="threefry2x32") if is_key(leaves[place]) else output
@@ -49,7 +50,8 @@ def in_gpu_kernel(jaxpr: Any, carry: PyTree, low: Array, high: Array, captured: 
 
 
 kernel_p = jax.extend.core.Primitive("o2bjax_kernel")
-"""Every operand has `axes` leading axes for the runs, of length 1 where they share it. `updated` says which return."""
+"""A launch. Every operand has `axes` leading axes for the runs, of length 1 where they share it. The results are the
+new values of the operands whose places are in `updated`."""
 kernel_p.multiple_results = True
 kernel_p.def_abstract_eval(lambda *inputs, updated, **_: [inputs[place] for place in updated])
 kernel_p.def_impl(lambda *inputs, **params: jax.jit(functools.partial(kernel_p.bind, **params))(*inputs))

@@ -111,7 +111,7 @@ def _dot(lanes: Lanes, *operands: Tensor, dimension_numbers: Any, preferred_elem
 
 
 def _threefry(lanes: Lanes, keys: Tensor, shape: Shape, bit_width: int = 64, **_: Any) -> Entry:
-    """Both `split` and `bits` hash the place of each entry."""
+    """`split` and `bits`: each entry is the Threefry hash of its place in the result, under the key."""
     rank = len(keys.shape)
 
     def entry(*index: Index) -> Value:
@@ -135,6 +135,8 @@ def _iota(lanes: Lanes, dimension: int, dtype: np.dtype, **_: Any) -> Entry:
 
 
 def _scatter(name: str | None, lanes: Lanes, *operands: Tensor, **params: Any) -> Entry:
+    if name is None and params.get("update_jaxpr") is not None:
+        raise NotExpressible("the step's scatter of a function, as in x.at[i].apply(f)")
     return scatter(lanes, name, *operands, **params)  # type: ignore[misc]
 
 

@@ -42,10 +42,10 @@ def _slots(shape: Shape, axis: int | None, lanes: int) -> Shape:
 
 
 def count_lanes(state: Sequence[Any]) -> int:
-    """How many threads share a run with these leaves. It ignores the number of runs, so that changes no bit."""
+    """How many threads share a run with these leaves. It is the same in any sweep, so a run always rounds alike."""
 
     def registers(lanes: int) -> int:
-        """Those of the arrays. More lanes would not share out the scalars."""
+        """A lane's registers for the state, less those for its scalars, which more lanes would not reduce."""
         shares = [(_slots(leaf.shape, _dealt_axis(leaf.shape, lanes), lanes), leaf.dtype) for leaf in state]
         return sum(math.prod(slots) * -(-dtype.itemsize // 4) for slots, dtype in shares if slots)
 

@@ -178,7 +178,7 @@ class Writer:
         values = [each for each in operands if isinstance(each, Value)]
         depth = max((value.depth for value in values), default=0)
         if depth == PREFETCHED and kind == "shuffle":
-            depth += 1  # That scope is written twice, and the compiler never removes a spare shuffle.
+            depth += 1  # The prefetch repeats that scope's statements, and the compiler keeps even an unused shuffle.
         lines, known = self._scopes[depth]
         code = template.format(*map(_code, operands))
         key = (code, dtype) if by_lane is None else by_lane.tobytes()

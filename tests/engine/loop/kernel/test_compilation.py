@@ -94,6 +94,9 @@ REFUSED = {
     "svd": {"method": o2b.classic(L.FullMatrixAdaGrad())},
     "dot_general": {"loss": network, "width": 784, "x0": (np.zeros((784, 512)), np.zeros(512))},
     "bfloat16": {"loss": lambda w, example: logistic(w.astype(jnp.bfloat16).astype(w.dtype), example)},
+    "apply": {"loss": lambda w, example: w @ example[0].at[jnp.array([0, 2])].apply(jnp.exp)},
+    "scan": {"loss": lambda w, example: jax.lax.fori_loop(0, 999, lambda _, v: jnp.tanh(v), w).sum()},
+    "separate arrays": {"loss": lambda w, example: sum(w) * example[1], "x0": [0.0] * 250},
     "debug_": {"loss": printing},
 }
 

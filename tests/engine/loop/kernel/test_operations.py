@@ -68,6 +68,9 @@ def branching(x, m):
         *(halved, lax.cond(x @ x < 0, never_ends, lambda: x[1]), lax.switch((x > 0).sum(), [jnp.sin, jnp.cos], x)),
         *lax.scan(lambda total, row: (total + row * x, total.sum()), x, m, reverse=True),
         jax.jit(lambda x: x * normal(len(x)))(x),
+        lax.fori_loop(0, 500, lambda i, v: 0.99 * v + 0.01, x[:3]),
+        lax.scan(lambda total, row: (total / 2 + row, None), x, m, reverse=True)[0],
+        (jnp.sort(x), x)[1],
     ]
 
 

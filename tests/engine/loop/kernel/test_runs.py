@@ -83,6 +83,25 @@ def test_every_conversion_and_element_wise_optimiser(name):
         assert_loops_agree(METHODS[name])
 
 
+class Counting(L.Learner):
+    """Its count starts as a Python integer, and becomes a float."""
+
+    def init(self, x0):
+        return x0, 1
+
+    def iterate(self, state):
+        return state[0]
+
+    def update(self, state, grad, weight=1.0):
+        return state[0] - grad / state[1], state[1] + weight
+
+
+@slow
+def test_a_users_own_learner():
+    with jax.numpy_dtype_promotion("standard"):
+        assert_loops_agree(o2b.classic(Counting()))
+
+
 def softmax(params, example):
     return optax.softmax_cross_entropy_with_integer_labels(example[0] @ params[0] + params[1], example[1])
 
