@@ -1,7 +1,6 @@
 """The wait before a first result, in a new process each time."""
 
 import functools
-import os
 import subprocess
 import sys
 import tempfile
@@ -22,23 +21,20 @@ PROGRAMS = {
 }
 
 
-def launch(arguments, uses_cache):
-    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": str(uses_cache)}
+def launch(arguments):
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, check=True, capture_output=True)
+        subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
 
 
-def row(title, arguments, has_cache):
-    runs = {uses_cache: functools.partial(launch, arguments, uses_cache) for uses_cache in {False, has_cache}}
-    seconds = race(runs, repeats=3)
-    return [title, f"{seconds[False]:.1f}", f"{seconds[True]:.1f}" if has_cache else "–"]
+def row(title, arguments):
+    return [title, f"{race({title: functools.partial(launch, arguments)}, repeats=3)[title]:.1f}"]
 
 
 if __name__ == "__main__":
-    rows = [row(title, ["-c", program], False) for title, program in PROGRAMS.items()]
+    rows = [row(title, ["-c", program]) for title, program in PROGRAMS.items()]
     with tempfile.TemporaryDirectory() as folder:
         sparse = str(Path(folder, "sparse.svm"))
         dump_svmlight_file(*linear_data.text_like(20_000, 20_000), sparse)
         commands = {"`o2bjax run`": ["run"], "`o2bjax fit`, sparse 20,000 × 20,000": ["fit", sparse, "--out", "model"]}
-        rows += [row(title, ["-m", "o2bjax", *arguments], True) for title, arguments in commands.items()]
-    publish("startup", ["seconds", "from a cold start", "repeated"], rows)
+        rows += [row(title, ["-m", "o2bjax", *arguments]) for title, arguments in commands.items()]
+    publish("startup", ["process", "seconds"], rows)
