@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import inspect
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -93,9 +94,10 @@ def is_users_class(part: Any) -> bool:
 
 def is_users_function(part: Any) -> bool:
     """Whether `part` can be called, and may compute something else the next time."""
-    is_plain = inspect.isfunction(part) and not part.__closure__
-    is_fixed = is_plain and part.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES
-    return (callable(part) or hasattr(part, "update")) and not is_fixed and not isinstance(part, _NOT_CODE)
+    if inspect.isfunction(part):
+        return bool(part.__closure__) or part.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    is_operator = inspect.isbuiltin(part) and part.__module__ == operator.pos.__module__
+    return (callable(part) or hasattr(part, "update")) and not is_operator and not isinstance(part, _NOT_CODE)
 
 
 def users_code(part: PyTree, declared: Any = None) -> Iterator[tuple[Any, Any]]:
