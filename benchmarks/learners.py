@@ -69,7 +69,7 @@ def costs(learners, width, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--widths", type=int, nargs="+", default=[54])
-    parser.add_argument("--steps", type=int, default=50_000)
+    parser.add_argument("--steps", type=int, default=200_000)
     parser.add_argument("--only", nargs="+", default=[""], help="time the learners whose names start with these")
     options = parser.parse_args()
 

@@ -48,7 +48,7 @@ def test_unix_times_within_a_minute_are_refused(name, tmp_path):
 
 @pytest.mark.slow
 def test_either_remedy_gives_the_median():
-    options = {"steps": 50_000, "sampling": "sequential"}
+    options = {"steps": 50_000, "key": KEY}
     assert 23.5 < o2b.minimize(lambda x, row: jnp.abs(x - row), 0.0, TIMES - 1.7e9, METHOD, **options).x < 25.5
     with jax.enable_x64(True):
         assert 23.5 < o2b.minimize(loss, 0.0, TIMES, METHOD, **options).x < 25.5

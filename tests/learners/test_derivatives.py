@@ -115,6 +115,7 @@ def run(method, x0, rows):
     return method.average(jax.lax.scan(step, method.init(x0), rows)[0])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in METHODS])
 def test_derivatives_in_the_settings_the_start_and_the_data(name):
     cases = {case: (METHODS[name], *problem) for case, problem in problems().items()}

@@ -72,11 +72,12 @@ def test_scale_free_learners_ignore_the_scale_of_the_gradients(straight, factor)
 
 @pytest.mark.slow
 def test_a_gradient_above_the_bound_is_clipped():
-    _, at_bound, _ = run(NOISE / np.linalg.norm(NOISE, axis=1, keepdims=True))
-    _, above, _ = run(1e25 * NOISE)
+    """The bound is first tested after 64 rounds."""
+    _, at_bound, _ = run(NOISE / np.linalg.norm(NOISE, axis=1, keepdims=True), 64)
+    _, above, _ = run(1e25 * NOISE, 64)
     for name in "KT", "FreeGrad":
         np.testing.assert_allclose(above[name], at_bound[name], rtol=1e-3)
-    _, at_bound, _ = run(np.sign(NOISE))
+    _, at_bound, _ = run(np.sign(NOISE), 64)
     for name in "COCOB", "ONSBetting", "ScInOL2":
         np.testing.assert_allclose(above[name], at_bound[name], rtol=1e-3)
 

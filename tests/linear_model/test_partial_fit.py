@@ -1,5 +1,6 @@
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -243,3 +244,15 @@ def test_the_first_steps_on_long_rows_do_not_overshoot():
     Z = np.random.default_rng(0).normal(size=(700, 200))
     y = Z[:, :10].sum(axis=1)
     assert O2BRegressor().partial_fit(Z[:200], y[:200]).score(Z[200:], y[200:]) > 0  # This is what a constant gets.
+
+
+def test_it_runs_on_the_default_device_if_there_is_no_cpu_back_end(monkeypatch):
+    def local_devices(backend=None):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu")  # JAX says this under JAX_PLATFORMS=cuda.
+        return devices
+
+    X, devices = np.random.default_rng(0).normal(size=(50, 3)), jax.local_devices()
+    expected = O2BRegressor().partial_fit(X, X[:, 0]).coef_
+    monkeypatch.setattr(jax, "local_devices", local_devices)
+    np.testing.assert_allclose(O2BRegressor().partial_fit(X, X[:, 0]).coef_, expected, rtol=1e-4)

@@ -126,6 +126,7 @@ def test_a_checkpoint_is_recognised_and_its_tensors_keep_their_names(file, monke
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @each("checkpoints/*")
 def test_a_checkpoint_and_a_pickled_result_carry_on(file):
     Path("run").write_bytes(file.read_bytes())

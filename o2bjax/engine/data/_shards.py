@@ -13,7 +13,7 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from o2bjax._settings import PyTree, Settings, is_traced, static
-from o2bjax.engine.loop import gather
+from o2bjax.engine.loop import gather, unwrap_keys, wrap_keys
 
 _EVERYWHERE = PartitionSpec()
 
@@ -66,10 +66,17 @@ class Layout(Settings):
         everywhere = NamedSharding(self.mesh, _EVERYWHERE)
 
         def placed(leaf: Any) -> Array:
-            is_placed = isinstance(leaf, Array) and leaf.sharding.device_set == everywhere.device_set
-            return leaf if is_placed else jax.device_put(leaf, everywhere)
+            if isinstance(leaf, Array) and leaf.sharding.device_set == everywhere.device_set:
+                return leaf
+            if everywhere.is_fully_addressable:
+                return jax.device_put(leaf, everywhere)  # type: ignore[no-any-return]
+            # `device_put` makes this check too, but only for processes that have equally many devices.
+            own = np.asarray(leaf)
+            if any(other.tobytes() != own.tobytes() for other in gather(own[None])):
+                raise ValueError("the processes must all pass the same x0, method and key to a run on sharded data")
+            return jax.make_array_from_process_local_data(everywhere, own, own.shape)
 
-        return jax.tree.map(placed, tree)
+        return wrap_keys(jax.tree.map(placed, unwrap_keys(tree)))
 
     def row(self, arrays: PyTree, index: Array) -> PyTree:
         """One example, on every device."""

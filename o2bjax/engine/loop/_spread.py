@@ -137,7 +137,8 @@ def _over_cores(task: Task, shared: PyTree, each: PyTree) -> PyTree:
 
     @with_callers_settings
     def work(share: PyTree) -> PyTree:
-        return jax.device_get(compiled(*jax.tree.leaves((shared, share))))
+        with jax.disable_jit(False):  # JAX would refuse to run a program that is already compiled.
+            return jax.device_get(compiled(*jax.tree.leaves((shared, share))))
 
     with ThreadPoolExecutor(len(shares)) as pool:
         parts = list(pool.map(work, shares))

@@ -1,5 +1,6 @@
 """Whole runs in the kernel, beside the CPU's loop and beside float64 recursions."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -55,6 +56,7 @@ def with_bias(params, example):
 
 
 @slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", FIRST_ORDER)
 def test_every_first_order_learner(name):
     width = 5 + 2 * FIRST_ORDER.index(name)
@@ -99,7 +101,8 @@ class Counting(L.Learner):
 @slow
 def test_a_users_own_learner():
     with jax.numpy_dtype_promotion("standard"):
-        assert_loops_agree(o2b.classic(Counting()))
+        run = functools.partial(o2b.minimize, logistic, np.zeros(9), table(9), o2b.classic(Counting()), steps=30)
+        assert_agree(*(run(sampling="sequential", loop=loop) for loop in ("kernel", "cpu")))
 
 
 def softmax(params, example):
