@@ -17,7 +17,8 @@ from o2bjax.domains import Domain
 from o2bjax.learners._base import Learner
 from o2bjax.learners._blocks import Blocks, divided
 
-_TEST_SPACING = 16  # G is tested in the rounds 16k² alone, so that the huge gradients of a far start seldom raise it.
+# From this round on G is tested about every 10√t rounds, so that the huge gradients of a far start seldom raise it.
+_FIRST_TEST = 64
 _LEAST_RISE, _MOST_RISE = 2, 8  # The upper limit keeps one wild gradient from raising G so far that the bettor stalls.
 _BOUND_ROUNDING = 1e-5  # A gradient that was scaled to G may exceed it by this share, and does not refute it.
 
@@ -59,7 +60,7 @@ class Bettor(Learner):
     really held is then at least `min(wealth, max_wealth)`. So a bound that follows from the final wealth can fail
     only for a comparator that wins more than the cap, and then only by the difference.
 
-    Clipping to too small a G would bias the answer, so G grows by the doubling trick. Of T rounds, about √T/4 test it.
+    Clipping to too small a G would bias the answer, so G grows by the doubling trick. Of T rounds, about √T/5 test it.
     A gradient beyond it there is dropped, and the bettor starts again with a larger G. The wealth is never negative,
     so the rounds before a new start cost at most `G (ε + r |Σc|)`.
     """
@@ -129,8 +130,9 @@ class Bettor(Learner):
 
     def _restart(self, step: Array, purse: Purse, length: Array) -> tuple[Array, Purse]:
         """Whether a gradient of this norm refutes G, and the purse to start again with if it does."""
-        k = jnp.round(jnp.sqrt(step.astype(jnp.float32) / _TEST_SPACING)).astype(step.dtype)
-        refutes = (step == _TEST_SPACING * k * k) & (k > 1) & (length > (1 + _BOUND_ROUNDING) * purse.unit)
+        spacing = step & -step  # This is the largest power of two that divides the step.
+        is_tested = (spacing.astype(jnp.float32) ** 2 >= _FIRST_TEST * step.astype(jnp.float32)) & (step > 0)
+        refutes = is_tested & (length > (1 + _BOUND_ROUNDING) * purse.unit)
         raised = jnp.clip(length, _LEAST_RISE * purse.unit, _MOST_RISE * purse.unit)
         return refutes, self._new_purse(purse.coin_sum, raised)
 
