@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -28,8 +29,18 @@ class LeafPenalty(NamedTuple):
     def norms(self, x: Array) -> Array:
         if not self.axes:
             return jnp.abs(x)
-        largest = jnp.abs(x).max(self.axes, keepdims=True, initial=0)
+        largest = self._largest(x)
         return largest * nx.sqrt(self.sums(nx.divide(x, largest) ** 2))
+
+    def _largest(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(jnp.abs(x)).max(self.axes, keepdims=True, initial=0)
+
+    def _directions(self, x: Array) -> Array:
+        """Each group over its norm. Differentiating that division would square a tiny norm, and give NaN."""
+        if not self.axes:
+            return jnp.sign(x)
+        scaled = nx.divide(x, self._largest(x))
+        return nx.divide(scaled, nx.sqrt(self.sums(scaled**2)))
 
     def value(self, x: Array) -> Array:
         return jnp.sum(self.l1 * self.norms(x)) + jnp.sum(self.l2 * x * x) / 2
@@ -40,16 +51,16 @@ class LeafPenalty(NamedTuple):
 
     def prox(self, x: Array, step: Array) -> Array:
         step, norms = self.group_steps(step), self.norms(x)
-        shrunk = nx.divide(x, norms) * jnp.maximum(norms - step * self.l1, 0)
+        shrunk = self._directions(x) * jnp.maximum(norms - step * self.l1, 0)
         # Where there is no kink, a group at 0 must keep its derivative, which the division would drop.
         return jnp.where((norms == 0) & (self.l1 == 0), x, shrunk) / (1 + step * self.l2)
 
     def clipped(self, slope: Array) -> Array:
         """The nearest slope that the norms can have, which is one with `|group| ≤ l1`."""
         norms = self.norms(slope)
-        return jnp.where((norms > self.l1) | (self.l1 == 0), self.l1 * nx.divide(slope, norms), slope)
+        return jnp.where((norms > self.l1) | (self.l1 == 0), self.l1 * self._directions(slope), slope)
 
     def norm_slope(self, x: Array, wanted: Array) -> Array:
         """A subgradient of the norms at `x`. Where a group is 0 it is the one nearest to `wanted`."""
         norms = self.norms(x)
-        return jnp.where(norms > 0, self.l1 * nx.divide(x, norms), self.clipped(wanted))
+        return jnp.where(norms > 0, self.l1 * self._directions(x), self.clipped(wanted))

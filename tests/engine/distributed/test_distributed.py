@@ -67,17 +67,22 @@ def drawn(batch_size, rows):
     return np.asarray(jax.jit(independent_rows, static_argnums=(2, 3))(PLAIN["key"], np.arange(50), batch_size, rows))
 
 
+def assert_is_the_sweep_of_one_device(found):
+    """Several devices get another compiled program, which may round differently."""
+    chex.assert_trees_all_close(found, o2b.sweep(**SWEEP), rtol=1e-4, atol=1e-4)
+
+
 def test_a_sweep_on_four_devices_has_the_results_of_one(on_devices):
-    assert_same_bits(on_devices["sweep"], o2b.sweep(**SWEEP))
+    assert_is_the_sweep_of_one_device(on_devices["sweep"])
 
 
 def test_a_sweep_goes_to_the_default_device(on_devices):
     assert on_devices["places"] == {3}
-    assert_same_bits(on_devices["on the last device"], on_devices["sweep"])
+    assert_same_bits(on_devices["on the last device"], o2b.sweep(**SWEEP))
 
 
 def test_an_accelerators_sweep_and_a_batch_loss_on_four_devices_have_the_results_of_one(on_devices):
-    chex.assert_trees_all_close(on_devices["side by side"], o2b.sweep(**SWEEP), rtol=1e-4, atol=1e-4)
+    assert_is_the_sweep_of_one_device(on_devices["side by side"])
     chex.assert_trees_all_close(on_devices["network"], o2b.minimize(**NETWORK), atol=1e-5)
     changes = {"data": (X[:100], Y[:100]), "batch_size": 8}
     chex.assert_trees_all_close(on_devices["explicit network"], o2b.minimize(**NETWORK | changes), atol=1e-5)
@@ -106,7 +111,7 @@ def test_no_device_ever_holds_all_the_rows(on_devices, name, shard):
 
 def test_two_processes_share_a_sweep(on_processes):
     for found in on_processes:
-        assert_same_bits(found["sweep"], o2b.sweep(**SWEEP))
+        assert_is_the_sweep_of_one_device(found["sweep"])
 
 
 def test_two_processes_with_their_own_rows_make_one_run(on_processes):
