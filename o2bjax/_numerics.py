@@ -31,6 +31,10 @@ def wide_dtype(tree: PyTree) -> Any:
     return jnp.dtype(jnp.float64 if jnp.float64 in dtypes else jnp.float32)
 
 
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def promoting() -> contextlib.AbstractContextManager[None]:
     """Allows mixed dtypes under JAX's strict mode, where they are meant or are in the code of Optax."""
     return jax.numpy_dtype_promotion("standard")

@@ -206,7 +206,7 @@ def reseeded(state: PyTree, key_data: Array, key_type: Any) -> PyTree:
         if isinstance(node, NonConvexState):
             own, learner = varied(node.key_data), reseeded(node.learner, key_data, key_type)
             return node._replace(learner=learner, key_data=own, draws=_draws(own, node.step))
-        if isinstance(node, Array) and jnp.issubdtype(node.dtype, jax.dtypes.prng_key):
+        if nx.is_key(node):
             return jax.random.wrap_key_data(varied(jax.random.key_data(node)), impl=jax.random.key_impl(node))
         return node
 

@@ -1,7 +1,7 @@
 """Small calls that between them run all of a user's code in a program. Tracing them tells which program it is."""
 
 import functools
-from collections.abc import Callable
+import operator
 from typing import Any
 
 import jax
@@ -41,10 +41,6 @@ def like_point(x: PyTree, axes: int = 0) -> PyTree:
 
 def like_row(arrays: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), arrays)
-
-
-def call_it(function: Callable[..., Any], *arguments: PyTree) -> Any:
-    return function(*arguments)
 
 
 def _use_batch_loss(loss: BatchLoss, x: PyTree, batch: PyTree, key: Array) -> Any:
@@ -140,7 +136,7 @@ def program_calls(program: Program, method: Method, x: PyTree) -> dict[str, list
     source, loss, key = program.source, program.loss, _like_key(program.key_type)
     calls = {"method": method_calls(method, x, bool(jax.tree.leaves(program.monitors, is_monitor)))}
     if isinstance(source, Sampler):
-        calls["data"] = [(call_it, source.sample, key)]
+        calls["data"] = [(operator.call, source.sample, key)]
         example = traced(*calls["data"][0])[1]
     else:
         example = like_row(getattr(source, "arrays", None))
@@ -150,7 +146,8 @@ def program_calls(program: Program, method: Method, x: PyTree) -> dict[str, list
     else:
         calls["loss"] = [(example_loss, loss, x, example)]
     states = [loss.state] if isinstance(loss, BatchLoss) and loss.state is not None else []
-    calls["record"], calls["penalty"] = [(call_it, program.record, x, *states)], [(use_penalty, program.penalty, x)]
+    calls["record"] = [(operator.call, program.record, x, *states)]
+    calls["penalty"] = [(use_penalty, program.penalty, x)]
     if any(users_code(program.monitors[1])):
         calls["certificate"] = [(_use_certificates, program.replace(code=None), method, x, key)]
     return calls

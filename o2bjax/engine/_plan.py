@@ -120,12 +120,8 @@ def _premises(program: Program) -> Premises | None:
     # Independent batches may change their size. Passes are counted in steps, so theirs may not.
     passes = [getattr(source, name, None) for name in ("sampling", "count", "batch_size") if source.regime == "epochs"]
     penalty = [] if program.penalty is None else [str(jax.tree.structure(program.penalty))]
-    code, loss_numbers = program.code and program.code["loss"], _numbers(program.loss)
-    loss = (
-        None
-        if not code or code.digest is None or loss_numbers is None
-        else (jax.__version__, code.digest, loss_numbers)
-    )
+    digest, loss_numbers = program.code["loss"].digest if program.code else None, _numbers(program.loss)
+    loss = None if digest is None or loss_numbers is None else (jax.__version__, digest, loss_numbers)
     return Premises((kinds, source.regime, *passes, *penalty), _numbers((certificate, program.penalty)), loss)
 
 

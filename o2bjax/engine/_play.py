@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from o2bjax._inputs import as_point, checked_arrays, require_shaped_like, requir
 from o2bjax._numerics import row_of
 from o2bjax._settings import PyTree, Settings, require_count, static
 from o2bjax.certificates import DynamicRegretTerms, RegretTerms
-from o2bjax.engine._calls import call_it, learner_calls, like_point, like_row
+from o2bjax.engine._calls import learner_calls, like_point, like_row
 from o2bjax.engine._objective import LossFunction
 from o2bjax.engine.data import as_source
 from o2bjax.engine.loop import Loop, checked_loop, kept_if, scan
@@ -78,11 +79,15 @@ class _Game(Settings):
 
     def calls(self, x: PyTree, memory: PyTree) -> list[Call]:
         """Calls that run all of the user's code in the game."""
-        calls = [*learner_calls(self.learner, x, is_monitored=True), (call_it, self.record, x), (call_it, self.hint, x)]
+        calls = [
+            *learner_calls(self.learner, x, is_monitored=True),
+            (operator.call, self.record, x),
+            (operator.call, self.hint, x),
+        ]
         if not callable(self.adversary):
-            return [*calls, (call_it, self.loss, x, like_row(self.adversary))]
-        choice = call_it, self.adversary, memory, x
-        return [*calls, choice, (call_it, self.loss, x, traced(*choice)[1][1])]
+            return [*calls, (operator.call, self.loss, x, like_row(self.adversary))]
+        choice = operator.call, self.adversary, memory, x
+        return [*calls, choice, (operator.call, self.loss, x, traced(*choice)[1][1])]
 
     def _moving_terms(self, x: PyTree, grad: PyTree, t: Array) -> DynamicRegretTerms:
         u, before = row_of(self.comparator, t), row_of(self.comparator, jnp.maximum(t - 1, 0))

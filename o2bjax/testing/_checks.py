@@ -187,14 +187,13 @@ def _check_domain(subject: _Subject) -> None:
 
 
 def _raw(leaf: jax.Array) -> jax.Array:
-    return jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+    return jax.random.key_data(leaf) if nx.is_key(leaf) else leaf
 
 
 def _check_resuming(subject: _Subject) -> None:
     def restored(saved: np.ndarray, like: jax.Array) -> jax.Array:
-        is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
         array = jnp.asarray(saved)
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if is_key else array
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if nx.is_key(like) else array
 
     games, (_, *feedback, outcomes) = subject.games, subject.transcript
     game, _ = games.replay(games.opening, *(part[:_SHORT] for part in feedback))

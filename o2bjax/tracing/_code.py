@@ -14,6 +14,7 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
+from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings
 from o2bjax.tracing._jaxprs import equations, inner_jaxprs
 
@@ -193,7 +194,7 @@ def code_of(calls: Iterable[Call]) -> Code:
 def _comparable(token: Any) -> Any:
     if isinstance(token, int | Operation | jax.tree_util.PyTreeDef):
         return token
-    if isinstance(token, jax.Array) and jax.dtypes.issubdtype(token.dtype, jax.dtypes.prng_key):
+    if nx.is_key(token):
         return token.dtype, _comparable(jax.random.key_data(token))
     if isinstance(token, jax.Ref) or (isinstance(token, jax.Array) and not _is_cheap_to_read(token)):
         return _Identity(token)

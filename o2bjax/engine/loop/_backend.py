@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree
 from o2bjax.engine.loop._lanes import evaluate_in_lanes
 from o2bjax.tracing import equations
@@ -54,7 +55,7 @@ def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:
     def kernel(carry: PyTree, low: Array, high: Array, captured: PyTree) -> PyTree:
         # XLA aborts on a kernel with an argument that it has optimised away, so each gets an opaque use.
         leaves = [leaf for leaf in jax.tree.leaves((carry, captured)) if leaf.size]
-        leaves = [jax.random.key_data(a) if jnp.issubdtype(a.dtype, jax.dtypes.prng_key) else a for a in leaves]
+        leaves = [jax.random.key_data(a) if nx.is_key(a) else a for a in leaves]
         never = sum((leaf[(0,) * leaf.ndim] == jnp.zeros((), leaf.dtype)).astype(high.dtype) for leaf in leaves)
         return loop(carry, low, jnp.where(low < 0, never, high), captured)
 

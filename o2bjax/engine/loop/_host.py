@@ -8,6 +8,7 @@ import jax.extend.backend
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings, static
 
 
@@ -16,15 +17,11 @@ class _RawKey(Settings):
     impl: Any = static()
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def unwrap_keys(tree: PyTree) -> PyTree:
     """`tree` with each random key, which NumPy cannot hold, replaced by a node that holds its data."""
 
     def unwrapped(leaf: Any) -> Any:
-        return _RawKey(jax.random.key_data(leaf), jax.random.key_impl(leaf)) if _is_key(leaf) else leaf
+        return _RawKey(jax.random.key_data(leaf), jax.random.key_impl(leaf)) if nx.is_key(leaf) else leaf
 
     return jax.tree.map(unwrapped, tree)
 

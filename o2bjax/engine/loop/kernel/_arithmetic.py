@@ -77,7 +77,7 @@ def convert(value: Value, dtype: np.dtype) -> Value:
     writer = value.writer
     if value.dtype.kind != "f" or dtype.kind not in "iu":
         return value if value.dtype == dtype else writer.emit("{}", dtype, value)
-    ends = (writer.literal(end, dtype) for end in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    ends = (writer.literal(end, dtype) for end in _range(dtype))
     return writer.emit(
         f"{{0}} != {{0}} ? 0 : {{0}} <= {{1}} ? {{1}} : {{0}} >= {{2}} ? {{2}} : ({dtype}){{0}}", dtype, value, *ends
     )
