@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import scipy.special
 
+from o2bjax._settings import PyTree
 from o2bjax.losses import Loss, Values
 
 _TINY = 1e-30  # This keeps a logarithm and a quotient finite when a probability, or its change, is 0.
@@ -12,6 +13,11 @@ _TINY = 1e-30  # This keeps a logarithm and a quotient finite when a probability
 class Multinomial(Loss):
     """Takes scores and one-hot labels with the classes on the last axis. Values keep that axis, with length 1."""
 
+    is_coupled = is_smooth = True
+
+    def __call__(self, x: PyTree, example: tuple[PyTree, Values]) -> jax.Array:
+        return self.value(example[0] @ x, example[1])[0]
+
     def value(self, score: Values, label: Values) -> Values:
         log_softmax = jax.nn.log_softmax if isinstance(score, jax.Array) else scipy.special.log_softmax
         return -(label * log_softmax(score, axis=-1)).sum(axis=-1, keepdims=True)
@@ -19,6 +25,10 @@ class Multinomial(Loss):
     def derivative(self, score: Values, label: Values) -> Values:
         softmax = jax.nn.softmax if isinstance(score, jax.Array) else scipy.special.softmax
         return softmax(score, axis=-1) - label
+
+    def curvature(self, score: Values, label: Values, slope: Values) -> Values:
+        """The diagonal of the Hessian."""
+        return (slope + label) * (1 - slope - label)
 
     def conjugate(self, slope: Values, label: Values) -> Values:
         """The negative entropy of `slope + label`, which the caller keeps summing to 1."""

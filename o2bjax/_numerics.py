@@ -59,6 +59,17 @@ def float_dtypes(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: jnp.zeros((), jnp.result_type(jnp.asarray(leaf).dtype, 1.0)), tree)
 
 
+def namespace(*values: Any) -> Any:
+    """`jax.numpy` if any of the values is a JAX array, or else NumPy, which keeps float64 and compiles nothing."""
+    return jnp if any(isinstance(value, Array) for value in values) else np
+
+
+def round_up(count: int, digits: int = 4) -> int:
+    """Keeps a few binary digits, so that data sets of nearly the same size share a compiled program."""
+    unit = 1 << max(int(count).bit_length() - digits, 0)
+    return -(-int(count) // unit) * unit
+
+
 def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
     """A host array that `jax.device_put` can hand to the CPU back end without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize

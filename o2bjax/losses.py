@@ -7,7 +7,7 @@ certificates get float64.
 """
 
 import abc
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -26,17 +26,13 @@ _SHOWN_LABELS = 5
 _OPEN_UNIT_INTERVAL = 1e-30, 1 - 1e-7  # A probability in this range has finite log-odds in float32.
 
 
-def _namespace(*values: Values) -> Any:
-    return jnp if any(isinstance(value, jax.Array) for value in values) else np
-
-
 def _sign(label: Values) -> Values:
     """+1 for the label 1, −1 for the labels 0 and −1, and NaN for any other."""
     if isinstance(label, np.ndarray) and label.dtype == np.float64 and label.ndim:
         sign = label - (label == 0)
         sign[abs(sign) != 1] = np.nan  # NumPy's `where` is several times slower.
         return sign
-    xp = _namespace(label)
+    xp = nx.namespace(label)
     with nx.promoting():
         label = xp.asarray(label, xp.result_type(label, np.float32))
     return xp.where(label > 0, 1, -1).astype(label.dtype) + xp.where(label * label == abs(label), 0 * label, np.nan)
@@ -45,7 +41,7 @@ def _sign(label: Values) -> Values:
 def require_labels(loss: Any, data: PyTree) -> None:
     """Refuses `(features, labels)` with other labels than a classification loss takes, if they can be read."""
     labels = data[1] if isinstance(data, tuple | list) and len(data) == 2 else None
-    if not isinstance(loss, Hinge | Logistic) or not hasattr(labels, "dtype") or is_traced(labels):
+    if not (isinstance(loss, Loss) and loss.takes_signs and hasattr(labels, "dtype")) or is_traced(labels):
         return
     if not getattr(labels, "is_fully_addressable", True):
         return
@@ -62,6 +58,20 @@ def require_labels(loss: Any, data: PyTree) -> None:
 
 class Loss(Settings, abc.ABC):
     """A convex function φ(score, label) of the score."""
+
+    # The linear solver reads these to choose its method.
+    takes_signs: ClassVar[bool] = False  # The labels are −1 and 1.
+    is_coupled: ClassVar[bool] = False  # A row has a score for each class, and one loss for them all.
+    is_of_residual: ClassVar[bool] = False  # It depends only on the score less a real label.
+    is_robust: ClassVar[bool] = False  # It also pulls no harder toward a label for its being further away.
+    has_log_link: ClassVar[bool] = False  # The score is the logarithm of the mean.
+    is_smooth: ClassVar[bool] = False  # It has a `curvature`, and no straight part that would mislead Newton's method.
+    is_piecewise: ClassVar[bool] = False  # It is a `Piecewise`.
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its conjugate and the traits above can be trusted. A user's subclass may have overridden a method."""
+        return type(self).__module__.startswith("o2bjax.")
 
     def __call__(self, x: PyTree, example: tuple[PyTree, Values]) -> jax.Array:
         """The loss of the linear model `x` on one `(features, label)` pair."""
@@ -91,7 +101,7 @@ class Loss(Settings, abc.ABC):
         This is the derivative of a smoothed φ. It equals `derivative` once `previous` does, and settles
         on a fractional slope where the score sits on a kink. By default it is found by bisection.
         """
-        xp, plain = _namespace(score, label), self.derivative(score, label)
+        xp, plain = nx.namespace(score, label), self.derivative(score, label)
         # An exponential slope can overflow, so the search needs a nearer end.
         furthest = _FURTHEST * (1 + abs(score) + abs(label)) / (damping + xp.finfo(plain.dtype).tiny ** 0.5)
         near, far = previous + 0 * score, xp.clip(plain, previous - furthest, previous + furthest)
@@ -108,16 +118,33 @@ class Loss(Settings, abc.ABC):
             near, far = halve(number, (near, far))
         return far
 
+    def curvature(self, score: Values, label: Values, slope: Values) -> Values:
+        """The second derivative in the score, given the first. A loss of your own needs none."""
+        raise NotImplementedError
+
     def _inside(self, slope: Values, label: Values, conjugate: Values) -> Values:
         """`conjugate` where the slope is in `slope_range`, and infinity elsewhere."""
         lowest, highest = self.slope_range(label)
-        return _namespace(conjugate).where((slope >= lowest) & (slope <= highest), conjugate, np.inf)
+        return nx.namespace(conjugate).where((slope >= lowest) & (slope <= highest), conjugate, np.inf)
 
 
-class _Piecewise(Loss):
-    """`max q (score − target) − dead_zone |q| − softness q²/2` over the slopes q in `slope_range`."""
+class Piecewise(Loss):
+    """`max q (score − target) − dead_zone |q| − smoothing q²/2` over the slopes q in `slope_range`."""
 
-    _softness = 0.0
+    is_piecewise = True
+    smoothing: ClassVar[float] = 0.0
+
+    def pieces(self, label: Values) -> list[tuple[Values, Values, Values]]:
+        """The terms that it is the sum of, each with no dead zone: its target, and its least and greatest slope."""
+        return [(self._target(label), *self.slope_range(label))]
+
+    def distance_to_kink(self, score: Values, label: Values) -> Values:
+        """How far the score is from where the loss stops being straight. It is negative on a curved part."""
+        return abs(abs(score - self._target(label)) - self._dead_zone)
+
+    def curvature(self, score: Values, label: Values, slope: Values) -> Values:
+        lowest, highest = self.slope_range(label)
+        return ((slope > lowest) & (slope < highest)) * (self.smoothing and 1 / self.smoothing)
 
     @property
     def _dead_zone(self) -> Scalar:
@@ -131,34 +158,36 @@ class _Piecewise(Loss):
 
     def value(self, score: Values, label: Values) -> Values:
         slope = self.derivative(score, label)  # This q attains the maximum, so `jax.grad` gives it back.
-        return slope * (self._beyond_dead_zone(score - self._target(label)) - self._softness * slope / 2)
+        return slope * (self._beyond_dead_zone(score - self._target(label)) - self.smoothing * slope / 2)
 
     def derivative(self, score: Values, label: Values) -> Values:
-        if self._softness:
+        if self.smoothing:
             return self.damped_derivative(score, label, 0.0, 0.0)
-        xp, (lowest, highest) = _namespace(score, label), self.slope_range(label)
+        xp, (lowest, highest) = nx.namespace(score, label), self.slope_range(label)
         residual = self._beyond_dead_zone(score - self._target(label))
         return xp.where(residual > 0, highest, xp.where(residual < 0, lowest, 0 * residual))
 
     def conjugate(self, slope: Values, label: Values) -> Values:
-        inside = slope * self._target(label) + self._dead_zone * abs(slope) + self._softness * slope**2 / 2
+        inside = slope * self._target(label) + self._dead_zone * abs(slope) + self.smoothing * slope**2 / 2
         return self._inside(slope, label, inside)
 
     def damped_derivative(self, score: Values, label: Values, previous: Values, damping: Values) -> Values:
         residual = self._beyond_dead_zone(score - self._target(label) + damping * previous)
-        return _namespace(residual).clip(residual / (self._softness + damping), *self.slope_range(label))
+        return nx.namespace(residual).clip(residual / (self.smoothing + damping), *self.slope_range(label))
 
 
 def _against_label(label: Values, steepest: float) -> tuple[Values, Values]:
     """The range of slopes that have the opposite sign to the label, and at most this size."""
-    xp, sign = _namespace(label), _sign(label)
+    xp, sign = nx.namespace(label), _sign(label)
     if xp is np and steepest == 1:
         return np.minimum(-sign, 0), np.maximum(-sign, 0)
     return xp.where(sign > 0, -steepest, 0 * sign), xp.where(sign > 0, 0 * sign, steepest)
 
 
-class Hinge(_Piecewise):
+class Hinge(Piecewise):
     """`max(1 − label × score, 0)`."""
+
+    takes_signs = True
 
     def _target(self, label: Values) -> Values:
         return _sign(label)
@@ -170,26 +199,31 @@ class Hinge(_Piecewise):
 class SquaredHinge(Hinge):
     """`max(1 − label × score, 0)²`."""
 
-    _softness = 0.5
+    smoothing = 0.5
 
     def slope_range(self, label: Values) -> tuple[Values, Values]:
         return _against_label(label, np.inf)
 
+    def distance_to_kink(self, score: Values, label: Values) -> Values:
+        return _sign(label) * score - 1
 
-class Squared(_Piecewise):
+
+class Squared(Piecewise):
     """`(score − label)²/2`."""
 
-    _softness = 1.0
+    is_of_residual = is_smooth = True
+    smoothing = 1.0
 
     def slope_range(self, label: Values) -> tuple[Values, Values]:
         return -np.inf, np.inf
 
 
-class Huber(_Piecewise):
+class Huber(Piecewise):
     """The squared loss for residuals up to `epsilon`, continued linearly (Huber 1964)."""
 
     epsilon: Scalar = 0.1
-    _softness = 1.0
+    is_of_residual = is_robust = True
+    smoothing = 1.0
 
     def __post_init__(self) -> None:
         self._require_positive("epsilon")
@@ -197,11 +231,15 @@ class Huber(_Piecewise):
     def slope_range(self, label: Values) -> tuple[Values, Values]:
         return -self.epsilon, self.epsilon
 
+    def distance_to_kink(self, score: Values, label: Values) -> Values:
+        return abs(score - label) - self.epsilon
 
-class EpsilonInsensitive(_Piecewise):
+
+class EpsilonInsensitive(Piecewise):
     """`max(|score − label| − epsilon, 0)`."""
 
     epsilon: Scalar = 0.1
+    is_of_residual = is_robust = True
 
     def __post_init__(self) -> None:
         self._require_non_negative("epsilon")
@@ -211,16 +249,20 @@ class EpsilonInsensitive(_Piecewise):
         return self.epsilon
 
     def _beyond_dead_zone(self, residual: Values) -> Values:
-        return residual - _namespace(residual).clip(residual, -self.epsilon, self.epsilon)
+        return residual - nx.namespace(residual).clip(residual, -self.epsilon, self.epsilon)
 
     def slope_range(self, label: Values) -> tuple[Values, Values]:
         return -1.0, 1.0
 
+    def pieces(self, label: Values) -> list[tuple[Values, Values, Values]]:
+        return [(label + self.epsilon, 0.0, 1.0), (label - self.epsilon, -1.0, 0.0)]
 
-class Quantile(_Piecewise):
+
+class Quantile(Piecewise):
     """The pinball loss, whose minimiser is the labels' `quantile`."""
 
     quantile: Scalar = 0.5
+    is_of_residual = is_robust = True
 
     def __post_init__(self) -> None:
         self._require("quantile", lambda q: (q > 0) & (q < 1), "between 0 and 1")
@@ -232,21 +274,26 @@ class Quantile(_Piecewise):
 class Logistic(Loss):
     """`log(1 + exp(−label × score))`."""
 
+    takes_signs = is_smooth = True
+
     def value(self, score: Values, label: Values) -> Values:
         error = -_sign(label) * score
-        if _namespace(error) is jnp:
+        if nx.namespace(error) is jnp:
             return jnp.logaddexp(0, error)
         return np.maximum(error, 0) + np.log1p(np.exp(-abs(error)))  # NumPy's `logaddexp` is several times slower.
 
     def derivative(self, score: Values, label: Values) -> Values:
         sign = _sign(label)
-        if _namespace(score, label) is jnp:
+        if nx.namespace(score, label) is jnp:
             return -sign * jax.nn.sigmoid(-sign * score)
         with np.errstate(over="ignore"):
             return -sign / (1 + np.exp(sign * score))
 
+    def curvature(self, score: Values, label: Values, slope: Values) -> Values:
+        return abs(slope) - slope**2
+
     def conjugate(self, slope: Values, label: Values) -> Values:
-        xp = _namespace(slope, label)
+        xp = nx.namespace(slope, label)
         p_log_p = sum(p * xp.log(xp.where(p > 0, p, 1)) for p in (abs(slope), 1 - abs(slope)))
         return self._inside(slope, label, p_log_p)
 
@@ -255,7 +302,7 @@ class Logistic(Loss):
 
     def damped_derivative(self, score: Values, label: Values, previous: Values, damping: Values) -> Values:
         """One Newton step toward that slope, from the point of largest curvature on the way, which makes it safe."""
-        xp, sign, slope = _namespace(score, label), _sign(label), self.derivative(score, label)
+        xp, sign, slope = nx.namespace(score, label), _sign(label), self.derivative(score, label)
         low, high = xp.minimum(abs(slope), abs(previous)), xp.maximum(abs(slope), abs(previous))
         p = xp.clip(xp.clip(0.5, low, high), *_OPEN_UNIT_INTERVAL)
         curvature = p * (1 - p)
@@ -272,6 +319,7 @@ class Tweedie(Loss):
     """
 
     power: float = static(default=1.5)
+    has_log_link = is_smooth = True
 
     def __post_init__(self) -> None:
         if not 1 <= self.power <= 2:
@@ -279,11 +327,11 @@ class Tweedie(Loss):
 
     def _terms(self, score: Values, label: Values) -> tuple[Values, Values]:
         """The rising and the falling part of the derivative."""
-        xp = _namespace(score, label)
+        xp = nx.namespace(score, label)
         return xp.exp((2 - self.power) * score), label * xp.exp((1 - self.power) * xp.where(label > 0, score, 0))
 
     def value(self, score: Values, label: Values) -> Values:
-        xp, rise, fall = _namespace(score, label), 2 - self.power, 1 - self.power
+        xp, rise, fall = nx.namespace(score, label), 2 - self.power, 1 - self.power
         # Measuring from the label's logarithm avoids the cancellation of large terms.
         positive = xp.where(label > 0, label, 1)
         error = score - xp.log(positive)
@@ -295,17 +343,16 @@ class Tweedie(Loss):
         rising, falling = self._terms(score, label)
         return rising - falling
 
-    def curvature(self, score: Values, label: Values) -> Values:
-        """The second derivative in the score."""
+    def curvature(self, score: Values, label: Values, slope: Values = None) -> Values:
         rising, falling = self._terms(score, label)
         return (2 - self.power) * rising + (self.power - 1) * falling
 
     def slope_range(self, label: Values) -> tuple[Values, Values]:
-        lowest = -label if self.power == 1 else _namespace(label).where(label > 0, -np.inf, 0 * label)
+        lowest = -label if self.power == 1 else nx.namespace(label).where(label > 0, -np.inf, 0 * label)
         return lowest, 1.0 if self.power == 2 else np.inf
 
     def conjugate(self, slope: Values, label: Values) -> Values:
-        xp, rise = _namespace(slope, label), 2 - self.power
+        xp, rise = nx.namespace(slope, label), 2 - self.power
 
         def times_log(factor: Values, of: Values) -> Values:
             return factor * xp.log(xp.where(of > 0, of, 1))
@@ -331,7 +378,7 @@ class Tweedie(Loss):
         It solves `u = log(|slope| + exp(−c u))` for the logarithm u of the larger term. Newton's method cannot
         overshoot there, because the equation is concave and the start is below the root.
         """
-        xp, rise, fall = _namespace(slope), 2 - self.power, self.power - 1
+        xp, rise, fall = nx.namespace(slope), 2 - self.power, self.power - 1
         ratio = xp.where(slope > 0, fall / rise, rise / fall)
         log_size = xp.log(xp.maximum(abs(slope), xp.finfo(slope.dtype).tiny))
         u = xp.maximum(log_size, 0)

@@ -14,8 +14,9 @@ LAYERS = """_settings _numerics _inputs _tally _files _csv _threads _prefetch tr
 domains penalties weights losses
 _multinomial learners
 conversions certificates optax_adapter engine.loop engine.data engine driver._fingerprint driver.readers
-driver comparison solver.problem solver.inner solver testing linear_model.prepare linear_model.certificate
-linear_model.steps.passes linear_model.steps linear_model datasets datasets.formats datasets.tables
+driver comparison solver._status solver._results solver.problem solver.interior solver.bundle solver.linear.problem
+solver.linear.passes solver.linear.stages solver.linear solver testing linear_model
+datasets datasets.formats datasets.tables
 datasets._read datasets.__init__ models experiments.config
 experiments.problems experiments._trials experiments._wealth experiments.output experiments cli __main__""".split()  # noqa: SIM905
 MOST_FILES = 14

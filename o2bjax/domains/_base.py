@@ -12,7 +12,7 @@ from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings
 from o2bjax.tracing import users_code
 
-_MEMBERSHIP_ROUNDING = 1e-5  # A point that was rounded or projected may lie outside by this share of its norm.
+MEMBERSHIP_ROUNDING = 1e-5  # A point that was rounded or projected may lie outside by this share of its norm.
 _MOST_AXES = 1 << 10  # `encloses` tests at most this many axes, since testing all would take quadratic time.
 _FAR = 1e15  # A move this long stands for an infinite one, and its square still fits float32.
 
@@ -52,7 +52,7 @@ class Domain(Settings, abc.ABC):
     def contains(self, x: PyTree) -> Array:
         """Whether `x` is in the set, as far as float32 can tell."""
         x = nx.widen(x)
-        return nx.norm(nx.subtract(self.project(x), x)) <= _MEMBERSHIP_ROUNDING * nx.norm(x)
+        return nx.norm(nx.subtract(self.project(x), x)) <= MEMBERSHIP_ROUNDING * nx.norm(x)
 
     def encloses(self, other: "Domain", like: PyTree) -> bool:
         """Whether the set holds `other`, for points shaped like `like`. It tests extreme points, on the host."""

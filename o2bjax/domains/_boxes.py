@@ -11,7 +11,7 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, is_traced
-from o2bjax.domains._base import Domain
+from o2bjax.domains._base import MEMBERSHIP_ROUNDING, Domain
 
 
 class Box(Domain):
@@ -48,6 +48,15 @@ class Box(Domain):
 
     def project(self, x: PyTree) -> PyTree:
         return self._map(jnp.clip, x)
+
+    def contains(self, x: PyTree) -> Array:
+        # A large entry must not excuse a small one that is clearly outside.
+        x = nx.widen(x)
+        least = jnp.minimum(nx.norm(x), 1)
+        excess = jax.tree.map(
+            lambda a, b: abs(a - b) - MEMBERSHIP_ROUNDING * jnp.maximum(abs(a), least), x, self.project(x)
+        )
+        return nx.max_all(excess) <= 0
 
     def sides(self, like: PyTree) -> PyTree:
         return self._map(lambda _, lower, upper: upper - lower, like)
@@ -116,6 +125,9 @@ class Product(Domain):
 
     def project(self, x: PyTree) -> PyTree:
         return self._each("project", x)
+
+    def contains(self, x: PyTree) -> Array:
+        return jnp.all(jnp.array(jax.tree.leaves(self._each("contains", x))))
 
     def check_start(self, x0: PyTree) -> None:
         try:

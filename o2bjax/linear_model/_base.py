@@ -16,12 +16,22 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from o2bjax.conversions import Method
 from o2bjax.domains import Unconstrained
 from o2bjax.linear_model import _parameters as allowed
-from o2bjax.linear_model._fit import Check, Fit, fit
 from o2bjax.linear_model._online import Experience
-from o2bjax.linear_model.prepare import Matrix, OwnLoss, Problem, TrainingSet, as_csr
 from o2bjax.losses import Loss
+from o2bjax.penalties import LeafPenalty
+from o2bjax.solver.linear import Check, Fit, fit, is_separated
+from o2bjax.solver.linear.problem import LinearProblem, Matrix, OwnLoss, TrainingSet, as_csr
 
 ArrayLike = Any
+
+_SEPARATED = (
+    "Perfect separation: a plane separates some rows of one class from all the others, so without a penalty the "
+    "coefficients have no best value and their sizes mean nothing. Give a small alpha."
+)
+_NO_PROOF = (
+    "Without a penalty there was no proof, and the model may be far from the best if columns are nearly collinear. "
+    "Give a small alpha, or centre the columns before taking their powers or products."
+)
 
 
 class Examples(NamedTuple):
@@ -41,11 +51,6 @@ class Examples(NamedTuple):
     def weighted(self) -> "Examples":
         """Without the rows of weight 0."""
         return self if self.weights.all() else self.take(self.weights > 0)
-
-
-def certifiable(loss: Loss) -> Loss:
-    """A loss of the library as it is, and any other wrapped so that it runs in float64 and can be checked."""
-    return loss if type(loss).__module__ == Loss.__module__ else OwnLoss(loss)
 
 
 def _checked_weights(sample_weight: ArrayLike, rows: int) -> np.ndarray:
@@ -93,19 +98,22 @@ class LinearModel(BaseEstimator, abc.ABC):
         return "coef_" in vars(self)
 
     @abc.abstractmethod
-    def _unpenalised(self, X: Matrix, labels: np.ndarray, weights: np.ndarray) -> Problem:
+    def _unpenalised(self, X: Matrix, labels: np.ndarray, weights: np.ndarray) -> LinearProblem:
         """The problem without its penalty."""
 
     @abc.abstractmethod
     def _fit(self, examples: Examples) -> list[Warning]:
         """Sets the fitted attributes, and returns what the user should be warned of."""
 
-    def _doubts(self, problem: Problem, result: Fit) -> list[Warning]:
+    def _doubts(self, problem: LinearProblem, result: Fit) -> list[Warning]:
         """The warnings that a finished fit deserves."""
+        if is_separated(problem, result.model, result.slopes):
+            return [ConvergenceWarning(_SEPARATED)]
         if self.tol is None or result.converged:
             return []
         epochs, _, gap = result.history[-1]
         remedies = "Raise max_iter, alpha or tol." if epochs == self.max_iter else "Raise alpha or tol."
+        remedies = _NO_PROOF if result.is_near else remedies
         reached = f"the certified gap is {gap:.3g}, above the {result.target:.3g} that tol={self.tol:g} asks for"
         return [ConvergenceWarning(f"After {epochs} epochs {reached}. {remedies}")]
 
@@ -138,10 +146,9 @@ class LinearModel(BaseEstimator, abc.ABC):
             y = y[:, 0]
         return as_csr(X) if scipy.sparse.issparse(X) else X, y, _checked_weights(sample_weight, len(y))
 
-    def _strengths(self, alpha: float) -> tuple[float, float]:
-        """The strengths of the L1 and the L2 penalty."""
+    def _penalty(self, alpha: float) -> LeafPenalty:
         share = {"l1": 1.0, "elasticnet": self.l1_ratio}.get(self.penalty or "") or 0.0
-        return (float(alpha) * share, float(alpha) * (1 - share)) if self.penalty else (0.0, 0.0)
+        return LeafPenalty(float(alpha) * share, float(alpha) * (1 - share)) if self.penalty else LeafPenalty(0.0, 0.0)
 
     def _training_set(self, examples: Examples) -> TrainingSet:
         if not examples.weights.any():
@@ -152,12 +159,15 @@ class LinearModel(BaseEstimator, abc.ABC):
             rows.problem.loss.check(rows.problem.targets)
         return rows
 
-    def _solve(self, problem: Problem, start: np.ndarray | None, reports: bool = True) -> Fit:
+    def _solve(self, problem: LinearProblem, start: np.ndarray | None, reports: bool = True) -> Fit:
         # Making a generator from a number takes longer than a small fit on a path does.
         state = self.random_state
-        seed = state if isinstance(state, int | np.integer) else check_random_state(state).randint(1 << 31)
-        options: dict[str, Any] = {"max_epochs": self.max_iter, "tol": self.tol, "method": self.method, "seed": seed}
-        return fit(problem, start, report=self._report if reports else lambda _: None, **options)
+        seed = int(state) if isinstance(state, int | np.integer) else check_random_state(state).randint(1 << 31)
+        tol, report = self.tol, self._report if reports else lambda _: None
+        tolerance = None if tol is None else lambda bracket: tol * bracket.trimmed_objective()
+        return fit(
+            problem, start, max_epochs=self.max_iter, tolerance=tolerance, method=self.method, seed=seed, report=report
+        )
 
     def _keep(self, rows: TrainingSet, result: Fit) -> None:
         self._set_model(rows.restored(result.model))

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from o2bjax.linear_model._trend import Trend
-from o2bjax.linear_model.prepare import Matrix, Problem, renumbered, row_chunks
+from o2bjax.solver.linear.problem import LinearProblem, Matrix, renumbered, row_chunks
 
 FIRST_ROWS = 16
 """This many rows show which columns lie far from 0."""
@@ -52,7 +52,7 @@ class Centring(NamedTuple):
     def means(self) -> np.ndarray:
         return self.origins if self.trend is None else self.origins + self.totals / (self.trend.weight or 1)
 
-    def centred(self, problem: Problem, places: np.ndarray) -> tuple[Matrix, "Centring"]:
+    def centred(self, problem: LinearProblem, places: np.ndarray) -> tuple[Matrix, "Centring"]:
         """The rows, each less the means up to it, and the state after the last. The columns are at `places` in X."""
         X, weights = problem.X, problem.weights.max(axis=1, keepdims=True)
         if problem.is_sparse:
@@ -75,7 +75,7 @@ class Centring(NamedTuple):
             after = self._replace(totals=totals[-1].copy(), trend=self.trend.after(offsets, targets, weights))
         return np.where(np.abs(entries - means) > _ROUNDING * np.abs(means), means, entries), after
 
-    def restore(self, problem: Problem, model: np.ndarray, base: np.ndarray, places: np.ndarray) -> None:
+    def restore(self, problem: LinearProblem, model: np.ndarray, base: np.ndarray, places: np.ndarray) -> None:
         """Makes `model` take the columns as they are given. Its part `base` does so already."""
         model -= base
         if self.trend is not None and not base.any():

@@ -13,8 +13,8 @@ from o2bjax import losses
 from o2bjax._multinomial import Multinomial
 from o2bjax._threads import own_threads
 from o2bjax.linear_model import _parameters as allowed
-from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel, certifiable
-from o2bjax.linear_model.prepare import Matrix, Problem
+from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel
+from o2bjax.solver.linear.problem import LinearProblem, Matrix, certifiable
 
 _LOSSES = {"hinge": losses.Hinge(), "squared_hinge": losses.SquaredHinge(), "log_loss": losses.Logistic()}
 
@@ -36,9 +36,9 @@ class Classifier(ClassifierMixin, LinearModel):
         tags.classifier_tags.multi_label, tags.target_tags.multi_output = True, False
         return tags
 
-    def _unpenalised(self, X: Matrix, labels: np.ndarray, weights: np.ndarray) -> Problem:
+    def _unpenalised(self, X: Matrix, labels: np.ndarray, weights: np.ndarray) -> LinearProblem:
         loss = _LOSSES[self.loss] if isinstance(self.loss, str) else certifiable(self.loss)
-        if isinstance(loss, losses.Tweedie):
+        if loss.has_log_link:
             raise ValueError("the Tweedie loss is for regression")
         weights = weights[:, None]
         if self._is_multilabel:
@@ -52,7 +52,7 @@ class Classifier(ClassifierMixin, LinearModel):
             else:
                 # As in SGDClassifier, a class's weight counts only against the rest.
                 targets, weights = 2.0 * is_class - 1, np.where(is_class, by_class, weights)
-        return Problem(X, targets, weights, loss, 0.0, 0.0, bool(self.fit_intercept), classifies=True)
+        return LinearProblem(X, targets, weights, loss, bool(self.fit_intercept), classifies=True)
 
     def _weigh(self, classes: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         if self.class_weight is None:

@@ -16,10 +16,10 @@ from o2bjax.conversions import Method
 from o2bjax.linear_model import _parameters as allowed
 from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel
 from o2bjax.linear_model._classifier import Classifier
-from o2bjax.linear_model._fit import Fit
 from o2bjax.linear_model._regressor import Regressor
-from o2bjax.linear_model.prepare import Problem
 from o2bjax.losses import Loss
+from o2bjax.solver.linear import Fit
+from o2bjax.solver.linear.problem import LinearProblem
 
 # `check_cv` judges `cv`, and `_alphas` judges a list of penalties.
 _OWN_CHOICES = {
@@ -36,9 +36,9 @@ _STILL_FALLING = 0.01  # A path ends too soon if its last step gains this share 
 _MOST_LINES = 50  # More lines than this would hide each other in a plot.
 
 
-def _null_slopes(problem: Problem) -> np.ndarray:
+def _null_slopes(problem: LinearProblem) -> np.ndarray:
     """The rows' slopes at zero coefficients. Those on a kink take whatever makes the intercept's gradient 0."""
-    if problem.is_coupled or not problem.fit_intercept:
+    if problem.loss.is_coupled or not problem.fit_intercept:
         return problem.slopes(problem.null_scores)
     nudge = _NUDGE * (problem.score_scale + np.abs(problem.null_intercept))
     below, above = (problem.slopes(problem.null_scores + side * nudge) for side in (-1, 1))
@@ -46,7 +46,7 @@ def _null_slopes(problem: Problem) -> np.ndarray:
     return below + (above - below) * np.clip(-low / np.where(high > low, high - low, 1), 0, 1)  # type: ignore[no-any-return]
 
 
-def _entry_sizes(problem: Problem) -> np.ndarray:
+def _entry_sizes(problem: LinearProblem) -> np.ndarray:
     """The root mean square of each column's non-zero entries."""
     X = problem.X
     counts = np.bincount(X.indices, minlength=X.shape[1]) if problem.is_sparse else np.count_nonzero(X, axis=0)
@@ -59,7 +59,7 @@ class _PenaltyPath(LinearModel):
     alphas: int | ArrayLike
     cv: Any
 
-    def _alphas(self, problem: Problem) -> np.ndarray:
+    def _alphas(self, problem: LinearProblem) -> np.ndarray:
         """The penalties, from the strongest."""
         if not isinstance(self.alphas, Integral):
             alphas = check_array(
@@ -68,7 +68,7 @@ class _PenaltyPath(LinearModel):
             if alphas.ndim != 1 or not alphas.size or alphas.min() < 0:
                 raise ValueError(f"alphas must be a count, or a list of penalties of 0 or more, got {self.alphas!r}")
             return np.sort(alphas)[::-1]  # type: ignore[no-any-return]
-        share, (rows, columns) = self._strengths(1.0)[0], problem.X.shape
+        share, (rows, columns) = self._penalty(1.0).l1, problem.X.shape
         if share:
             demands, sizes = np.abs(problem.gradient(_null_slopes(problem))[:-1]).max(axis=1), _entry_sizes(problem)
             strongest = demands.max() * _MARGIN / share
@@ -83,11 +83,11 @@ class _PenaltyPath(LinearModel):
             strongest, weakest = 1.0, _L1_RANGE
         return np.geomspace(strongest, weakest, int(self.alphas))
 
-    def _path(self, problem: Problem, whole: Problem) -> Iterator[Fit]:
+    def _path(self, problem: LinearProblem, whole: LinearProblem) -> Iterator[Fit]:
         """Fits each penalty from the last one's model. Every fold is padded to the `whole`, to share its programs."""
         problem, model = dataclasses.replace(problem, room=(*whole.X.shape, whole.X.size * whole.is_sparse)), None
         for alpha in self.alphas_:
-            result = self._solve(problem.with_penalty(*self._strengths(alpha)), model, reports=False)
+            result = self._solve(problem.with_penalty(self._penalty(alpha)), model, reports=False)
             model = result.model
             yield result
 
@@ -122,7 +122,7 @@ class _PenaltyPath(LinearModel):
         self.alpha_ = float(self.alphas_[best])
         self.coef_path_ = models[:, :-1].transpose(0, 2, 1).reshape(len(path), *self.coef_.shape)
         self.intercept_path_, self.gap_path_ = models[:, -1], np.array([result.history[-1].gap for result in path])
-        doubts = self._doubts(whole.problem.with_penalty(*self._strengths(self.alpha_)), path[best])
+        doubts = self._doubts(whole.problem.with_penalty(self._penalty(self.alpha_)), path[best])
         ends_at_best = isinstance(self.alphas, Integral) and 0 < best == len(means) - 1
         if ends_at_best and means[-2] - means[-1] > _STILL_FALLING * abs(means[0]):
             message = f"The held-out loss is still falling at the weakest penalty, {self.alpha_:.3g}."

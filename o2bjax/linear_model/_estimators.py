@@ -10,11 +10,11 @@ from o2bjax.conversions import Method
 from o2bjax.linear_model import _parameters as allowed
 from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel
 from o2bjax.linear_model._classifier import Classifier
-from o2bjax.linear_model._fit import Check
 from o2bjax.linear_model._online import Stream
 from o2bjax.linear_model._regressor import Regressor
-from o2bjax.linear_model.prepare import Matrix, Problem
 from o2bjax.losses import Loss
+from o2bjax.solver.linear import Check
+from o2bjax.solver.linear.problem import LinearProblem, Matrix
 
 _OWN_CHOICES = {"alpha": [allowed.NON_NEGATIVE], "warm_start": [allowed.BOOLEAN]}
 _ON_DEMAND = ("coef_", "intercept_", "objective_", "history_")
@@ -33,7 +33,7 @@ class _OnePenalty(LinearModel):
     alpha: float
     warm_start: bool
     _stream: Stream | None = None
-    _unread: tuple[Problem, float] | None = None
+    _unread: tuple[LinearProblem, float] | None = None
     _published: np.ndarray | None = None
     _expects_many_rows = False
 
@@ -57,7 +57,7 @@ class _OnePenalty(LinearModel):
 
     def _fit(self, examples: Examples) -> list[Warning]:
         rows, start = self._training_set(examples), None
-        problem = rows.problem.with_penalty(*self._strengths(self.alpha))
+        problem = rows.problem.with_penalty(self._penalty(self.alpha))
         if self.warm_start and self.__sklearn_is_fitted__():
             if self._model().shape != (examples.X.shape[1] + 1, problem.targets.shape[1]):
                 raise ValueError("warm_start needs the same columns and classes as the previous fit")
@@ -74,8 +74,7 @@ class _OnePenalty(LinearModel):
         if scipy.sparse.issparse(X) and not X.data.all():
             X = X.copy()
             X.eliminate_zeros()
-        l1, l2 = self._strengths(self.alpha)
-        problem = dataclasses.replace(self._unpenalised(X, labels, weights), l1=l1, l2=l2)
+        problem = dataclasses.replace(self._unpenalised(X, labels, weights), penalty=self._penalty(self.alpha))
         stream = self._stream_for(problem).ready_for(problem)
         loss, model = stream.learn(problem, weights.sum())
         for name in _ON_DEMAND:
@@ -100,7 +99,7 @@ class _OnePenalty(LinearModel):
         scores = self._stream.scores(problem, X)
         return scores[:, 0] if scores.shape[1] == 1 and not problem.classifies else scores
 
-    def _stream_for(self, problem: Problem) -> Stream:
+    def _stream_for(self, problem: LinearProblem) -> Stream:
         """The stream that goes on from the present model, whoever has set that."""
         shape, stream = (problem.X.shape[1] + 1, problem.targets.shape[1]), self._stream
         is_set = self._has_own_model
@@ -125,7 +124,7 @@ class _OnePenalty(LinearModel):
         (problem, loss), assigned = self._unread, {name: vars(self)[name] for name in _ON_DEMAND if name in vars(self)}
         self._unread, self._published = None, self._stream.model(problem) if model is None else model
         self._set_model(self._published.copy())
-        self._set_history([Check(1, loss + problem.penalty(self._published), np.inf)])
+        self._set_history([Check(1, loss + problem.penalty_at(self._published), np.inf)])
         self.__dict__.update(assigned)
 
 

@@ -14,22 +14,13 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from o2bjax._numerics import PERIOD, aligned_zeros
+from o2bjax._numerics import PERIOD, aligned_zeros, round_up
 from o2bjax.conversions import Method, classic
 from o2bjax.learners import AdaGrad, COCOBBackprop
 from o2bjax.linear_model._centring import FIRST_ROWS, Centring
-from o2bjax.linear_model.prepare import Matrix, Problem, cpu, padded, renumbered, round_up, row_chunks
-from o2bjax.linear_model.steps import (
-    BY_STEP,
-    Chunk,
-    Row,
-    StreamColumns,
-    Table,
-    learn_rows,
-    read_out,
-    require_sparse_updates,
-    steps_code,
-)
+from o2bjax.linear_model._streaming import Chunk, Row, StreamColumns, learn_rows, read_out
+from o2bjax.solver.linear.problem import LinearProblem, Matrix, cpu, padded, renumbered, row_chunks
+from o2bjax.solver.linear.stages import BY_STEP, PackedState, require_sparse_updates, steps_code
 from o2bjax.weights import FromFunction
 
 _STEP_SIZE = 1.5
@@ -84,8 +75,8 @@ class _Sums(NamedTuple):
 
 
 @jax.jit
-def _first_table(state: Any, model: Array, scales: Array) -> Table:
-    return Table.pack(state, StreamColumns(scales, 0 * scales, jnp.sign(model), model))
+def _first_table(state: Any, model: Array, scales: Array) -> PackedState:
+    return PackedState.pack(state, StreamColumns(scales, 0 * scales, jnp.sign(model), model))
 
 
 _recentred = jax.jit(lambda code, table, method: table.recentred(method))
@@ -97,7 +88,7 @@ class Stream:
 
     Attributes:
         base: The model that it started from. The method learns what to add.
-        leaves: Those of the `Table`, whose cells come first.
+        leaves: Those of the `PackedState`, whose cells come first.
         sums: The fields of `_Sums`, each for every output.
         score_scale: That of the fit that it goes on from, if any.
         earlier_rows: The rows of that fit.
@@ -122,7 +113,12 @@ class Stream:
 
     @classmethod
     def start(
-        cls, problem: Problem, model: np.ndarray, method: Method | None, experience: Experience | None, is_long: bool
+        cls,
+        problem: LinearProblem,
+        model: np.ndarray,
+        method: Method | None,
+        experience: Experience | None,
+        is_long: bool,
     ) -> "Stream":
         """`problem` is the first chunk."""
         is_fresh = method is None and experience is None
@@ -156,7 +152,7 @@ class Stream:
             stream.opening = _Opening(method, is_long)
         return stream
 
-    def ready_for(self, problem: Problem) -> "Stream":
+    def ready_for(self, problem: LinearProblem) -> "Stream":
         """The stream to learn this chunk. If it shows that columns need centring, the earlier rows are learnt anew."""
         if self.opening is None:
             return self
@@ -185,10 +181,10 @@ class Stream:
         x = jax.ShapeDtypeStruct(self.base.shape, jnp.float32)
         return jax.tree.structure(jax.eval_shape(lambda x: _first_table(self.method.init(x), x, x), x))
 
-    def _table(self, cells: np.ndarray) -> Table:
+    def _table(self, cells: np.ndarray) -> PackedState:
         return jax.tree.unflatten(self._structure, [cells, *self.leaves[1:]])  # type: ignore[no-any-return]
 
-    def _center_and_unit(self, problem: Problem, sums: _Sums) -> tuple[Any, Any]:
+    def _center_and_unit(self, problem: LinearProblem, sums: _Sums) -> tuple[Any, Any]:
         """What the scores are measured from and in, once the rows have these sums."""
         total = sums.weight + _TINY
         # Every entry of a row takes a step, so long rows need short steps.
@@ -196,11 +192,11 @@ class Stream:
         if self.score_scale:
             return 0 * unit, unit * self.score_scale
         mean = sums.target / total * problem.fit_intercept
-        if problem.has_log_link:
+        if problem.loss.has_log_link:
             return np.log(np.where(mean > 0, mean, 1)), unit
         return (mean, unit * sums.deviation / total) if problem.fits_residuals else (0 * unit, unit)
 
-    def _rows(self, problem: Problem, base_scores: np.ndarray) -> tuple[Row, _Sums]:
+    def _rows(self, problem: LinearProblem, base_scores: np.ndarray) -> tuple[Row, _Sums]:
         """The numbers of each row, from the rows up to it, and the sums after the last."""
         X, weights, targets = problem.X, problem.weights.max(axis=1, keepdims=True), problem.targets
         before = _Sums(*self.sums)
@@ -215,11 +211,11 @@ class Stream:
             # The scores so far are taken out of the targets in float64, which leaves float32 all of its digits.
             targets, base_scores = targets - base_scores, 0 * base_scores
         if not problem.classifies:
-            means = targets * np.exp(-base_scores) if problem.has_log_link else targets
+            means = targets * np.exp(-base_scores) if problem.loss.has_log_link else targets
             sums = sums._replace(target=running(before.target, weights * means))
             centers = self._center_and_unit(problem, sums)[0][1:]
             # Under a log link the first slope is 0 but for rounding, so it is measured a typical step away.
-            slopes = problem.loss.derivative(base_scores + centers + _LOG_STEP * problem.has_log_link, targets)
+            slopes = problem.loss.derivative(base_scores + centers + _LOG_STEP * problem.loss.has_log_link, targets)
             deviations = running(before.deviation, weights * np.abs(targets - centers))
             sums = sums._replace(deviation=deviations, slope=running(before.slope, weights * np.abs(slopes)))
         sums = sums._replace(count=before.count + np.arange(len(ends))[:, None])
@@ -227,8 +223,10 @@ class Stream:
         if problem.fits_residuals:
             targets, centers = targets - centers[:, 0], centers - centers[:, :1]
         slopes = (sums.weight if problem.classifies else sums.slope)[1:]
-        haste = sums.count[1:] / np.where(slopes > 0, slopes, np.inf) if self.scales_slopes else np.ones_like(weights)
-        numbers: list[Any] = [targets, problem.weights, base_scores[:, None] + centers, units, haste]
+        slope_factor = (
+            sums.count[1:] / np.where(slopes > 0, slopes, np.inf) if self.scales_slopes else np.ones_like(weights)
+        )
+        numbers: list[Any] = [targets, problem.weights, base_scores[:, None] + centers, units, slope_factor]
         rows = Row._make([ends[:-1], ends[1:], *numbers])
         return rows, _Sums._make(each[-1].copy() if np.ndim(each) else each for each in sums)
 
@@ -249,7 +247,7 @@ class Stream:
         cells.take(used, axis=0, out=fetched[: len(used)], mode="clip")
         return _Fetched(X, used, fetched, centred)
 
-    def learn(self, problem: Problem, total: float) -> tuple[float, np.ndarray | None]:
+    def learn(self, problem: LinearProblem, total: float) -> tuple[float, np.ndarray | None]:
         """Takes a step on each row, and returns the new model's mean loss on them, and that model if it is whole.
 
         Args:
@@ -290,7 +288,7 @@ class Stream:
         loss = np.sum(problem.weights * problem.loss.value(_scores(X, model), problem.targets)) / total
         return float(loss), model if isinstance(used, slice) else None
 
-    def _chunk(self, problem: Problem, rows: Row) -> Chunk:
+    def _chunk(self, problem: LinearProblem, rows: Row) -> Chunk:
         X, length = problem.X, _length(problem.X.shape[0])
         rows = Row._make(padded(array, length, np.int32 if array.ndim == 1 else np.float32) for array in rows)
         if problem.is_sparse:
@@ -306,7 +304,7 @@ class Stream:
 
     def _model(
         self,
-        problem: Problem,
+        problem: LinearProblem,
         readings: Array,
         base: np.ndarray,
         sums: _Sums,
@@ -327,20 +325,20 @@ class Stream:
         with jax.default_device(cpu()):
             return read_out(steps_code(None, self.method, self.base.shape[1]), self.method, self._table(cells))  # type: ignore[no-any-return]
 
-    def model(self, problem: Problem) -> np.ndarray:
+    def model(self, problem: LinearProblem) -> np.ndarray:
         """The whole model. Only the loss and the settings of `problem` matter."""
         return self._model_of(problem, self._fetch(np.empty((0, len(self.base) - 1))))
 
-    def scores(self, problem: Problem, X: Matrix) -> np.ndarray:
+    def scores(self, problem: LinearProblem, X: Matrix) -> np.ndarray:
         """The scores that `model` would give, at a cost that does not grow with the columns."""
         fetched = self._fetch(X)
         return _scores(fetched.X, self._model_of(problem, fetched))
 
-    def _model_of(self, problem: Problem, fetched: _Fetched) -> np.ndarray:
+    def _model_of(self, problem: LinearProblem, fetched: _Fetched) -> np.ndarray:
         readings, base = self._readings(fetched.cells), self.base[fetched.used]
         return self._model(problem, readings, base, _Sums(*self.sums), self.centring, fetched.centred)
 
-    def experience(self, problem: Problem) -> Experience:
+    def experience(self, problem: LinearProblem) -> Experience:
         """What this stream tells another, which starts from a model that the user has set."""
         sums, scales = _Sums(*self.sums), np.asarray(self._readings(self.leaves[0]))[1]
         deviation = float(np.mean(sums.deviation / sums.weight)) if problem.fits_residuals else 1.0

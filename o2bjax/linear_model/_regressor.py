@@ -10,9 +10,9 @@ from sklearn.utils import check_array
 from o2bjax import losses
 from o2bjax._threads import own_threads
 from o2bjax.linear_model import _parameters as allowed
-from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel, certifiable
-from o2bjax.linear_model._fit import Fit
-from o2bjax.linear_model.prepare import Matrix, OwnLoss, Problem
+from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel
+from o2bjax.solver.linear import Fit
+from o2bjax.solver.linear.problem import LinearProblem, Matrix, certifiable
 
 _LOSSES = {
     "squared_error": lambda _: losses.Squared(),
@@ -60,18 +60,18 @@ class Regressor(RegressorMixin, LinearModel):
     ) -> Examples:
         X, y, weights = self._validate(X, y, sample_weight, reset)
         y, loss = np.asarray_chkfinite(y, np.float64).reshape(len(y), -1), self._loss()
-        if isinstance(loss, losses.Hinge | losses.Logistic):
+        if loss.takes_signs:
             raise ValueError(f"the loss {type(loss).__name__} is for classifiers")
         if isinstance(loss, losses.Tweedie):
             least = y[weights > 0].min(initial=1)
             if least < 0 or (least == 0 and loss.power == 2):
                 needed = "above 0" if loss.power == 2 else "of 0 or more"
                 raise ValueError(f"loss={self.loss!r} needs targets {needed}, but y has {least:g}")
-        if isinstance(loss, OwnLoss) and offset is not None:
+        if not loss.is_built_in and offset is not None:
             raise ValueError("offset needs one of the library's losses")
         return Examples(X, np.hstack([y, _offsets(offset, y.shape)]), weights)
 
-    def _unpenalised(self, X: Matrix, labels: np.ndarray, weights: np.ndarray) -> Problem:
+    def _unpenalised(self, X: Matrix, labels: np.ndarray, weights: np.ndarray) -> LinearProblem:
         (targets, offsets), loss = np.hsplit(labels, 2), self._loss()
         weights = weights[:, None] + np.zeros_like(targets)
         if isinstance(loss, losses.Tweedie):
@@ -81,13 +81,13 @@ class Regressor(RegressorMixin, LinearModel):
                 raise ValueError("offset is too large to be a logarithm; for exposures, give np.log(exposure)")
         else:
             targets = targets - offsets
-        return Problem(X, targets, weights, loss, 0.0, 0.0, bool(self.fit_intercept))
+        return LinearProblem(X, targets, weights, loss, bool(self.fit_intercept))
 
     def _set_model(self, model: np.ndarray) -> None:
         super()._set_model(model)
         self.coef_ = self.coef_[0] if len(self.coef_) == 1 else self.coef_
 
-    def _doubts(self, problem: Problem, result: Fit) -> list[Warning]:
+    def _doubts(self, problem: LinearProblem, result: Fit) -> list[Warning]:
         doubts = super()._doubts(problem, result)
         if result.converged and _is_flattened(problem, result.model):
             message = (
@@ -115,7 +115,7 @@ class Regressor(RegressorMixin, LinearModel):
         scores = self._scores(X)
         if offset is not None:
             scores = scores + _offsets(offset, scores.reshape(len(scores), -1).shape).reshape(scores.shape)
-        return np.exp(scores) if isinstance(self._loss(), losses.Tweedie) else scores
+        return np.exp(scores) if self._loss().has_log_link else scores
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None, *, offset: ArrayLike = None) -> float:
         """R², or under the Poisson, Gamma and Tweedie losses the share of the deviance that is explained."""
@@ -137,12 +137,12 @@ def _offsets(offset: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     return np.broadcast_to(offset.reshape(len(offset), -1), shape)
 
 
-def _is_flattened(problem: Problem, model: np.ndarray) -> bool:
+def _is_flattened(problem: LinearProblem, model: np.ndarray) -> bool:
     """Whether an L2 penalty that would be slight for targets of size 1 keeps a robust loss from a clear gain.
 
     Such a loss grows only linearly, so the penalty's effect grows with the size of the targets.
     """
-    if not (problem.is_robust and problem.l2 and problem.score_scale > _LARGE_TARGETS):
+    if not (problem.loss.is_robust and problem.l2 and problem.score_scale > _LARGE_TARGETS):
         return False
     rows, spread = len(problem.targets), problem.column_squares[:-1, None] / problem.total_weight
     is_slight = (spread > 0) & (_DELIBERATE * np.maximum(spread, 1) > problem.l2)

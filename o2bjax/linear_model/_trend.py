@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from o2bjax.linear_model.prepare import Problem
+from o2bjax.solver.linear.problem import LinearProblem
 
 _TRENDING = 0.7  # With less of its variance along the order of the rows, a column varies enough to be learnt by steps.
 _MIDPOINTS = (np.arange(32)[:, None] + 0.5) / 32  # These stand for the rows so far in an integral.
@@ -34,7 +34,7 @@ class Trend(NamedTuple):
         sums = [weighted.sum(axis=0), *(np.einsum("ij,ij->j", weighted, factor) for factor in (values, numbers))]
         return Trend(self.rows + len(weights), self.weight + weights.sum(), self.sums + sums)
 
-    def correct(self, problem: Problem, model: np.ndarray, places: np.ndarray) -> None:
+    def correct(self, problem: LinearProblem, model: np.ndarray, places: np.ndarray) -> None:
         """Changes what the learner found so that the residuals have no trend. The centred columns are at `places`.
 
         The column that trends most gets the slope. That is exact for squared errors, and otherwise a step of Newton's
@@ -59,20 +59,20 @@ class Trend(NamedTuple):
         model[-1] -= latest * (own @ model[places]) * recency
 
 
-def _gain(problem: Problem, mean_targets: np.ndarray) -> np.ndarray:
+def _gain(problem: LinearProblem, mean_targets: np.ndarray) -> np.ndarray:
     """How fast the mean of the targets moves with the scores."""
-    if problem.has_log_link or problem.is_coupled:
+    if problem.loss.has_log_link or problem.loss.is_coupled:
         return mean_targets
     return (1 - mean_targets**2) / 2 if problem.classifies else np.ones_like(mean_targets)
 
 
-def _effects_of_averaging(problem: Problem, trend_shares: np.ndarray) -> tuple[Any, Any]:
+def _effects_of_averaging(problem: LinearProblem, trend_shares: np.ndarray) -> tuple[Any, Any]:
     """How much too large the averaged model is, and how much of the rise since the middle row its level then has.
 
     A row weighs in the average as its number does. A regressor measures its scores from the targets' running mean,
     and unless it has a log link, in their running deviation. That grows with the trend's share of their variance.
     """
-    if not (problem.fits_residuals or problem.has_log_link):
+    if not (problem.fits_residuals or problem.loss.has_log_link):
         return 1.0, 1 / 3
     units = np.sqrt(1 - problem.fits_residuals * trend_shares * (1 - _MIDPOINTS**2))
     inflation = np.mean(2 * _MIDPOINTS / units, axis=0)

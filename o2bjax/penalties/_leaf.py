@@ -1,6 +1,6 @@
-"""The one form that every penalty takes on one array."""
+"""The one form that every penalty takes on one array. Its `value` keeps NumPy's arrays in NumPy."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,8 @@ class LeafPenalty(NamedTuple):
         axes: The axes along which a group extends. With none, each entry is a group.
     """
 
-    l1: Array
-    l2: Array
+    l1: Any
+    l2: Any
     axes: tuple[int, ...] = ()
 
     def sums(self, x: Array) -> Array:
@@ -28,7 +28,7 @@ class LeafPenalty(NamedTuple):
 
     def norms(self, x: Array) -> Array:
         if not self.axes:
-            return jnp.abs(x)
+            return abs(x)
         largest = self._largest(x)
         return largest * nx.sqrt(self.sums(nx.divide(x, largest) ** 2))
 
@@ -43,7 +43,7 @@ class LeafPenalty(NamedTuple):
         return nx.divide(scaled, nx.sqrt(self.sums(scaled**2)))
 
     def value(self, x: Array) -> Array:
-        return jnp.sum(self.l1 * self.norms(x)) + jnp.sum(self.l2 * x * x) / 2
+        return (self.l1 * self.norms(x)).sum() + (self.l2 * x * x).sum() / 2
 
     def group_steps(self, step: Array) -> Array:
         """The shortest step of each group. The proximal map has a closed form only if a group shares one step."""

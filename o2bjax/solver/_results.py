@@ -1,20 +1,71 @@
 """What `solve` and `certify` return."""
 
 import dataclasses
+import functools
 import io
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from o2bjax._files import write_atomically
 from o2bjax._settings import PyTree
+from o2bjax.solver._status import REASONS, Status
 
 
+class SearchResult(NamedTuple):
+    """What a search found, as flat arrays.
+
+    Attributes:
+        history: The epochs, the best value and the gap after each pass, and then NaN.
+        first_value: The objective at the start, which is between `floor` and `first_gap` above the minimum.
+    """
+
+    x: Any
+    value: Any
+    gap: Any
+    slope: Any
+    epochs: Any
+    status: Any
+    history: Any
+    first_value: Any
+    first_gap: Any
+    floor: Any
+
+
+class _Explained:
+    """Turns a status into words."""
+
+    x: PyTree
+    epochs: Any
+    status: Any
+    _near_zero = "pass atol"
+
+    @functools.cached_property
+    def reason(self) -> Any:
+        """Why the gap is not as small as was asked, or None. Stacked results give an array of these."""
+        is_narrow = any(leaf.dtype.itemsize < 8 for leaf in jax.tree.leaves(self.x))
+        in_float64 = ". The answer is rounded to float32 like x0, so a float64 x0 may do better" * is_narrow
+
+        def words(status: int, epochs: float) -> str | None:
+            reason = REASONS.get(Status(status))
+            return reason and reason.format(near_zero=self._near_zero, epochs=epochs, in_float64=in_float64)
+
+        return np.vectorize(words, otypes=[object])(self.status, self.epochs)[()]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A result that release 0.2 pickled has a reason, and no status.
+        reason = state.get("reason") or ""
+        matches = (status for status, words in REASONS.items() if reason.split()[:4] == words.split()[:4])
+        vars(self).update({"status": int(next(matches, Status.CONVERGED))} | state)
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Proof:
-    """An interval that holds the true gap of a point: `floor ≤ F(point) − min F ≤ gap`.
+class Proof(_Explained):
+    """An interval that holds the true gap of a point: `floor ≤ F(point) − min F ≤ gap`. It is a pytree.
 
     Attributes:
         floor: How much lower the best point that was met is. It can be negative only if rounding has put the given
@@ -25,7 +76,8 @@ class Proof:
         slope: What rounding has left of the slope where the domain is unbounded. No point at the distance R from `x`
             is better than the given one by more than `gap + slope × R`.
         epochs: The passes over the data that it took.
-        reason: Why `gap` is infinite or more than 1.5 times `floor`, or None.
+        status: A number, which is 0 unless there is a `reason`.
+        reason: Why `gap` is infinite or more than 1.5 times `floor`, or None. Read it outside any transformation.
     """
 
     floor: float
@@ -34,11 +86,12 @@ class Proof:
     value: float
     slope: float
     epochs: float
-    reason: str | None = None
+    status: int
+    _near_zero = "judge the gap by its absolute size"
 
 
 class Trace(NamedTuple):
-    """A solve as it stood after each pass.
+    """A solve as it stood after each pass. Under a transformation the arrays have a fixed length, and end in NaN.
 
     Attributes:
         epochs: The rows read so far, in units of the table.
@@ -51,9 +104,10 @@ class Trace(NamedTuple):
     gaps: np.ndarray
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Solution:
-    """An answer with its proof: `value − min F ≤ gap`.
+class Solution(_Explained):
+    """An answer with its proof: `value − min F ≤ gap`. It is a pytree.
 
     Attributes:
         x: The answer, shaped like `x0`.
@@ -63,7 +117,8 @@ class Solution:
         slope: As in `Proof`.
         epochs: The rows that were read, in units of the table.
         history: The values and the gaps along the way.
-        reason: Why it has not converged, or None.
+        status: A number, which is 0 unless there is a `reason`.
+        reason: Why it has not converged, or None. Read it outside any transformation.
     """
 
     x: PyTree
@@ -73,7 +128,7 @@ class Solution:
     slope: float
     epochs: float
     history: Trace = dataclasses.field(repr=False)
-    reason: str | None = None
+    status: int
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draws the history on a Matplotlib figure, which it returns, and saves to `path` if that is given."""
@@ -81,7 +136,7 @@ class Solution:
         from matplotlib.figure import Figure
 
         figure = (pyplot.figure if path is None else Figure)(figsize=(6, 3.8), layout="constrained")
-        axes, (epochs, values, gaps) = figure.subplots(), self.history
+        axes, (epochs, values, gaps) = figure.subplots(), np.array(self.history)[:, ~np.isnan(self.history.epochs)]
         if np.isfinite(self.gap):
             axes.plot(epochs, values - self.value + self.gap, ".-", label="upper bound, from the final proof")
         above = np.where(values > values.min(), values - values.min(), np.nan)

@@ -57,6 +57,7 @@ def test_any_method_finds_the_lasso_and_its_zeros(name):
     assert objective(x, 0.2) - objective(best(0.2), 0.2) < 0.005
 
 
+@pytest.mark.slow
 def test_groups_vanish_together_and_other_leaves_are_left_alone():
     def with_bias(model, example):
         return loss(model["w"].ravel(), (example[0], example[1] + 0.01 - model["b"]))

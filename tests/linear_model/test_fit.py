@@ -29,8 +29,8 @@ from sklearn.svm import SVC, SVR, LinearSVC
 import o2bjax as o2b
 from o2bjax._multinomial import Multinomial
 from o2bjax.linear_model import O2BClassifier, O2BRegressor
-from o2bjax.linear_model.certificate._duality import dual_value
-from o2bjax.linear_model.prepare._problem import Problem
+from o2bjax.solver.linear.problem._duality import dual_value
+from o2bjax.solver.linear.problem._problem import LinearProblem
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 
@@ -92,14 +92,13 @@ def test_weak_duality_for_any_slopes(seed, name, lasso):
     rng = np.random.default_rng(seed)
     loss = Multinomial() if name == "softmax" else getattr(o2b.losses, name)()
     targets = np.eye(3)[np.arange(12) % 3] if name == "softmax" else rng.choice([-1.0, 1.0], (12, 1))
-    problem = Problem(
+    problem = LinearProblem(
         rng.normal(size=(12, 2)),
         targets,
         rng.dirichlet(np.ones(12))[:, None],
         loss,
-        0.3 * lasso,
-        0.5 * (not lasso),
         True,
+        penalty=o2b.penalties.LeafPenalty(0.3 * lasso, 0.5 * (not lasso)),
     )
 
     def primal(flat):
@@ -149,7 +148,8 @@ def test_an_unpenalised_fit_is_proved():
 def test_an_optimum_of_zero_is_reached():
     X = np.random.default_rng(0).normal(size=(50, 3))
     np.testing.assert_allclose(O2BRegressor(penalty=None).fit(X, X @ [1, 2, 3]).coef_, [1, 2, 3])
-    assert O2BClassifier("log_loss", penalty=None).fit(X, X[:, 0] > 0).objective_ < 1e-8
+    with pytest.warns(ConvergenceWarning, match="separation"):
+        assert O2BClassifier("log_loss", penalty=None).fit(X, X[:, 0] > 0).objective_ < 1e-8
 
 
 def test_a_small_fit_compiles_nothing(compilations):

@@ -1,6 +1,7 @@
 """Inputs on which a fit could stop early, stall or mislead."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -152,3 +153,29 @@ def test_a_timestamp_in_wide_data_without_an_intercept():
     X = normal(30, 60)
     X[:, 0] = 1.7e9 + 1e5 * X[:, 0]
     assert O2BRegressor("huber", fit_intercept=False).fit(X, X[:, 1]).score(X, X[:, 1]) > 0.999
+
+
+@pytest.mark.parametrize("degree", [3, 5, 8])
+def test_powers_of_years_give_the_best_fit_or_a_warning(degree):
+    years = np.arange(1980.0, 2021)
+    powers, y = np.vander(years, degree + 1)[:, :-1], np.sin((years - 2000) / 4)
+    powers = (powers - powers.mean(axis=0)) / powers.std(axis=0)
+    least = np.mean((np.polynomial.Polynomial.fit(years, y, min(degree, 5))(years) - y) ** 2) / 2
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = O2BRegressor(penalty=None).fit(powers, y)
+    assert model.objective_ - model.gap_ <= 1.01 * least
+    assert model.objective_ <= 1.01 * least or "nearly collinear" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("separated_rows", [0, 5, 200])
+def test_separation_is_named_if_and_only_if_it_is_there(classes, separated_rows):
+    generator = np.random.default_rng(0)
+    X, y = generator.normal(size=(200, 3)), np.arange(200) % classes
+    X[:, 0] += 2 * y
+    marks = (y == 0) & (np.arange(200) < separated_rows)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        O2BClassifier("log_loss", penalty=None).fit(np.column_stack([X, marks]), y)
+    assert ["separation" in str(each.message) for each in caught] == [True] * bool(separated_rows)

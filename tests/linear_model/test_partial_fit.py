@@ -12,7 +12,7 @@ from sklearn.multioutput import MultiOutputClassifier
 
 import o2bjax as o2b
 from o2bjax.linear_model import O2BClassifier, O2BRegressor
-from o2bjax.linear_model.steps._sparse_updates import Table
+from o2bjax.solver.linear.stages._sparse_updates import PackedState
 
 rng = np.random.default_rng(0)
 SCALES = 10.0 ** np.arange(-1, 7)
@@ -143,7 +143,7 @@ def test_a_stream_goes_on_from_a_fit(Z):
 def test_sparse_updates_equal_dense_ones():
     method = o2b.schedule_free(o2b.learners.AdaGrad(0.5), o2b.weights.Polynomial(2))
     dense = method.init(jnp.ones((6, 1)))
-    table = Table.pack(dense, None)
+    table = PackedState.pack(dense, None)
     for _ in range(8):
         indices, values = rng.choice(6, 2, replace=False), rng.normal(size=(2, 1)).astype(np.float32)
         part = table.read(method, indices).state

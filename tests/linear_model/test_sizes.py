@@ -13,9 +13,10 @@ from sklearn.base import clone
 from sklearn.svm import LinearSVC
 
 from o2bjax._threads import own_threads
-from o2bjax.linear_model import O2BClassifier, O2BRegressor, _fit
-from o2bjax.linear_model.prepare import Products, _rows, gram_matrix
-from o2bjax.linear_model.steps.passes import _hessian, _working_set
+from o2bjax.linear_model import O2BClassifier, O2BRegressor
+from o2bjax.solver.linear import _fit
+from o2bjax.solver.linear.passes import _hessian, _working_set
+from o2bjax.solver.linear.problem import Products, _rows, gram_matrix
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWa
 @pytest.fixture
 def used(monkeypatch):
     """A set that gains the name of each kind of stage and pass that is started."""
-    from o2bjax.linear_model.steps.passes import _smooth
+    from o2bjax.solver.linear.passes import _newton
 
     names = set()
 
@@ -31,15 +32,15 @@ def used(monkeypatch):
         start = kind.__init__
         monkeypatch.setattr(kind, "__init__", lambda *given: (names.add(kind.__name__), start(*given))[1])
 
-    kinds = _working_set.InteriorPasses, _working_set.NearRowPasses, _working_set.RoundedPasses
-    for kind in (*kinds, _fit.DualAscent, _fit.EpochRunner, _smooth.CoordinateDescent):
+    kinds = _working_set.InteriorPoint, _working_set.PortnoyKoenker, _working_set.AugmentedLagrangian
+    for kind in (*kinds, _fit.DualCoordinateAscent, _fit.SAGA, _newton.CoordinateDescent):
         watch(kind)
     return names
 
 
 @pytest.fixture
 def nothing_is_small(monkeypatch):
-    monkeypatch.setattr(_fit, "_POLICY", _fit.FitPolicy(small=0))
+    monkeypatch.setattr(_fit, "_SMALL", 0)
 
 
 def words(classes=2):
@@ -68,7 +69,7 @@ def test_sparse_classifiers(loss, classes, used, nothing_is_small):
     if loss == "log_loss":
         peer = logistic(cost, solver="newton-cg", fit_intercept=False)
     assert_certified(ours, peer.fit(X, y), X, y)
-    assert "DualAscent" in used
+    assert "DualCoordinateAscent" in used
 
 
 @pytest.mark.parametrize("penalty", ["l2", "elasticnet"])
@@ -77,7 +78,7 @@ def test_rounded_kinks_finish_wide_data(penalty, used, nothing_is_small, monkeyp
     exact = O2BClassifier(penalty=penalty, alpha=1e-3, tol=1e-6).fit(X, y > 150)
     monkeypatch.setattr(_working_set, "_CHEAP", 0)
     assert_agree(O2BClassifier(penalty=penalty, alpha=1e-3, random_state=0).fit(X, y > 150), exact, X, y > 150)
-    assert "RoundedPasses" in used
+    assert "AugmentedLagrangian" in used
 
 
 @pytest.mark.parametrize("loss", ["log_loss", "squared_hinge"])
@@ -98,7 +99,7 @@ def test_coordinate_descent_equals_the_active_set(classes, used, monkeypatch):
     X, y = words(classes)
     exact = O2BClassifier("log_loss", penalty="elasticnet", l1_ratio=0.8, alpha=3e-3, tol=1e-8).fit(X, y)
     assert "CoordinateDescent" not in used
-    monkeypatch.setattr(_hessian, "MAX_WHITENED_COLUMNS", 0)
+    monkeypatch.setattr(_hessian, "MOST_FACTORED_COLUMNS", 0)
     assert_agree(ours := clone(exact).fit(X, y), exact, X, y)
     np.testing.assert_array_equal(ours.coef_ == 0, exact.coef_ == 0)
     assert "CoordinateDescent" in used
@@ -117,11 +118,12 @@ def test_stages_and_near_rows_equal_interior_points(model, form, used, monkeypat
     X, y = tall()
     y = y > 0 if model.loss == "hinge" else y
     exact = clone(model).set_params(tol=1e-8).fit(X, y)
-    assert used == {"InteriorPasses"}
-    monkeypatch.setattr(_fit, "_POLICY", _fit.FitPolicy(small=0, longest_wait=3))
-    monkeypatch.setattr("o2bjax.linear_model.prepare._training_set._FEW_ENTRIES", 0)
+    assert used == {"InteriorPoint"}
+    monkeypatch.setattr(_fit, "_SMALL", 0)
+    monkeypatch.setattr(_fit, "_LONGEST_WAIT", 3)
+    monkeypatch.setattr("o2bjax.solver.linear.problem._training_set._FEW_ENTRIES", 0)
     assert_agree(model.set_params(tol=1e-7, random_state=0).fit(form(X), y), exact, X, y)
-    assert {"NearRowPasses", "EpochRunner" if form is np.asarray else "DualAscent"} <= used
+    assert {"PortnoyKoenker", "SAGA" if form is np.asarray else "DualCoordinateAscent"} <= used
 
 
 @pytest.mark.parametrize("classes", [2, 4])

@@ -107,17 +107,17 @@ class Expectile(o2b.losses.Loss):
 
     level: float = 0.8
 
-    def _stiffness(self, signed):
+    def _kink_curvature(self, signed):
         return jnp.where(signed > 0, 1 - self.level, self.level)
 
     def value(self, score, label):
-        return self._stiffness(score - label) * (score - label) ** 2 / 2
+        return self._kink_curvature(score - label) * (score - label) ** 2 / 2
 
     def derivative(self, score, label):
-        return self._stiffness(score - label) * (score - label)
+        return self._kink_curvature(score - label) * (score - label)
 
     def conjugate(self, slope, label):
-        return slope * label + slope**2 / (2 * self._stiffness(slope))
+        return slope * label + slope**2 / (2 * self._kink_curvature(slope))
 
     def slope_range(self, label):
         return -np.inf, np.inf

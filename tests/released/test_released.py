@@ -83,6 +83,8 @@ def test_every_public_name_takes_the_arguments_that_it_took(file):
     signatures = interface.signatures()
     for name, parameters in json.loads(file.read_text()).items():
         earlier, now = plain(parameters), plain(signatures[name])
+        if name in ("o2bjax.Solution", "o2bjax.Proof"):  # The changelog has the step from `reason` to `status`.
+            earlier = ["status" if parameter == "reason=None" else parameter for parameter in earlier]
         positional = [parameter for parameter in earlier if "*" not in (parameter[0], parameter[-1])]
         assert now[: len(positional)] == positional, name
         assert set(earlier) <= set(now), name

@@ -2,12 +2,18 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from scipy.optimize import linprog, minimize
 
 GENERATOR = np.random.default_rng(0)
 X = GENERATOR.normal(size=(300, 6)) + GENERATOR.normal(size=(300, 1))
 Y = X @ np.array([1.0, -2, 0, 0, 0.5, 0]) + GENERATOR.normal(size=300)
 ZEROS = np.zeros(6)
+
+
+def slow(test):
+    """For a test that compiles a solver of its own, which takes seconds. The quick tests share a few."""
+    return pytest.mark.slow(pytest.mark.exhaustive(test))
 
 
 def absolute(w, example):

@@ -1,18 +1,20 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from solver.problems import ZEROS, X, Y, absolute, least_absolute, least_squares, squared
+from solver.problems import ZEROS, X, Y, absolute, least_absolute, least_squares, slow, smooth_minimum, squared
 
 import o2bjax as o2b
 from o2bjax.domains import Simplex
 from o2bjax.penalties import L2
-from o2bjax.solver._bound import lower_bound
-from o2bjax.solver._search import Goal
-from o2bjax.solver._solve import _arithmetic, _begin
-from o2bjax.solver.inner import Mixture
+from o2bjax.solver._run import arithmetic
+from o2bjax.solver.bundle._bound import lower_bound
+from o2bjax.solver.bundle._state import Cuts, Mixture
+from o2bjax.solver.problem import Shapes, Space
 
 
 @pytest.mark.parametrize("distance", [10.0, 0.1, 1e-3])
+@slow
 def test_the_interval_is_tight_near_and_far(distance):
     best = np.linalg.solve(X.T @ X / 300 + 0.1 * np.eye(6), X.T @ Y / 300)
     point = best + distance * np.arange(6) / 6
@@ -27,6 +29,7 @@ def test_the_minimiser_itself():
     assert proof.floor == 0 and 0 < proof.gap < 1e-8 and proof.slope < 1e-10
 
 
+@slow
 def test_the_answer_of_a_run_in_float32_may_be_a_rounding_outside_its_domain():
     method = o2b.classic(o2b.learners.AdaHedge())
     x = o2b.minimize(absolute, jnp.full(6, 1 / 6), (X, Y), method, steps=900, sampling="sequential").x
@@ -38,22 +41,30 @@ def test_the_answer_of_a_run_in_float32_may_be_a_rounding_outside_its_domain():
 def test_a_point_outside_the_domain_is_refused():
     with pytest.raises(ValueError, match="x lies outside Simplex"):
         o2b.certify(absolute, ZEROS, (X, Y), Simplex())
+    with pytest.raises(ValueError, match="x lies outside Box"):
+        o2b.certify(lambda w, _: w.sum(), np.array([1e6, -9]), None, o2b.domains.Box(0, np.inf))
 
 
-@pytest.mark.parametrize("domain", [None, Simplex()])
+@pytest.mark.parametrize("domain", [o2b.domains.Unconstrained(), Simplex()])
 def test_senseless_weights_loosen_the_bound_and_cannot_falsify_it(domain):
-    generator, bounds = np.random.default_rng(0), []
-    with _arithmetic():
-        search = _begin(squared, ZEROS, (X, Y), domain, o2b.penalties.ElasticNet(0.1, 0.1), Goal(1e-3, 0, 9), id)
-        search.begin()
-        for _ in range(3):
-            search.probe(search.space.project(generator.normal(size=6)))
-        for size in np.geomspace(1e-3, 1e3, 30):
-            mixture = Mixture(
-                size * generator.normal(size=6),
-                generator.exponential(size, search.bundle.sizes.shape),
-                size * generator.normal(size=6),
-            )
-            bounds.append(lower_bound(search.space, search.bundle, mixture, search.centre, 1e-16).value)
-    lowest = o2b.solve(squared, ZEROS, (X, Y), domain, o2b.penalties.ElasticNet(0.1, 0.1), rtol=1e-8).value
-    assert np.isfinite(bounds).all() and max(bounds) <= lowest
+    generator, penalty = np.random.default_rng(0), o2b.penalties.ElasticNet(0.1, 0.1)
+    points, blocks = generator.normal(size=(3, 300, 6)), np.ones((3, 300))
+    residuals = (points * X).sum(axis=-1) - Y
+    cuts = Cuts(points, residuals**2 / 600, residuals[..., None] * X / 300, 0 * blocks, blocks)
+
+    @jax.jit
+    def bound(point, weights, norm_slope):
+        space, centre = Space(Shapes.of(ZEROS), domain, penalty), np.full(6, 1 / 6)
+        return lower_bound(space, cuts, cuts.heights(centre), Mixture(point, weights, norm_slope, 0, 0, 0), centre, 0.0)
+
+    with arithmetic():
+        draws = [
+            (generator.normal(0, size, 6), generator.exponential(size, (3, 300)), generator.normal(0, size, 6))
+            for size in np.geomspace(1e-3, 1e3, 30)
+        ]
+        bounds = [float(bound(*draw).value) for draw in draws]
+    inside = [{"type": "eq", "fun": lambda w: w.sum() - 1}, {"type": "ineq", "fun": lambda w: w}] * domain.bounded
+    reached = smooth_minimum(
+        lambda w: np.mean((X @ w - Y) ** 2) / 2 + 0.1 * np.abs(w).sum() + 0.05 * w @ w, ZEROS + 0.1, constraints=inside
+    )
+    assert np.isfinite(bounds).all() and max(bounds) <= reached

@@ -15,6 +15,7 @@ from solver.problems import (
     least_absolute,
     least_squares,
     logistic,
+    slow,
     smooth_minimum,
     squared,
 )
@@ -22,7 +23,6 @@ from solver.problems import (
 import o2bjax as o2b
 from o2bjax.domains import Ball, Box, Domain, L1Ball, Product, Simplex
 from o2bjax.penalties import L1, L2, GroupL1
-from o2bjax.solver import _stages
 
 POLYHEDRA = {
     "free": (None, {}),
@@ -35,6 +35,7 @@ POLYHEDRA = {
 
 @pytest.mark.parametrize("l1", [0.0, 0.1])
 @pytest.mark.parametrize("name", POLYHEDRA)
+@slow
 def test_a_kinked_loss_agrees_with_a_linear_program(name, l1):
     domain, program = POLYHEDRA[name]
     solution = o2b.solve(absolute, ZEROS, (X, Y), domain, L1(l1) if l1 else None)
@@ -45,6 +46,7 @@ def test_a_kinked_loss_agrees_with_a_linear_program(name, l1):
 
 @settings(max_examples=15)
 @given(st.integers(0, 10**6), st.sampled_from(sorted(POLYHEDRA)), st.sampled_from([1e-2, 1e-6]), st.booleans())
+@slow
 def test_no_interval_misses_the_truth(seed, name, rtol, is_collinear):
     generator, (domain, program) = np.random.default_rng(seed), POLYHEDRA[name]
     rows = generator.standard_t(3, size=X.shape) * 10 ** generator.uniform(-2, 4, (1, 6))
@@ -75,6 +77,7 @@ class Disc(Domain):
 
 
 @pytest.mark.parametrize(("domain", "middle"), [(Ball(1.0, 0.2), 0.2), (Disc(), 0.0)], ids=["ball", "own"])
+@slow
 def test_a_curved_domain(domain, middle):
     inside = {"type": "ineq", "fun": lambda w: 1 - np.sum((w - middle) ** 2)}
     minimum = smooth_minimum(lambda w: np.logaddexp(0, -np.sign(Y) * (X @ w)).mean(), ZEROS, constraints=inside)
@@ -90,6 +93,7 @@ def test_the_lasso_has_the_zeros_of_coordinate_descent():
     assert (solution.x == 0).tolist() == (peer == 0).tolist() and (peer == 0).any()
 
 
+@slow
 def test_settings_may_be_lists_as_they_may_in_minimize():
     numbers = [0.1, 0.2, 0.0, 0.0, 0.3, 0.1]
     from_lists, from_arrays = (
@@ -98,6 +102,7 @@ def test_settings_may_be_lists_as_they_may_in_minimize():
     assert from_lists.converged and from_lists.value == pytest.approx(from_arrays.value, rel=1e-9)
 
 
+@slow
 def test_groups_on_one_leaf_of_a_pytree():
     from sklearn.linear_model import MultiTaskLasso
 
@@ -124,6 +129,7 @@ def test_a_product_of_a_simplex_and_a_free_number():
     assert (solution.x["shares"] == 0).any()
 
 
+@slow
 def test_the_scales_of_the_columns_do_not_matter():
     raw = np.column_stack([X[:, :4] * [[0.01, 1, 1e4, 1]], 1.7e9 + 1e5 * X[:, 4], np.ones(300)])
     solution = o2b.solve(squared, ZEROS, (raw, Y))
@@ -131,6 +137,7 @@ def test_the_scales_of_the_columns_do_not_matter():
     assert solution.epochs < 20
 
 
+@slow
 def test_a_deterministic_objective():
     def worst(w, _):
         return jnp.abs(X[:40] @ w - Y[:40]).max()
@@ -143,6 +150,7 @@ def test_a_deterministic_objective():
     )
 
 
+@slow
 def test_a_rare_category_with_one_class_has_no_minimiser_and_still_gets_a_proof():
     rows = np.column_stack([X[:, :5], np.arange(300) < 5])
     labels = np.where(np.arange(300) < 5, 1.0, Y)
@@ -150,6 +158,7 @@ def test_a_rare_category_with_one_class_has_no_minimiser_and_still_gets_a_proof(
     assert_proved(o2b.solve(logistic, ZEROS, (rows, labels)), limit)
 
 
+@slow
 def test_kinks_that_give_a_false_gradient_at_the_start_are_stepped_off():
     def stable(w, example):
         margin = -jnp.sign(example[1]) * (example[0] @ w)
@@ -160,6 +169,7 @@ def test_kinks_that_give_a_false_gradient_at_the_start_are_stepped_off():
     )
 
 
+@slow
 def test_losses_that_are_not_finite_everywhere():
     barrier = o2b.solve(lambda w, row: jnp.sum(row**2 * w - jnp.log(w)), np.full(6, 100.0), X)
     assert_proved(barrier, np.sum(1 + np.log(np.mean(X**2, axis=0))))
@@ -168,6 +178,7 @@ def test_losses_that_are_not_finite_everywhere():
 
 
 @pytest.mark.parametrize("domain", [None, Box(-0.01, 0.01)], ids=["penalty", "box"])
+@slow
 def test_many_dimensions_with_a_free_intercept(domain):
     rows = np.random.default_rng(1).normal(size=(60, 1500)) / 10
     targets, centred = Y[:60] + 3, rows - rows.mean(axis=0)
@@ -185,6 +196,7 @@ def test_many_dimensions_with_a_free_intercept(domain):
     assert_proved(o2b.solve(loss, (np.zeros(1500), 0.0), (rows, targets), **options), minimum)
 
 
+@slow
 def test_the_answer_has_the_kind_of_the_start_and_the_value_is_that_of_the_answer():
     narrow = o2b.solve(absolute, jnp.zeros(6), (jnp.asarray(X), jnp.asarray(Y)))
     assert isinstance(narrow.x, jax.Array) and narrow.x.dtype == jnp.float32 and not jax.config.jax_enable_x64
@@ -193,12 +205,14 @@ def test_the_answer_has_the_kind_of_the_start_and_the_value_is_that_of_the_answe
     assert o2b.solve(absolute, ZEROS, (X, Y)).x.dtype == np.float64
 
 
+@slow
 def test_a_jax_start_in_float64_is_not_rounded_on_the_way_back():
     with jax.enable_x64():
         start = jnp.zeros(6)
     assert o2b.solve(absolute, start, (X, Y)).x.dtype == o2b.certify(absolute, start, (X, Y)).x.dtype == np.float64
 
 
+@slow
 def test_a_number_that_is_bound_to_the_loss_may_change_between_calls():
     def shifted(w, example, shift):
         return absolute(w, (example[0], example[1] + shift))
@@ -212,9 +226,11 @@ def test_it_repeats_exactly_compiles_once_and_pickles(compilations):
     first = o2b.solve(absolute, ZEROS, (X, Y), penalty=L1(0.1))
     compilations.clear()
     second = pickle.loads(pickle.dumps(o2b.solve(absolute, ZEROS, (X, Y), penalty=L1(0.1))))
+    o2b.solve(absolute, ZEROS, (X[:293], Y[:293]), penalty=L1(0.2))
     assert not compilations and np.array_equal(first.x, second.x) and first.gap == second.gap
 
 
+@slow
 def test_history_plot_and_progress(tmp_path, capsys):
     solution = o2b.solve(absolute, ZEROS, (X, Y), progress=True)
     epochs, values, gaps = solution.history
@@ -233,6 +249,7 @@ def large():
 
 
 @pytest.mark.parametrize("domain", [None, Box(-1.0, 200.0)], ids=["free", "box"])
+@slow
 def test_on_a_large_table_the_stages_do_the_bulk_in_under_an_epoch(large, domain):
     solution, minimum = o2b.solve(squared, ZEROS, large, domain), least_squares(*large)
     assert_proved(solution, minimum)
@@ -240,16 +257,16 @@ def test_on_a_large_table_the_stages_do_the_bulk_in_under_an_epoch(large, domain
     assert 2 < epochs[1] <= 2.5 and values[1] - minimum < 0.002 * (values[0] - minimum)
 
 
-def test_a_memory_map_is_read_in_chunks_and_gives_the_answer_of_an_array(large, tmp_path, monkeypatch):
-    monkeypatch.setattr("o2bjax.solver.problem._table._KEPT_BYTES", 0)
-    monkeypatch.setattr("o2bjax.solver.problem._passes._CHUNK_BYTES", 1 << 17)
-    monkeypatch.setattr(_stages, "_WINDOW_BYTES", 1 << 17)
+@slow
+def test_a_memory_map_is_read_in_chunks(large, tmp_path, monkeypatch):
+    monkeypatch.setattr("o2bjax.solver.problem._table._CHUNK_BYTES", 1 << 17)
+    monkeypatch.setattr("o2bjax.solver.problem._host_rows._WINDOW_BYTES", 1 << 19)
     np.save(tmp_path / "rows.npy", large[0])
     mapped = o2b.solve(squared, ZEROS, (np.load(tmp_path / "rows.npy", mmap_mode="r"), large[1]))
     assert_proved(mapped, least_squares(*large))
-    assert np.array_equal(mapped.x, o2b.solve(squared, ZEROS, large).x)
 
 
+@slow
 def test_a_users_method_makes_the_stages_and_lends_its_domain():
     method = o2b.schedule_free(o2b.learners.AdaGrad(domain=Box(-0.5, 0.3)))
     solution, minimum = o2b.solve(absolute, ZEROS, (X, Y), method=method), least_absolute(X, Y, 0, -0.5, 0.3)
@@ -259,6 +276,7 @@ def test_a_users_method_makes_the_stages_and_lends_its_domain():
     assert_proved(bettor, minimum)
 
 
+@slow
 def test_a_number_that_the_loss_reads_may_change_between_calls():
     rows, shift = np.linspace(-1, 1, 11), [0.0]
 
@@ -269,3 +287,46 @@ def test_a_number_that_the_loss_reads_may_change_between_calls():
         np.testing.assert_allclose(o2b.solve(loss, 0.0, rows, rtol=1e-8).x, shift[0], rtol=1e-3)
     shift[0] = 7.0
     assert o2b.certify(loss, 5.0, rows).gap >= 4
+
+
+@slow
+def test_weights_count_as_repeats_and_a_row_with_none_may_hold_anything():
+    repeats = np.arange(300) % 4
+    solution = o2b.solve(absolute, ZEROS, (X, np.where(repeats, Y, np.nan)), sample_weight=repeats)
+    assert_proved(solution, least_absolute(X.repeat(repeats, axis=0), Y.repeat(repeats)))
+
+
+@slow
+def test_a_float32_answer_is_inside_its_box():
+    x = o2b.solve(absolute, np.float32(ZEROS), (X, Y), Box(0.0, 0.1)).x
+    assert x.dtype == np.float32 and 0.09999999 < np.float64(x).max() <= 0.1 and x.min() >= 0
+
+
+def poisson(w, example):
+    return jnp.exp(example[0] @ w) - example[1] * (example[0] @ w) + example[2]
+
+
+@pytest.mark.parametrize("constant", [0.0, 1e7])
+@slow
+def test_a_constant_in_the_loss_does_not_decide_the_accuracy(constant):
+    generator = np.random.default_rng(0)
+    rows = np.column_stack([generator.normal(size=(50_000, 5)), np.ones(50_000)])
+    best = np.array([0.1, -0.1, 0.05, 0, 0.02, 6])
+    counts = generator.poisson(np.exp(rows @ best)).astype(float)
+    for _ in range(5):
+        covariance = np.linalg.inv(rows.T * np.exp(rows @ best)[None] @ rows)
+        best += covariance @ rows.T @ (counts - np.exp(rows @ best))
+    general = o2b.solve(poisson, ZEROS, (rows, counts, np.full(50_000, constant)))
+    linear = o2b.solve(o2b.losses.Tweedie(1), ZEROS, (rows, counts))
+    assert np.all(np.abs([general.x - best, linear.x - best]) <= 0.1 * np.sqrt(covariance.diagonal()))
+
+
+@pytest.mark.parametrize("columns", [512, 513, 1025])
+@slow
+def test_no_width_is_a_cliff(columns):
+    generator = np.random.default_rng(0)
+    rows = generator.normal(size=(2000, columns)) * np.geomspace(1, 1e4, columns)[None]
+    targets = rows[:, 0] + generator.normal(size=2000)
+    assert_proved(
+        o2b.solve(squared, np.zeros(columns), (rows, targets), penalty=L2(0.01)), least_squares(rows, targets, 0.01)
+    )

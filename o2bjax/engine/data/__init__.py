@@ -1,7 +1,7 @@
 """Picks the examples of each step."""
 
-from o2bjax.engine.data._indices import first_position, positions
-from o2bjax.engine.data._shards import ShardedData, as_sharded, local_rows
+from o2bjax.engine.data._indices import first_position, positions, scramble
+from o2bjax.engine.data._shards import Layout, ShardedData, as_sharded
 from o2bjax.engine.data._sources import (
     PROBE_EXAMPLES,
     NoData,
@@ -18,6 +18,7 @@ from o2bjax.engine.data._sources import (
 
 __all__ = [
     "PROBE_EXAMPLES",
+    "Layout",
     "NoData",
     "Regime",
     "Rows",
@@ -29,8 +30,8 @@ __all__ = [
     "as_source",
     "count_rows",
     "first_position",
-    "local_rows",
     "positions",
     "require_sampling",
+    "scramble",
     "shard_rows",
 ]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 
-def _scramble(word: Array) -> Array:
+def scramble(word: Array) -> Array:
     """The finaliser of MurmurHash3 (Appleby 2011)."""
     word = (word ^ (word >> 16)) * jnp.uint32(0x85EBCA6B)
     word = (word ^ (word >> 13)) * jnp.uint32(0xC2B2AE35)
@@ -18,8 +18,8 @@ def _random_words(salt: Array, steps: Array, slots: Array) -> Array:
     """A random word for each step and slot. A JAX key for each would cost a fifth of a small step."""
     steps = steps.astype(jnp.uint32)
     # One chain alone would be a permutation of the steps, and so would never repeat a word.
-    first, second = (_scramble(_scramble(steps ^ salt[i]) + salt[i + 1]) for i in (0, 2))
-    return _scramble(_scramble(first + slots[None]) ^ second)
+    first, second = (scramble(scramble(steps ^ salt[i]) + salt[i + 1]) for i in (0, 2))
+    return scramble(scramble(first + slots[None]) ^ second)
 
 
 def _top_word(a: Array, b: Array) -> Array:
@@ -71,13 +71,13 @@ def shuffled_rows(key: Array, epoch: Array, place: Array, rows: int) -> Array:
     height = math.isqrt(rows - 1) + 1
     width = -(-rows // height)
     salt = jax.random.bits(jax.random.clone(key), (2,), jnp.uint32)
-    epoch_key = _scramble(_scramble(epoch ^ salt[0]) + salt[1])
+    epoch_key = scramble(scramble(epoch ^ salt[0]) + salt[1])
 
     def double_round(number: Array, cell: tuple[Array, Array]) -> tuple[Array, Array]:
         down, across = cell
-        round_key = _scramble(epoch_key + jnp.asarray(number, jnp.uint32) * jnp.uint32(0x9E3779B9))
-        down = (down + (_scramble(round_key ^ across) >> 1)) % height
-        return down, (across + (_scramble(~round_key ^ down) >> 1)) % width
+        round_key = scramble(epoch_key + jnp.asarray(number, jnp.uint32) * jnp.uint32(0x9E3779B9))
+        down = (down + (scramble(round_key ^ across) >> 1)) % height
+        return down, (across + (scramble(~round_key ^ down) >> 1)) % width
 
     def permute(index: Array) -> Array:
         # A small grid offers few bits to each round, so it takes more rounds to mix.

@@ -108,6 +108,30 @@ class Layout(Settings):
 
         return jax.tree.map(real_rows, batch.arrays)
 
+    def total(self, function: Callable[..., PyTree], arrays: PyTree, *shared: PyTree) -> PyTree:
+        """The sum over the shards of `function(a shard of the arrays, *shared)`."""
+
+        def share(arrays: PyTree, shared: PyTree) -> PyTree:
+            return jax.lax.psum(function(arrays, *shared), self.axes)
+
+        return self._on_each_shard(share, (self._by_rows, _EVERYWHERE), _EVERYWHERE)(arrays, shared)
+
+    def gathered(self, function: Callable[[PyTree], PyTree], arrays: PyTree) -> PyTree:
+        """The rows that `function` picks from each shard of the arrays, on every device."""
+
+        def share(arrays: PyTree) -> PyTree:
+            return jax.lax.all_gather(function(arrays), self.axes, tiled=True)
+
+        return self._on_each_shard(share, (self._by_rows,), _EVERYWHERE)(arrays)
+
+    def is_real(self) -> Array:
+        """Which rows are not padding. It is split as they are."""
+
+        def share() -> Array:
+            return jnp.arange(max(self.counts)) < jnp.asarray(self.counts)[jax.lax.axis_index(self.axes)]
+
+        return self._on_each_shard(share, (), self._by_rows)()  # type: ignore[no-any-return]
+
     def map(self, function: Callable[[PyTree, PyTree], Array], x: PyTree, batch: ShardedBatch) -> Array:
         """`function(x, example)` for each example, computed where the example is."""
 
@@ -165,23 +189,6 @@ def as_sharded(arrays: PyTree, count: int) -> ShardedData | None:
             layout = Layout(sharding.mesh, axes, (count // shards,) * shards)
             return ShardedData(jax.tree.map(functools.partial(_split_by_rows, layout), arrays), layout)
     return None
-
-
-def local_rows(data: ShardedData) -> list[tuple[PyTree, int]]:
-    """The shards that this process answers for, each on one device, with the number of its real rows."""
-    layout, (leaves, structure) = data.layout, jax.tree.flatten(data.arrays)
-    by_rows = NamedSharding(layout.mesh, layout._by_rows)
-    placed = [
-        leaf if leaf.sharding.is_equivalent_to(by_rows, leaf.ndim) else jax.device_put(leaf, by_rows) for leaf in leaves
-    ]
-    return [
-        (
-            jax.tree.unflatten(structure, [each.data for each in shards]),
-            layout.counts[(shards[0].index[0].start or 0) // max(layout.counts)],
-        )
-        for shards in zip(*(leaf.addressable_shards for leaf in placed), strict=True)
-        if shards[0].replica_id == 0
-    ]
 
 
 def may_be_split(arrays: PyTree) -> bool:

@@ -204,10 +204,14 @@ class ShardedRows(Rows):
 def count_rows(data: PyTree) -> int:
     """The common length of the leaves of `data`."""
     lengths = {}
-    for path, leaf in jax.tree.leaves_with_path(data):
+    for path, leaf in jax.tree.leaves_with_path(data, lambda node: hasattr(node, "todense")):
         name = "data" + jax.tree_util.keystr(path)
-        if hasattr(leaf, "tocsr"):
-            raise TypeError(f"{name} is a sparse matrix. Use o2bjax.linear_model, or make it dense with .toarray().")
+        if hasattr(leaf, "todense"):
+            method = "toarray" if hasattr(leaf, "toarray") else "todense"
+            raise TypeError(
+                f"{name} is a sparse matrix. Make it dense with .{method}(). "
+                "o2bjax.linear_model takes SciPy's sparse matrices, and so does solve with one of o2bjax.losses."
+            )
         if isinstance(leaf, Iterator):
             raise TypeError(f"{name} is an iterator. Only o2bjax.drive takes one, and only as the whole of data.")
         if not np.shape(leaf):

@@ -2,11 +2,11 @@
 
 from o2bjax.experiments.config import ProblemConfig
 from o2bjax.experiments.problems._base import ExperimentProblem, Reference
-from o2bjax.experiments.problems._linear import LinearProblem
+from o2bjax.experiments.problems._linear import LinearExperiment
 from o2bjax.experiments.problems._portfolio import PortfolioProblem
 
 __all__ = ["ExperimentProblem", "PortfolioProblem", "Reference", "load_problem"]
 
 
 def load_problem(config: ProblemConfig) -> ExperimentProblem:
-    return PortfolioProblem(config) if config.kind == "portfolio" else LinearProblem(config)
+    return PortfolioProblem(config) if config.kind == "portfolio" else LinearExperiment(config)

@@ -1,6 +1,7 @@
 """What an experiment minimises: as a float32 loss for the loop, and in float64 for measuring gaps."""
 
 import abc
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,9 @@ from o2bjax.domains import Domain
 from o2bjax.experiments.config import Variables
 from o2bjax.experiments.problems._data import ProblemData
 from o2bjax.penalties import Penalty
+from o2bjax.solver import Solution, solve
+
+_TOLERANCE = 1e-8  # A float32 run gets no nearer to the minimum than this share of it.
 
 
 class Reference(NamedTuple):
@@ -84,9 +88,18 @@ class ExperimentProblem(abc.ABC):
             self.references[_name_of(domain)] = self._solve(domain)
         return self.references[_name_of(domain)]
 
-    def _reference(self, domain: Domain, x: np.ndarray, solver: str, accuracy: float | None) -> Reference:
-        norm = float(np.linalg.norm(x))
+    def _reference(self, domain: Domain, x: np.ndarray, lower_bound: float) -> Reference:
+        """`lower_bound` is one on the mean loss with its penalties."""
+        norm, is_proved = float(np.linalg.norm(x)), np.isfinite(lower_bound)
+        accuracy = max(self.objective(x) - self.scale * lower_bound, 0.0) if is_proved else None
+        solver = "solve" if is_proved else "solve, with no proof"
         return Reference(_name_of(domain), self.objective(x), norm, solver, accuracy, True, x.tolist())
+
+
+def solve_closely(loss: Any, x0: np.ndarray, data: PyTree, domain: Domain, penalty: Penalty | None = None) -> Solution:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # The report shows the gap that was reached.
+        return solve(loss, x0.astype(float), data, domain, penalty, rtol=_TOLERANCE, atol=_TOLERANCE**1.5)
 
 
 def _name_of(domain: Domain) -> str:

@@ -1,7 +1,6 @@
 """A linear model as an experiment."""
 
 import functools
-import warnings
 from typing import Any
 
 import jax
@@ -12,17 +11,16 @@ from scipy import sparse
 
 from o2bjax import _numerics as nx
 from o2bjax import losses
-from o2bjax._multinomial import Multinomial
 from o2bjax._settings import PyTree, Settings
 from o2bjax.domains import Domain, Unconstrained
 from o2bjax.experiments.config import ConfigError, ProblemConfig, Variables, build
-from o2bjax.experiments.problems._base import ExperimentProblem, Reference
+from o2bjax.experiments.problems._base import ExperimentProblem, Reference, solve_closely
 from o2bjax.experiments.problems._data import ProblemData, Task, dense, labelled_rows, row_norms
-from o2bjax.experiments.problems._solvers import Risk, minimise_risk
-from o2bjax.penalties import GroupL1, Penalty
-from o2bjax.solver import solve
+from o2bjax.penalties import L2, ElasticNet, GroupL1, Penalty
 
-_REFERENCE_TOLERANCE = 1e-7  # A float32 run gets no nearer to the minimum than this.
+_SLIGHT = 1e-6  # An L2 penalty this slight brings in a far minimiser, and may raise F by no more than this.
+_WIDEST_FACTORED = 2000  # For more features, finding the directions that no row sees would cost too much.
+_UNSEEN = 1e-13  # An eigenvalue below this share of the trace is rounding, so no row sees its direction.
 
 
 class _Penalised(Settings):
@@ -34,14 +32,10 @@ class _Penalised(Settings):
         return self.loss(x, example) + squares / 2
 
 
-def _cross_entropy(x: Array, example: tuple[Array, Array]) -> Array:
-    return Multinomial().value(example[0] @ x, example[1])[0]
-
-
 def _task_of(loss: Any) -> Task:
-    if isinstance(loss, Multinomial):
-        return "classes"
-    return "two classes" if isinstance(loss, losses.Hinge | losses.Logistic) else "numbers"
+    if not isinstance(loss, losses.Loss):
+        return "numbers"
+    return "classes" if loss.is_coupled else "two classes" if loss.takes_signs else "numbers"
 
 
 def _margins(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -51,7 +45,12 @@ def _margins(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return (labels * scores).sum(axis=1) - np.where(labels, -np.inf, scores).max(axis=1)
 
 
-class LinearProblem(ExperimentProblem):
+def _holds(domain: Domain, best: Reference) -> bool:
+    with jax.enable_x64(True):
+        return best.attained and best.accuracy is not None and np.array_equal(domain.project(np.array(best.x)), best.x)
+
+
+class LinearExperiment(ExperimentProblem):
     """The mean loss of a linear model, plus penalties that spare the intercept.
 
     The point has a row for each feature, the intercept last, and under the multinomial loss a column for each class.
@@ -73,8 +72,7 @@ class LinearProblem(ExperimentProblem):
         is_penalised[-1] = not config.intercept
         l2 = config.l2 * is_penalised if config.intercept and config.l2 else config.l2
         self.penalty = self._built_penalty(config, is_penalised)
-        self.risk = Risk(features, labels, loss, l2, self.penalty)
-        self.loss = _cross_entropy if self._task == "classes" else loss
+        self.loss, self._l2_strengths = loss, l2
         self._require_usable_loss(config.loss["name"])
         if config.l2:
             self.loss, self.strong_convexity = _Penalised(self.loss, l2), np.min(l2)
@@ -122,7 +120,9 @@ class LinearProblem(ExperimentProblem):
             return float(jax.vmap(self._bare_loss, (None, 0))(x, (dense(table.features), table.labels)).mean())
 
     def objective(self, x: np.ndarray) -> float:
-        return self._mean_loss(x, self.table) + self.risk.penalties(x)
+        with jax.enable_x64(True):
+            of_penalty = 0.0 if self.penalty is None else float(self.penalty.value(x))
+        return self._mean_loss(x, self.table) + float(np.vdot(self._l2_strengths * x, x)) / 2 + of_penalty
 
     def scores(self, x: np.ndarray) -> dict[str, float]:
         scores = self._fit_to(self.table, x)
@@ -138,26 +138,56 @@ class LinearProblem(ExperimentProblem):
         if self._task != "numbers":
             chosen, true = (each > 0 if each.ndim == 1 else each.argmax(axis=1) for each in (scores, table.labels))
             return {"accuracy": float(np.mean(chosen == true))}
-        predictions = np.exp(scores) if isinstance(self._bare_loss, losses.Tweedie) else scores
+        predictions = np.exp(scores) if self._bare_loss.has_log_link else scores
         return {"rmse": float(np.sqrt(np.mean((predictions - table.labels) ** 2)))}
 
     def _solve(self, domain: Domain) -> Reference:
-        if not type(self._bare_loss).__module__.startswith("o2bjax."):
-            return self._solve_own_loss(domain)
-        reference = self._reference(domain, *minimise_risk(self.risk, domain))
+        features, labels, loss = *self.table[:2], self._bare_loss
         is_free = isinstance(domain, Unconstrained) and not self._l2 and self.penalty is None
-        can_vanish = is_free and isinstance(self._bare_loss, losses.Logistic | Multinomial)
-        if can_vanish and np.all(_margins(self.table.features @ np.array(reference.x), self.table.labels) > 0):
+        if not isinstance(loss, losses.Loss) or (isinstance(self.penalty, GroupL1) and self._l2):
+            best = solve_closely(self.loss, self.x0, (dense(features), labels), domain, self.penalty)
+        elif (
+            loss.is_built_in
+            and not isinstance(domain, Unconstrained)
+            and _holds(domain, free := self._solve(Unconstrained()))
+        ):
+            # The minimiser over all of space needs no compilation, and it is often the one over the domain too.
+            return self._reference(domain, np.array(free.x), free.optimum - (free.accuracy or 0.0))
+        else:
+            best = solve_closely(loss, self.x0, (features, labels), domain, self._whole_penalty())
+        if not (is_free and isinstance(loss, losses.Loss)):
+            return self._reference(domain, best.x, best.value - best.gap)
+        reference = self._reference(domain, self._shortened(best.x), best.value - best.gap)
+        can_vanish = loss.is_smooth and self._task != "numbers"
+        if can_vanish and np.all(_margins(features @ np.array(reference.x), labels) > 0):
             return reference._replace(optimum=0.0, accuracy=reference.optimum, attained=False)
         return reference
 
-    def _solve_own_loss(self, domain: Domain) -> Reference:
-        rows, tolerance = (dense(self.table.features), self.table.labels), _REFERENCE_TOLERANCE
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", RuntimeWarning)  # The report shows the gap that was reached.
-            solution = solve(self.loss, self.x0.astype(float), rows, domain, self.penalty, tolerance, tolerance**2)
-        gap = solution.gap if np.isfinite(solution.gap) else None
-        return self._reference(domain, solution.x, "solve" + ", with no proof" * (gap is None), gap)
+    def _whole_penalty(self) -> Penalty | None:
+        """The penalty with the L2 term, which the loop has in its loss."""
+        if not self._l2:
+            return self.penalty
+        with jax.enable_x64(True):
+            l1, l2, _ = (self.penalty or L2(0.0)).on_leaves(self.x0.astype(float))[0]
+        return ElasticNet(np.asarray(l1), np.asarray(l2) + self._l2_strengths)
+
+    def _shortened(self, x: np.ndarray) -> np.ndarray:
+        """A short one among the minimisers with no penalty, since the bounds grow with its length."""
+        features, labels = self.table[:2]
+        if not self._bare_loss.is_smooth:
+            # On nearly separable rows, the minimisers reach so far out that a bound would say nothing.
+            near = solve_closely(self._bare_loss, self.x0, (features, labels), Unconstrained(), L2(_SLIGHT)).x
+            is_better = (
+                self.objective(near) < self.objective(x) + _SLIGHT and np.linalg.norm(near) < np.linalg.norm(x) / 2
+            )
+            x = near if is_better else x
+        if self.width > _WIDEST_FACTORED:
+            return x
+        gram = dense(features.T @ features)
+        sizes = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
+        values, vectors = np.linalg.eigh(gram / np.outer(sizes, sizes))
+        unseen = np.linalg.qr(vectors[:, values < _UNSEEN * self.width] / sizes[:, None])[0]
+        return x - unseen @ (unseen.T @ x)
 
     def check_domain(self, domain: Domain) -> None:
         """Any domain will do."""

@@ -7,9 +7,8 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax.domains import Domain, Simplex
 from o2bjax.experiments.config import ProblemConfig, Variables
-from o2bjax.experiments.problems._base import ExperimentProblem, Reference
+from o2bjax.experiments.problems._base import ExperimentProblem, Reference, solve_closely
 from o2bjax.experiments.problems._data import price_relatives
-from o2bjax.experiments.problems._solvers import best_constant_portfolio
 
 
 def _log_loss(portfolio: Array, returns: Array) -> Array:
@@ -37,7 +36,8 @@ class PortfolioProblem(ExperimentProblem):
         return -float(self.log_growth(x).sum())
 
     def _solve(self, domain: Domain) -> Reference:
-        return self._reference(domain, *best_constant_portfolio(self.table.features))
+        best = solve_closely(_log_loss, self.x0, self.table.features - 1, domain)
+        return self._reference(domain, best.x, best.value - best.gap)
 
     def check_domain(self, domain: Domain) -> None:
         if not isinstance(domain, Simplex):

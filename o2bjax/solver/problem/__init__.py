@@ -1,19 +1,25 @@
-"""A user's problem as the solver sees it: flat float64 vectors on the host, and passes over a table."""
+"""A user's problem as the methods see it: flat float64 vectors, and sums over blocks of rows."""
 
-from o2bjax.solver.problem._metric import Metric, diagonal_metric, each_loss, full_metric
-from o2bjax.solver.problem._passes import Cuts, Passes
-from o2bjax.solver.problem._space import FlatLoss, Space, Vector
-from o2bjax.solver.problem._table import RowTable
+from o2bjax.solver.problem._host_rows import HostRows
+from o2bjax.solver.problem._noise import noise
+from o2bjax.solver.problem._problem import FlatLoss, Goal, Problem, in_batches, rounding_share
+from o2bjax.solver.problem._space import Shapes, Space
+from o2bjax.solver.problem._table import Table, Tangents, block_tangents, is_on_cpu, is_streamed, where_not_finite
 
 __all__ = [
-    "Cuts",
     "FlatLoss",
-    "Metric",
-    "Passes",
-    "RowTable",
+    "Goal",
+    "HostRows",
+    "Problem",
+    "Shapes",
     "Space",
-    "Vector",
-    "diagonal_metric",
-    "each_loss",
-    "full_metric",
+    "Table",
+    "Tangents",
+    "block_tangents",
+    "in_batches",
+    "is_on_cpu",
+    "is_streamed",
+    "noise",
+    "rounding_share",
+    "where_not_finite",
 ]

@@ -1,9 +1,8 @@
 """Points as flat float64 vectors, with the domain and the penalty as functions of them."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +12,37 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings, static
 from o2bjax.domains import Ball, CappedSimplex, Domain, L1Ball, Product, Simplex, Unconstrained
-from o2bjax.engine import LossFunction, example_loss, like_point, use_domain, use_penalty
-from o2bjax.penalties import Penalty
-from o2bjax.tracing import Code, code_of, jit_by_code, traced
+from o2bjax.penalties import LeafPenalty, Penalty
 
-Vector: TypeAlias = np.ndarray
-
-_INWARD = 1e-13  # Moving by this share toward the middle of a simplex keeps the gradient of an entropy finite.
+_SHAPED = Ball, CappedSimplex, L1Ball, Simplex
 
 
 class Shapes(Settings):
-    """How a flat vector is cut into the leaves of a point."""
+    """How a flat vector is cut into the leaves of a point.
+
+    Attributes:
+        is_narrow: For each leaf, whether the answer has it in float32.
+    """
 
     structure: Any = static()
     shapes: tuple[tuple[int, ...], ...] = static()
+    is_narrow: tuple[bool, ...] = static()
+
+    @classmethod
+    def of(cls, x: PyTree) -> "Shapes":
+        leaves, structure = jax.tree.flatten(x)
+        is_narrow = (np.dtype(getattr(leaf, "dtype", float)).itemsize < 8 for leaf in leaves)
+        return cls(structure, tuple(map(np.shape, leaves)), tuple(is_narrow))
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @staticmethod
+    def flatten(x: PyTree) -> Any:
+        leaves = jax.tree.leaves(x)
+        xp = nx.namespace(*leaves)
+        return xp.concatenate([xp.asarray(leaf, float).ravel() for leaf in leaves])
 
     def unflatten(self, flat: Any) -> PyTree:
         ends = np.cumsum([math.prod(shape) for shape in self.shapes]).tolist()
@@ -36,187 +52,169 @@ class Shapes(Settings):
         return self.structure.unflatten(leaves)
 
 
-class FlatLoss(Settings):
-    """The user's loss as a function of a flat point, with the example's floats widened like the point's.
-
-    Attributes:
-        code: What the loss computes, by which the programs that hold it are known.
-    """
-
-    loss: LossFunction
-    shapes: Shapes
-    code: Code | None = None
-
-    def as_it_is_now(self, flat: Vector, example: PyTree) -> "FlatLoss":
-        call = FlatLoss.__call__, self, flat, example
-        try:
-            traced(*call)
-        except TypeError as error:
-            error.add_note("solve and certify give the loss its point and the floats of its example in float64.")
-            raise
-        return self.replace(code=code_of([call]))
-
-    def __call__(self, flat: Array, example: PyTree) -> Array:
-        def widened(leaf: Array) -> Array:
-            return leaf.astype(flat.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
-
-        with nx.promoting():
-            value = example_loss(self.loss, self.shapes.unflatten(flat), jax.tree.map(widened, example))
-        return value.astype(flat.dtype)
-
-
-class CoupledPart(NamedTuple):
+class Factor(NamedTuple):
     """A factor of the domain that is not a product of intervals.
 
     Attributes:
-        places: Where its coordinates are in the flat vector.
-        like: A point of zeros, in the shape that `domain` takes.
+        members: The places of its coordinates in the flat vector, with a row for each slice that has a set of its own.
+        centres: The centres of balls, shaped like `members`.
     """
 
-    domain: Domain
-    places: np.ndarray
-    like: PyTree
+    domain: Any
+    members: np.ndarray
+    centres: Array
 
 
 class Space:
-    """The set that a point lives in, and the penalty on it.
+    """The set that a point lives in, and the penalty on it. It holds traced arrays.
 
     Attributes:
-        size: The dimension d.
-        lower: Each coordinate's least value, where the domain is a product of intervals, and otherwise −∞.
-        upper: Each coordinate's greatest value there, and otherwise ∞.
-        coupled: Every other part of the domain.
-        is_coupled: The coordinates of those parts.
-        is_narrow: The coordinates that are returned in float32.
-        widths: How far each coordinate can move, or infinity if that is no guide to its scale.
+        lower: Each coordinate's least value under a product of intervals or a simplex, and otherwise −∞.
+        upper: Likewise its greatest.
+        has_bounds: Whether any of those may be finite.
+        widths: A bound on how far each coordinate can move in the domain.
+        is_coupled: The coordinates of the factors that are not products of intervals.
+        sums: For each simplex, a row that marks its coordinates.
+        is_curved: The coupled coordinates that are in no simplex.
         l1: The strength of the penalty on the norm of each coordinate's group.
         l2: The strength of the penalty on its square.
-        groups: For each leaf that has a penalty on norms, the places in each group as rows, and the strengths.
+        groups: For each leaf whose penalty has groups of several coordinates, their places as rows.
+        is_unbounded: The coordinates that neither the domain nor an L2 penalty confines.
     """
 
-    def __init__(self, x0: PyTree, domain: Domain, penalty: Penalty | None) -> None:
-        leaves, structure = jax.tree.flatten(x0)
-        self._given = leaves
-        self.shapes = Shapes(structure, tuple(np.shape(leaf) for leaf in leaves))
-        self.size = sum(np.size(leaf) for leaf in leaves)
-        if not self.size:
-            raise ValueError("x0 has no entries")
-        domain.check_start(x0)
-        self.domain, self.penalty = domain, penalty
-        x = like_point(self.shapes.unflatten(np.zeros(self.size)))
-        self._code = code_of([(use_domain, domain, x), (use_penalty, penalty, x)])
-        self.is_narrow = self.flatten([np.full(np.shape(leaf), _is_narrow(leaf)) for leaf in leaves]) > 0
-        places = self.shapes.unflatten(np.arange(self.size))
-        self.coupled = [
-            CoupledPart(part, self.flatten(where).astype(int), _zeros(where))
-            for part, where in _parts(domain, places)
-            if not part.separable
-        ]
-        self.is_coupled = np.zeros(self.size, bool)
-        for part in self.coupled:
-            self.is_coupled[part.places] = True
-        self.lower, self.upper = (
-            np.where(self.is_coupled, sign * np.inf, self.extreme_point(np.full(self.size, sign)))
-            for sign in (-1.0, 1.0)
-        )
-        self.widths = np.where(self.upper > self.lower, self.upper - self.lower, np.inf)
-        for part in self.coupled:
-            self.widths[part.places] = float(part.domain.diameter(part.like)) or np.inf
-        self.l1, self.l2, self.groups = np.zeros(self.size), np.zeros(self.size), []
+    def __init__(self, shapes: Shapes, domain: Domain, penalty: Penalty | None) -> None:
+        self.shapes, self.domain, self.penalty, self.size = shapes, domain, penalty, shapes.size
+        zeros, places = shapes.unflatten(jnp.zeros(self.size)), shapes.unflatten(np.arange(self.size))
+        self.lower: Any = np.full(self.size, -np.inf)
+        self.upper: Any = np.full(self.size, np.inf)
+        self.factors: list[Factor] = []
+        self.has_bounds, self.sums = False, np.zeros((0, self.size))
+        self.is_coupled, self.is_curved = np.zeros((2, self.size), bool)
+        diameters = jnp.full(self.size, np.inf)
+        for part, where in _parts(domain, places):
+            self._add(part, where)
+            if part.bounded and not part.separable:
+                like = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), where)
+                diameters = diameters.at[shapes.flatten(where).astype(int)].set(part.diameter(like))
+        self.widths = jnp.minimum(self.upper - self.lower, diameters)
+        self.has_norms = penalty is not None and penalty.makes_zeros
+        self.l1 = self.l2 = jnp.zeros(self.size)
+        self.groups: list[np.ndarray] = []
         if penalty is not None:
-            for leaf, where in zip(penalty.on_leaves(_zeros(places)), jax.tree.leaves(places), strict=True):
-                self.l1[where], self.l2[where] = leaf.l1, leaf.l2
-                strengths = np.ravel(leaf.l1)
-                if strengths.any():
-                    members = np.moveaxis(where, leaf.axes, range(-len(leaf.axes), 0)).reshape(len(strengths), -1)
-                    self.groups.append((members[strengths > 0], strengths[strengths > 0]))
+            pairs = list(zip(penalty.on_leaves(zeros), jax.tree.leaves(places), strict=True))
+            self.l1 = shapes.flatten([jnp.broadcast_to(leaf.l1, where.shape) for leaf, where in pairs])
+            self.l2 = shapes.flatten([leaf.l2 for leaf, _ in pairs])
+            self.groups = [rows for leaf, where in pairs if (rows := _slices(where, leaf.axes)).shape[1] > 1]
+        self.is_unbounded = jnp.isinf(self.widths) & (self.l2 == 0)
 
-    @staticmethod
-    def flatten(x: PyTree) -> Vector:
-        return np.concatenate([np.empty(0), *(np.asarray(leaf, np.float64).ravel() for leaf in jax.tree.leaves(x))])
+    def _add(self, part: Any, where: PyTree) -> None:
+        # The types are compared exactly, because a subclass may describe another set.
+        if type(part) is Unconstrained:
+            return
+        like = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), where)
+        members = self.shapes.flatten(where).astype(int)[None]
+        if part.separable:
+            ends = (part.extreme_point(jax.tree.map(lambda leaf, sign=sign: leaf + sign, like)) for sign in (-1, 1))
+            return self._limit(members[0], *map(self.shapes.flatten, ends))
+        self.is_coupled[members] = True
+        centre = getattr(part, "center", None) if type(part) is Ball else None
+        centres = self.shapes.flatten(like if centre is None else nx.broadcast_like(centre, like))
+        centres = jnp.zeros(self.size).at[members[0]].set(centres)
+        is_sliced = type(part) in _SHAPED and part.axis is not None
+        for rows in [_slices(leaf, part.axis) for leaf in jax.tree.leaves(where)] if is_sliced else [members]:
+            if type(part) in (Simplex, CappedSimplex):
+                self._limit(rows, 0.0, getattr(part, "cap", np.inf))
+                self.sums = np.vstack([self.sums, *(np.isin(np.arange(self.size), row) for row in rows)])
+            else:
+                self.is_curved[rows] = True
+                self.factors.append(Factor(part, rows, centres[rows]))
 
-    def representable(self, x: Vector) -> Vector:
-        """`x` rounded to the dtypes in which it would be returned."""
-        return np.where(self.is_narrow, x.astype(np.float32), x) if self.is_narrow.any() else x
-
-    def as_given(self, x: Vector) -> PyTree:
-        """`x` in the structure of the start: JAX arrays where that had them, and NumPy arrays elsewhere.
-
-        Call it while float64 is enabled, or JAX would round the point away from the one that was proved.
-        """
-
-        def like(leaf: np.ndarray, given: Any) -> Any:
-            leaf = leaf.astype(np.float32 if _is_narrow(given) else np.float64)
-            return jnp.asarray(leaf) if isinstance(given, Array) else leaf
-
-        return jax.tree.map(like, self.shapes.unflatten(x), self.shapes.structure.unflatten(self._given))
+    def _limit(self, places: np.ndarray, lower: Any, upper: Any) -> None:
+        self.lower, self.upper = (
+            jnp.asarray(self.lower).at[places].set(lower),
+            jnp.asarray(self.upper).at[places].set(upper),
+        )
+        self.has_bounds = True
 
     @property
     def is_free(self) -> bool:
         """Whether the domain is all of space."""
-        return not self.coupled and bool(np.isinf(self.lower).all() and np.isinf(self.upper).all())
+        return not self.has_bounds and not self.factors
 
-    @property
-    def is_penalised(self) -> np.ndarray:
-        return self.l1 + self.l2 > 0
+    def _on_leaves(self, function: Callable[..., PyTree], *vectors: Array) -> Array:
+        return self.shapes.flatten(function(*map(self.shapes.unflatten, vectors)))  # type: ignore[no-any-return]
 
-    @property
-    def is_unrestricted(self) -> np.ndarray:
-        """The coordinates on which neither the domain nor the penalty has any effect."""
-        return np.isinf(self.lower) & np.isinf(self.upper) & ~self.is_coupled & ~self.is_penalised
+    def project(self, x: Array) -> Array:
+        return self._on_leaves(self.domain.project, x)
 
-    def _call(self, function: Callable[..., PyTree], settings: Settings | None, *vectors: Vector) -> Vector:
-        return np.asarray(_on_vectors(function, self._code, self.shapes, settings, *vectors))
+    def extreme_point(self, direction: Array) -> Array:
+        return self._on_leaves(self.domain.extreme_point, direction)
 
-    def project(self, x: Vector) -> Vector:
-        """The nearest point of the domain, to one vector or to each row of a matrix."""
-        if not self.coupled:
-            return np.clip(x, self.lower, self.upper)
-        return self._call(_project, self.domain, x)
+    def penalty_at(self, x: Array) -> Array:
+        return jnp.zeros(()) if self.penalty is None else self.penalty.value(self.shapes.unflatten(x))
 
-    def around(self, x: Vector, moves: np.ndarray) -> np.ndarray:
-        """`x` plus each row of `moves` where there is room, and otherwise inside the domain and off its faces."""
-        if self.is_free:
+    def clipped(self, slope: Array) -> Array:
+        """The nearest slope that the penalty's norms can have."""
+        if self.penalty is None or not self.has_norms:
+            return jnp.zeros_like(slope)
+        return self.shapes.flatten(self.penalty.map(LeafPenalty.clipped, self.shapes.unflatten(slope)))  # type: ignore[no-any-return]
+
+    def shrunk(self, x: Array, steps: Array) -> Array:
+        """The proximal map of the penalty's norms. A group must have one step."""
+        slope = self.clipped(x / steps)
+        return jnp.where((slope == x / steps) & (self.l1 > 0), 0, x - steps * slope)
+
+    def uniform_where_coupled(self, steps: Array) -> Array:
+        """`steps`, but the least of them throughout each group, and throughout what projects as a whole."""
+        for members in self.groups:
+            steps = steps.at[members].set(steps[members].min(axis=1, keepdims=True))
+        return jnp.where(self.is_coupled, steps.min(where=self.is_coupled, initial=np.inf), steps)
+
+    def snapped(self, x: Array, stepped: Array) -> Array:
+        """`x`, but the projection of `stepped` where that is on a kink or a bound, or in a polytope that couples it.
+
+        The rest is left alone, because the multipliers of a round set are too inexact to step by.
+        """
+        stepped = self.project(stepped)
+        is_round = self.of_factors(lambda domain: type(domain) is not L1Ball)
+        is_taken = (stepped == 0) | (stepped == self.lower) | (stepped == self.upper) | (self.is_coupled & ~is_round)
+        return jnp.where(is_taken, stepped, x)
+
+    def of_factors(self, is_chosen: Callable[[Domain], bool]) -> np.ndarray:
+        """Marks the coordinates of the chosen factors."""
+        places = [factor.members.ravel() for factor in self.factors if is_chosen(factor.domain)]
+        return np.isin(np.arange(self.size), np.concatenate([[], *places]))
+
+    def around(self, x: Array, moves: Array) -> Array:
+        """`x` plus each of `moves` where there is room, and otherwise a point inside the domain and off its faces."""
+        if self.has_bounds:
+            # A move with no room turns round. Projecting so many points on a simplex would cost more than a pass.
+            below, above = (x - self.lower) / 2, (self.upper - x) / 2
+            is_blocked = jnp.where(moves > 0, (moves > above) & (above < below), (moves < -below) & (below < above))
+            moves = jnp.clip(jnp.where(is_blocked, -moves, moves), -below, above)
+        if len(self.sums):
+            # What a move adds to a sum is taken from its coordinates, in proportion to the room that they have.
+            excess = moves @ self.sums.T @ self.sums
+            room = jnp.where(excess > 0, x + moves, jnp.minimum(self.upper, 1) - x - moves) * self.sums.any(axis=0)
+            moves -= excess * nx.divide(room, room @ self.sums.T @ self.sums)
+        if not self.factors:
             return x + moves
         # With room on both sides this is `x + moves`. At a face, one of the two points still leads inward.
-        points = (3 * self.project(x + 2 * moves) + self.project(x - 2 * moves)) / 4
-        return points + _INWARD * self.is_coupled * (self.project(np.zeros_like(x)) - points)
+        ahead, behind = jnp.vectorize(self.project, signature="(d)->(d)")(x + jnp.stack([2 * moves, -2 * moves]))
+        return jnp.where(self.is_curved, (3 * ahead + behind) / 4, x + moves)
 
-    def extreme_point(self, direction: Vector) -> Vector:
-        if isinstance(self.domain, Unconstrained):
-            return np.where(direction == 0, 0, np.copysign(np.inf, direction))
-        return self._call(_extreme_point, self.domain, direction)
-
-    def penalty_at(self, x: Vector) -> float:
-        norms = (strengths @ np.linalg.norm(x[members], axis=1) for members, strengths in self.groups)
-        return float(sum(norms) + self.l2 @ (x * x) / 2)
-
-    def clipped(self, slope: Vector) -> Vector:
-        """The nearest slope that the penalty's norms can have."""
-        return self._call(_clipped, self.penalty, slope) if self.groups else np.zeros(self.size)
-
-    def prox(self, x: Vector, steps: Vector) -> Vector:
-        """The penalty's proximal map, with a step for each coordinate."""
-        return x if self.penalty is None else self._call(_prox, self.penalty, x, steps)
-
-    def uniform_where_coupled(self, steps: Vector) -> Vector:
-        """`steps`, but the least of them throughout each group and each part of the domain that projects as a whole."""
-        steps = steps.copy()
-        for members, _ in self.groups:
-            steps[members] = steps[members].min(axis=1, keepdims=True)
-        for part in self.coupled:
-            steps[part.places] = steps[part.places].min()
-        return steps
-
-
-def _is_narrow(leaf: Any) -> bool:
-    """Whether a leaf of the start is returned in float32, and not in float64."""
-    return np.asarray(leaf).dtype.itemsize < 8
-
-
-def _zeros(places: PyTree) -> PyTree:
-    """A point of zeros. Its leaves are JAX arrays, since only against those does a list count as one setting."""
-    return jax.tree.map(lambda leaf: jax.device_put(np.zeros(leaf.shape)), places)
+    def representable(self, x: Array) -> Array:
+        """`x` rounded to the dtypes of the answer, and inward where the nearest number is outside the domain."""
+        is_narrow = np.repeat(self.shapes.is_narrow, list(map(math.prod, self.shapes.shapes)))
+        if not is_narrow.any():
+            return x
+        # XLA would drop a plain cast there and back.
+        rounded = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23)
+        inside = jnp.clip(rounded, self.lower, self.upper)
+        inside = jnp.where(self.is_curved, self.project(rounded), inside) if self.factors else inside
+        inward = jnp.where(inside == rounded, rounded, jnp.sign(inside - rounded) * np.inf)
+        rounded = jnp.nextafter(rounded.astype(np.float32), inward.astype(np.float32))
+        return jnp.where(is_narrow, rounded, x)
 
 
 def _parts(domain: Domain, places: PyTree) -> Iterator[tuple[Domain, PyTree]]:
@@ -224,50 +222,13 @@ def _parts(domain: Domain, places: PyTree) -> Iterator[tuple[Domain, PyTree]]:
     if isinstance(domain, Product):
         for factor, subtree in nx.paired(domain.domains, places, lambda node: isinstance(node, Domain)):
             yield from _parts(factor, subtree)
-    elif isinstance(domain, Ball | CappedSimplex | L1Ball | Simplex) and domain.axis is not None:
-        yield from _slices(domain, domain.axis, places)
-    else:
+    elif jax.tree.leaves(places):
         yield domain, places
 
 
-def _slices(domain: Domain, axis: int | tuple[int, ...], places: PyTree) -> Iterator[tuple[Domain, PyTree]]:
-    """A domain with an `axis`, as one domain without it for each slice."""
-    axes = np.atleast_1d(axis).tolist()
-
-    def rows(leaf: Any) -> np.ndarray:
-        return np.moveaxis(leaf, axes, range(-len(axes), 0)).reshape(-1, np.take(leaf.shape, axes).prod())
-
-    whole, center = domain.replace(axis=None), getattr(domain, "center", None)
-    centers = nx.broadcast_like(0.0 if center is None else center, _zeros(places))
-    for leaf, middles in zip(jax.tree.leaves(places), jax.tree.leaves(centers), strict=True):
-        for row, middle in zip(rows(leaf), rows(np.asarray(middles)), strict=True):
-            yield whole if center is None else whole.replace(center=middle), row
-
-
-@functools.partial(jit_by_code, static_argnums=(0,))
-def _on_vectors(
-    function: Callable[..., PyTree], code: Code, shapes: Shapes, settings: Settings, *vectors: Array
-) -> Array:
-    """`function(settings, *points)` on flat vectors, or on each row of matrices."""
-
-    def on_one(*vectors: Array) -> Array:
-        with nx.promoting():
-            return nx.flat(function(settings, *map(shapes.unflatten, vectors)))
-
-    return (on_one if vectors[0].ndim == 1 else jax.vmap(on_one))(*vectors)
-
-
-def _project(domain: Domain, x: PyTree) -> PyTree:
-    return domain.project(x)
-
-
-def _extreme_point(domain: Domain, direction: PyTree) -> PyTree:
-    return domain.extreme_point(direction)
-
-
-def _clipped(penalty: Penalty, slope: PyTree) -> PyTree:
-    return penalty.map(lambda leaf, slope: leaf.clipped(slope), slope)
-
-
-def _prox(penalty: Penalty, x: PyTree, steps: PyTree) -> PyTree:
-    return penalty.prox(x, steps)
+def _slices(places: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
+    """The places as a matrix, with a row for each slice along `axis`."""
+    axes = np.atleast_1d(axis).astype(int).tolist()
+    return np.moveaxis(places, axes, range(-len(axes), 0)).reshape(
+        -1, math.prod(places.shape[each] for each in axes) or 1
+    )

@@ -1,121 +1,197 @@
-"""The rows of a problem, read a chunk at a time from wherever they are."""
+"""Rows on devices, and the pass that gives each block of them its tangents."""
 
-import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from o2bjax._inputs import checked_arrays
-from o2bjax._settings import PyTree
-from o2bjax.driver.readers import has_memmap, release_pages
-from o2bjax.engine.data import ShardedData, as_sharded, count_rows, local_rows
-from o2bjax.engine.loop import gather
+from o2bjax import _numerics as nx
+from o2bjax._settings import PyTree, Settings, is_traced, static
+from o2bjax.driver.readers import has_memmap
+from o2bjax.engine.data import Layout, ShardedData, as_sharded
+from o2bjax.engine.loop import usable_devices
+from o2bjax.solver.problem._noise import noise
+from o2bjax.solver.problem._problem import FlatLoss, in_batches
 
-_KEPT_BYTES = 1 << 26  # The chunks of a table up to this size are copied to the device once, and not in every pass.
-_RESIDENT_BYTES = 1 << 24  # While scattered rows are read from a file, at most this much of it is in memory.
+_CHUNK_BYTES = 1 << 22  # A chunk is read several times, so it should stay in the cache.
+_LEAST_RUN = 8  # With fewer neighbouring rows a block, adding up the chunks' tangents would cost more than the rows.
+_COPIED_BYTES = 1 << 26  # A CPU reads a larger table where it lies, since a copy would double the memory.
+_DEVICE_SHARE = 0.5  # An accelerator holds a table that leaves it this share of its memory.
 
 
-class RowTable:
-    """Arrays in memory, on devices or in files. A large table is never copied whole.
+class Tangents(NamedTuple):
+    """Each block's share of the mean loss at some points. The last axis, or the last but one, runs over the blocks.
 
     Attributes:
-        count: The number of rows, in all processes. A deterministic objective counts as one row.
-        row_bytes: The size of a row, as float64.
-        blank_row: A row of zeros, on which a loss can be traced.
+        sizes: The sum of the absolute values of the losses in each value, to which its rounding is relative.
     """
 
-    def __init__(self, data: Any) -> None:
+    values: Array
+    slopes: Array
+    sizes: Array
+
+
+class Table(Settings):
+    """Arrays with one row an example.
+
+    Attributes:
+        weights: One for each row. Padding has none.
+        layout: How the rows are dealt over devices, if they are.
+        is_weighted: Whether the weights are the user's, so that a row without any may hold NaN.
+    """
+
+    arrays: PyTree
+    weights: Any
+    layout: Layout | None = None
+    is_weighted: bool = static(default=False)
+
+    @classmethod
+    def of(cls, data: Any, count: int, weights: Any) -> "Table":
+        """Host arrays are padded, so that tables of nearly the same length share a compiled program."""
+        leaves, is_weighted = jax.tree.leaves(data), weights is not None
+        if leaves and not isinstance(data, ShardedData) and all(isinstance(leaf, Array) for leaf in leaves):
+            data = as_sharded(data, count) or data
         if isinstance(data, ShardedData):
-            self.count = sum(data.layout.counts)
-        else:
-            self.count = 1 if data is None else count_rows(data)
-            checked = checked_arrays("data", data)
-            data = jax.tree.map(lambda leaf, array: leaf if has_memmap(leaf) else array, data, checked)
-            if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(data)):
-                data = as_sharded(data, self.count) or data
-        shards = local_rows(data) if isinstance(data, ShardedData) else [(data, self.count)]
-        self._shards = [(arrays, count) for arrays, count in shards if count]
-        self._is_shared = isinstance(data, ShardedData) and jax.process_count() > 1
-        if self.total(np.array(not self._shards, int)) > 0:
-            raise ValueError("every process must hold at least one row of data")
-        self.row_bytes = max(sum(8 * math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self._shards[0][0])), 8)
-        self.blank_row = jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), self._shards[0][0])
-        self._kept: dict[int, list[tuple[PyTree, int]]] = {}
+            return cls(data.arrays, weights, data.layout, is_weighted)
+        if is_traced((data, weights)) or not all(map(_is_cheap_to_pad, leaves)):
+            return cls(data, weights, None, is_weighted)
+        length = nx.round_up(count)
+        arrays = jax.tree.map(lambda leaf: padded_rows(np.asarray(leaf), length), data)
+        return cls(
+            arrays, np.pad(np.ones(count) if weights is None else weights, (0, length - count)), None, is_weighted
+        )
 
-    def total(self, own: np.ndarray) -> np.ndarray:
-        """The sum of an array over the processes that share the table."""
-        return np.sum(gather(own[None]), axis=0) if self._is_shared else own
+    @property
+    def count(self) -> int:
+        return len(jax.tree.leaves(self)[0])
 
-    def first_process(self, tree: PyTree) -> PyTree:
-        """The first process's `tree`. Processes sample different rows, and must still take the same path."""
-        return jax.tree.map(lambda own: gather(np.asarray(own)[None])[0], tree) if self._is_shared else tree
+    def normalised(self) -> "Table":
+        """With weights that add up to 1, which every method below needs."""
+        is_real = jnp.ones(self.count) if self.layout is None else self.layout.is_real()
+        weights = is_real * (1.0 if self.weights is None else self.weights.astype(float))
+        return self.replace(weights=jnp.where(weights < 0, np.nan, weights / weights.sum()))
 
-    def chunks(self, size: int) -> Iterator[tuple[PyTree, int]]:
-        """This process's rows, `size` at a time, each with how many are real. A short chunk repeats its last row."""
-        if self.count * self.row_bytes > _KEPT_BYTES:
-            return self._read(size)
-        if size not in self._kept:
-            self._kept[size] = [(jax.device_put(chunk), real) for chunk, real in self._read(size)]
-        return iter(self._kept[size])
+    @property
+    def blank_row(self) -> PyTree:
+        return jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), self.arrays)
 
-    def _read(self, size: int) -> Iterator[tuple[PyTree, int]]:
-        # The shards take turns, so that their devices work at the same time.
-        for first in range(0, max(count for _, count in self._shards), size):
-            for arrays, count in self._shards:
-                if first < count:
-                    real = min(size, count - first)
-                    yield jax.tree.map(functools.partial(_chunk, first, real, size), arrays), real
+    def take(self, rows: Any) -> "Table":
+        return self.replace(arrays=jax.tree.map(lambda leaf: leaf[rows], self.arrays), weights=self.weights[rows])
 
-    def sample(self, size: int, generator: np.random.Generator) -> PyTree:
-        """`size` of this process's rows, or all of them if it has no more, as host arrays."""
-        bounds = np.cumsum([0, *(count for _, count in self._shards)])
-        rows = np.arange(bounds[-1]) if size >= bounds[-1] else np.sort(generator.integers(bounds[-1], size=size))
-        parts = [
-            jax.tree.map(functools.partial(_picked, own - first), arrays)
-            for (arrays, _), first, own in zip(
-                self._shards, bounds, np.split(rows, np.searchsorted(rows, bounds[1:-1])), strict=False
-            )
-            if len(own)
-        ]
-        return jax.tree.map(lambda *each: each[0] if len(each) == 1 else np.concatenate(each), *parts)
+    def usable(self) -> "Table":
+        """With a row that counts in the place of each that does not, whose loss might be NaN."""
+        if not self.is_weighted:
+            return self
+        stand_ins = self.take(jnp.where(self.weights > 0, jnp.arange(self.count), self.weights.argmax()))
+        return stand_ins.replace(weights=self.weights, is_weighted=False)
 
-    def where_not_finite(self) -> str | None:
-        """The name of a leaf that holds a NaN or an infinity, if there is one."""
-        for chunk, _ in self._read(max(min(_RESIDENT_BYTES // self.row_bytes, self.count), 1)):
-            for path, leaf in jax.tree.leaves_with_path(chunk):
-                if not np.isfinite(leaf).all():
-                    return "data" + jax.tree_util.keystr(path)
-        return None
+    def _summed_over_devices(self, function: Callable[..., PyTree], *shared: PyTree) -> PyTree:
+        if self.layout is None:
+            return function(self, *shared)
+        return self.layout.total(function, self.replace(layout=None), *shared)
+
+    def sample(self, size: int) -> "Table":
+        """About `size` rows that are spread over the table, or all of them, on every device."""
+        if self.count <= size and self.layout is None:
+            return self.usable()
+        shards = 1 if self.layout is None else len(self.layout.counts)
+        length, size = self.count // shards, min(size, self.count) // shards or 1
+        rows = ((np.arange(size) + (noise((size,), 0) + 1) / 2) * length / size).astype(int)
+        own = self.replace(layout=None)
+        picked = own.take(rows) if self.layout is None else self.layout.gathered(lambda part: part.take(rows), own)
+        return picked.replace(weights=nx.divide(picked.weights, picked.weights.sum())).usable()
+
+    def tangents(self, loss: FlatLoss, points: Array) -> Tangents:
+        """Makes a pass. `points` has the shape (points for each block, blocks, dimension)."""
+
+        def local(table: "Table", loss: FlatLoss, points: Array) -> Tangents:
+            blocks = points.shape[1]
+            size = chunk_rows(table.count, blocks, row_bytes(table.arrays))
+            if table.count <= size:
+                return block_tangents(table, loss, points)
+
+            def add(total: Tangents, first: Array) -> tuple[Tangents, None]:
+                # The last chunk starts early in order to be whole, and gives no weight to the rows that it repeats.
+                start = jnp.minimum(first, table.count - size)
+                chunk = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size), table)
+                chunk = chunk.replace(weights=chunk.weights * (start + jnp.arange(size) >= first))
+                return jax.tree.map(jnp.add, total, block_tangents(chunk, loss, points)), None
+
+            zeros = jnp.zeros(points.shape[:2])
+            add = jax.checkpoint(add, prevent_cse=False)
+            return jax.lax.scan(add, Tangents(zeros, 0 * points, zeros), np.arange(0, table.count, size))[0]
+
+        return self._summed_over_devices(local, loss, points)  # type: ignore[no-any-return]
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _device_chunk(first: int, real: int, size: int, leaf: jax.Array) -> jax.Array:
-    return leaf[first + jax.numpy.minimum(jax.numpy.arange(size), real - 1)]
+def block_tangents(chunk: Table, loss: FlatLoss, points: Array) -> Tangents:
+    """Gives each block a run of neighbouring rows, and evaluates it at its own points."""
+    blocks, chunk = points.shape[1], chunk.usable()
+    run = -(-chunk.count // blocks)
+
+    def in_runs(leaf: Array, mode: Any) -> Array:
+        padding = [(0, blocks * run - len(leaf))] + [(0, 0)] * (leaf.ndim - 1)
+        return jnp.pad(leaf, padding, mode).reshape(blocks, run, *leaf.shape[1:])
+
+    rows, weights = jax.tree.map(lambda leaf: in_runs(leaf, "edge"), chunk.arrays), in_runs(chunk.weights, "constant")
+
+    def total(points: Array) -> tuple[Array, Array]:
+        losses = weights * jax.vmap(lambda x, rows: loss.each(x, rows, run))(points, rows)
+        return losses.sum(), losses
+
+    def at(points: Array) -> Tangents:
+        slopes, losses = jax.grad(total, has_aux=True)(points)
+        return Tangents(losses.sum(axis=1), slopes, jnp.abs(losses).sum(axis=1))
+
+    return jax.tree.map(lambda found: jnp.where(weights.any(), found, 0), in_batches(at, points))  # type: ignore[no-any-return]
 
 
-def _chunk(first: int, real: int, size: int, leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array):
-        return _device_chunk(first, real, size, leaf)
-    rows = leaf[first : first + real]
-    if real == size and not has_memmap(rows):
-        return rows
-    copy = np.asarray(rows)[np.minimum(np.arange(size), real - 1)]
-    release_pages(rows)
+def row_bytes(arrays: PyTree) -> int:
+    """The size of a row in float64."""
+    return max(sum(8 * math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(arrays)), 8)
+
+
+def chunk_rows(count: int, blocks: int, row_size: int) -> int:
+    """The rows of a chunk, which has an equally long run for each block."""
+    chunks = -(-count // (blocks * max(_CHUNK_BYTES // (blocks * row_size), _LEAST_RUN)))
+    return blocks * -(-count // (blocks * chunks))
+
+
+def padded_rows(leaf: np.ndarray, length: int) -> np.ndarray:
+    """A copy that repeats the last row, since zeros might give the loss a NaN."""
+    copy = nx.aligned_zeros((length, *leaf.shape[1:]), leaf.dtype)
+    copy[: len(leaf)], copy[len(leaf) :] = leaf, leaf[-1]
     return copy
 
 
-def _picked(rows: np.ndarray, leaf: Any) -> np.ndarray:
-    """The given rows of `leaf`, on the host. They must be sorted, so that a file is read from start to end."""
-    if isinstance(leaf, jax.Array):
-        on_cpu = all(device.platform == "cpu" for device in leaf.devices())
-        return np.asarray(leaf)[rows] if on_cpu else np.asarray(leaf[rows])
-    if not has_memmap(leaf):
-        return leaf.take(rows, axis=0) if leaf.flags.c_contiguous else leaf[rows]
-    copies = []
-    for group in np.split(rows, np.flatnonzero(np.diff(rows * abs(leaf.strides[0]) // _RESIDENT_BYTES)) + 1):
-        copies.append(np.asarray(leaf[group]))
-        release_pages(leaf[group[0] : group[-1] + 1])
-    return np.concatenate(copies)
+def is_on_cpu(leaf: Any) -> bool:
+    """Whether NumPy can read it without a transfer."""
+    return isinstance(leaf, np.ndarray) or (
+        isinstance(leaf, Array) and [each.platform for each in leaf.devices()] == ["cpu"]
+    )
+
+
+def _is_cheap_to_pad(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) or (is_on_cpu(leaf) and leaf.nbytes <= _COPIED_BYTES)
+
+
+def is_streamed(data: Any) -> bool:
+    """Whether the rows stay on the host, and are read in pieces."""
+    leaves = jax.tree.leaves(data)
+    if not all(isinstance(leaf, np.ndarray) for leaf in leaves):
+        return False
+    memory = usable_devices()[0].memory_stats()
+    room = _DEVICE_SHARE * (memory["bytes_limit"] - memory["bytes_in_use"]) if memory else _COPIED_BYTES
+    return has_memmap(data) or bool(sum(leaf.nbytes for leaf in leaves) > room)
+
+
+def where_not_finite(data: Any) -> str | None:
+    """The name of a leaf that holds a NaN or an infinity, if there is one."""
+    for path, leaf in jax.tree.leaves_with_path(data.arrays if isinstance(data, ShardedData) else data):
+        if leaf.size and not (np.isfinite(leaf.min()) and np.isfinite(leaf.max())):
+            return "data" + jax.tree_util.keystr(path)
+    return None

@@ -1,0 +1,225 @@
+"""The model of the objective in too many dimensions for a matrix.
+
+Its metric is diagonal, and a subproblem is solved for the cuts' weights, of which there are few. With no domain and no
+norms, it takes L-BFGS steps (Liu and Nocedal 1989) for as long as those shrink the gradient.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from o2bjax import _numerics as nx
+from o2bjax.solver.bundle._bound import is_cancelled
+from o2bjax.solver.bundle._scales import FEW_ROWS, Scales
+from o2bjax.solver.bundle._sizes import MOST_UNBOUNDED
+from o2bjax.solver.bundle._state import Cuts, Mixture, Probe, TrialStep
+from o2bjax.solver.bundle._subproblem import ACCURACY, Subproblem, Target, cholesky
+from o2bjax.solver.problem import FlatLoss, Space, Table
+
+_MEMORY = 16  # L-BFGS remembers this many steps.
+_PATIENCE = 20  # It gives way to the cuts once this many passes have not halved the squared gradient.
+_FADING = 1e-12  # Meanwhile each pass multiplies the older cuts' weights by this, so that the oldest is replaced.
+_PROOF_DAMPING = 1e-5  # A proof's subproblem keeps this share of the damping, so that its point stays finite.
+_PROOF_DAMPING_AT_KINKS = 0.1  # With no L2 penalty it keeps this share, or Newton's method would not solve it.
+_MOST_NEWTON_STEPS = 12  # Any weights give a true bound, so a slow subproblem is cut short.
+_STEP_LENGTHS = 0.25 ** np.arange(6)  # A Newton step is tried at these lengths, since it may cross kinks.
+_MOST_TURNS = 30  # The penalty's map and the domain's take this many turns, as they may converge slowly.
+_STUCK_SHARE = 0.01  # A coordinate on a kink or a bound counts this much in the curvature, since it may come loose.
+
+
+class WideMetric(NamedTuple):
+    """The shape of the objective near the best point. `DenseMetric` explains the first fields.
+
+    Attributes:
+        steps: The last steps, as rows, with the newest first.
+        turns: How the gradient turned over each.
+        to_halve: The squared gradient when it last halved.
+        idle: The passes since then.
+    """
+
+    scale: Array
+    units: Array
+    measured_at: Array
+    damping: Array
+    is_smooth: Array
+    steps: Array
+    turns: Array
+    to_halve: Array
+    idle: Array
+
+
+class WideModel(NamedTuple):
+    """It has the methods of `DenseModel`, but scatters nothing: so few blocks cannot surround the minimum."""
+
+    space: Space
+    loss: FlatLoss
+    sample: Table
+    rows: int
+    epsilon: float
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.space.is_free and not self.space.has_norms
+
+    def init(self) -> WideMetric:
+        one, memory = jnp.ones(()), jnp.zeros((_MEMORY * self._is_plain, self.space.size))
+        units = jnp.zeros(self.space.size)
+        return WideMetric(
+            one, units, np.inf * one, one, jnp.array(self._is_plain), memory, memory, np.inf * one, 0 * one
+        )
+
+    def measured(self, metric: WideMetric, best: Probe) -> WideMetric:
+        scales = Scales.at(best, self.loss, self.sample, self.rows)
+        return metric._replace(scale=scales.loss, units=scales.loss / scales.sizes, measured_at=best.value)
+
+    def _gradient(self, probe: Probe) -> Array:
+        return probe.slopes.sum(axis=0) + self.space.l2 * probe.point
+
+    def _diagonal(self, metric: WideMetric) -> Array:
+        """The guess at the inverse Hessian."""
+        return 1 / (metric.scale / metric.units / metric.units + self.space.l2)
+
+    def learned(self, metric: WideMetric, trial: TrialStep, before: Probe, found: Probe) -> WideMetric:
+        if not self._is_plain:
+            return metric
+        step, turn = found.point - before.point, self._gradient(found) - self._gradient(before)
+        learns = ~trial.is_jump & (step @ turn > 0) & jnp.isfinite(turn @ turn)
+        memory = metric.steps, metric.turns
+        shifted = tuple(jnp.concatenate([new[None], old[:-1]]) for new, old in zip((step, turn), memory, strict=True))
+        steps, turns = nx.select(learns, shifted, memory)
+        size = jnp.where(trial.is_jump, np.inf, jnp.square(self._gradient(found)) @ self._diagonal(metric))
+        to_halve, idle = nx.select(size < metric.to_halve / 2, (size, 0), (metric.to_halve, metric.idle + 1))
+        gives_way = metric.is_smooth & (idle >= _PATIENCE)
+        damping, is_smooth = jnp.where(gives_way, 1, metric.damping), metric.is_smooth & ~gives_way
+        return metric._replace(
+            steps=steps, turns=turns, to_halve=to_halve, idle=idle, damping=damping, is_smooth=is_smooth
+        )
+
+    def refreshed(self, metric: WideMetric, best: Probe) -> WideMetric:
+        return metric
+
+    def curvature_along(self, metric: WideMetric, step: Array) -> Array:
+        return metric.is_smooth.astype(float)
+
+    def _stretch(self, metric: WideMetric) -> Array:
+        """The factor that fits the diagonal guess to the last step."""
+        step, turn = metric.steps[0], metric.turns[0]
+        return jnp.where(step.any(), step @ turn / (turn**2 @ self._diagonal(metric)), 1)
+
+    def is_settled(
+        self, metric: WideMetric, mixture: Mixture, best: Probe, fall_so_far: Array, standard_errors: Array
+    ) -> Array:
+        """The test takes the Hessian to be a multiple of the gradients' covariance."""
+        if not self._is_plain or self.rows < FEW_ROWS:
+            return jnp.array(True)
+        allowed = standard_errors**2 / 2 * metric.scale * self._stretch(metric) / self.rows
+        return ~metric.is_smooth | (mixture.promise <= jnp.maximum(allowed, best.rounding))
+
+    def minimise(
+        self, metric: WideMetric, cuts: Cuts, heights: Array, best: Probe, unit: Array, target: Target
+    ) -> tuple[Mixture, WideMetric, Array]:
+        def on_cuts() -> Mixture:
+            return self._on_cuts(metric, cuts, heights, best, unit, target)
+
+        if not self._is_plain:
+            return on_cuts(), metric, jnp.array(False)
+        takes_lbfgs = metric.is_smooth & ~target.is_proof
+        return jax.lax.cond(takes_lbfgs, lambda: self._lbfgs(metric, cuts, best), on_cuts), metric, jnp.array(False)
+
+    def _lbfgs(self, metric: WideMetric, cuts: Cuts, best: Probe) -> Mixture:
+        def back(direction: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            share = nx.divide(pair[0] @ direction, pair[0] @ pair[1])
+            return direction - share * pair[1], share
+
+        def forth(direction: Array, pair: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            return direction + (pair[2] - nx.divide(pair[1] @ direction, pair[0] @ pair[1])) * pair[0], None
+
+        gradient, memory = self._gradient(best), (metric.steps, metric.turns)
+        direction, shares = jax.lax.scan(back, -gradient, memory)
+        direction *= self._stretch(metric) * self._diagonal(metric)
+        step = jax.lax.scan(forth, direction, (*memory, shares), reverse=True)[0] / (1 + metric.damping)
+        weights = jnp.where(cuts.weights > 1, 1, _FADING * cuts.weights)
+        return Mixture(best.point + step, weights, 0 * step, 0 * step, -gradient @ step / 2, step)
+
+    def _on_cuts(
+        self, metric: WideMetric, cuts: Cuts, heights: Array, best: Probe, unit: Array, target: Target
+    ) -> Mixture:
+        """Newton's method on the dual, in which the weights fix the point through the proximal map."""
+        space, centre, rows = self.space, best.point, cuts.slopes.reshape(heights.size, -1)
+        kept = jnp.where(space.l2 > 0, _PROOF_DAMPING, _PROOF_DAMPING_AT_KINKS)
+        damping = jnp.where(target.is_proof, kept * jnp.where(metric.is_smooth, 1, metric.damping), metric.damping)
+        steps = space.uniform_where_coupled(metric.units / metric.scale * metric.units / damping)
+        # For a proof the cuts must cancel along the free coordinates, which are then unknowns of their own.
+        is_free = (
+            space.is_unbounded & (space.l1 == 0) & jnp.isinf(space.lower) & jnp.isinf(space.upper) & target.is_proof
+        )
+        free = jnp.nonzero(is_free, size=MOST_UNBOUNDED, fill_value=0)[0]
+        of_free = rows[:, free] * jnp.sqrt((steps * damping)[free] / unit) * (np.arange(len(free)) < is_free.sum())
+
+        def response(weights: Array) -> tuple[Array, Array, Array]:
+            """The minimiser for given weights, the slope of the norms there, and how far the dual is below F."""
+            slope = jnp.where(is_free, 0, weights.ravel() @ rows)
+            u, norm_slope = self._joint_prox(centre - steps * slope, steps)
+            of_move = (slope + (u - centre) / steps / 2) @ (u - centre) + space.penalty_at(u) - space.penalty_at(centre)
+            return u, norm_slope, jnp.sum(weights * (best.values - heights)) - of_move
+
+        def newton(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            weights, (u, _, shortfall), number, _ = carry
+            is_stuck = ((u == 0) & (space.l1 > 0)) | (u == space.lower) | (u == space.upper)
+            # This is how far each coordinate moves for a unit of slope.
+            give = jnp.where(is_free, 0, jnp.where(is_stuck, _STUCK_SHARE, 1) * steps / (1 + steps * space.l2))
+            move = u - centre + give * (weights.ravel() @ rows)
+            tops = (heights - best.values + cuts.slopes @ move) / unit
+            slopes = jnp.column_stack([cholesky((rows * give) @ rows.T / unit), of_free])
+            is_held = np.arange(slopes.shape[1]) < len(rows)
+            subproblem = Subproblem(
+                tops - tops.max(axis=0),
+                slopes.reshape(*heights.shape, -1),
+                [],
+                jnp.eye(len(is_held)),
+                jnp.zeros(len(is_held)),
+                jnp.diag(is_held.astype(float)),
+                _PROOF_DAMPING**2,
+                lambda z, move, height: jnp.minimum(-height, 1) * ~target.is_proof,
+                lambda weights: is_cancelled(space, cuts.slopes * is_free, weights),
+                True,
+            )
+            lengths = jnp.where(shortfall < np.inf, _STEP_LENGTHS[: 1 if self._is_plain else None], 1)[:, None, None]
+            tried = weights + lengths * (subproblem.solve(target)[1][0].dual - weights)
+            found = jax.vmap(response)(tried)
+            tried, found = nx.row_of((tried, found), found[2].argmin())
+            gains = shortfall - found[2] > ACCURACY * jnp.maximum(found[2], ACCURACY * unit) / 2
+            return *nx.select(found[2] < shortfall, (tried, found), carry[:2]), number + 1, gains
+
+        # It starts from the last weights. Those prove nothing, since they do not cancel along the free coordinates.
+        last = jnp.where(cuts.weights > 1, _FADING, cuts.weights + _FADING)
+        u, norm_slope, shortfall = response(last := last / last.sum(axis=0))
+        start = last, (u, norm_slope, jnp.where(target.is_proof | self._is_plain, np.inf, shortfall)), 0, True
+        most = 1 if self._is_plain else _MOST_NEWTON_STEPS
+        weights, (u, norm_slope, shortfall), *_ = jax.lax.while_loop(
+            lambda carry: carry[-1] & (carry[-2] < most), newton, start
+        )
+        promise = best.value - (heights + cuts.slopes @ (u - centre)).max(axis=0).sum() - space.penalty_at(u)
+        promise = jnp.maximum(promise, shortfall)  # With inexact weights, only the dual shows what is left to gain.
+        normal = ((centre - u) / steps - weights.ravel() @ rows - norm_slope - space.l2 * u) * (not space.is_free)
+        return Mixture(u, weights, norm_slope, normal, promise, u - centre)
+
+    def _joint_prox(self, x: Array, steps: Array) -> tuple[Array, Array]:
+        """The proximal map of the penalty and the domain together, and the slope of the penalty's norms there.
+
+        Dykstra's (1983) method takes them in turn. One turn is exact for absolute values in a box.
+        """
+        space = self.space
+        x, steps = x / (1 + steps * space.l2), steps / (1 + steps * space.l2)
+
+        def turn(_: Any, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            outside = carry[2]
+            shrunk = space.shrunk(x - outside, steps)
+            u = space.project(shrunk + outside)
+            return u, space.clipped((x - outside) / steps), outside + shrunk - u
+
+        is_exact = not space.has_norms or space.is_free or not (space.groups or space.is_coupled.any())
+        return jax.lax.fori_loop(0, 1 if is_exact else _MOST_TURNS, turn, (x, x, 0 * x))[:2]  # type: ignore[no-any-return]

@@ -1,0 +1,127 @@
+"""Newton passes for a loss with kinks, where interior points would cost too much or the kinks are not known.
+
+Kinks, of the loss and of an L1 penalty, are rounded around the present slopes, and then rounded less. That is the
+method of multipliers (Rockafellar 1976) with semismooth Newton steps (Li, Sun and Toh 2018).
+"""
+
+import numpy as np
+import scipy.optimize
+
+from o2bjax.solver.linear.passes._hessian import Hessian
+from o2bjax.solver.linear.problem import MOST_FACTORED_COLUMNS, LinearProblem
+
+_FIRST_WIDTH = 0.3  # A rounded kink is this many typical scores wide at first.
+_NARROWING = 2.0  # Each time that the rounded problem is solved, the width shrinks by this factor,
+_QUICK_STEPS = 2  # provided that took at most this many steps. Narrow kinks make Newton's method slow.
+_MOST_NARROWING = 1e6  # The width shrinks by at most this factor in all, which keeps digits in the slopes.
+# Damping keeps the steps short while few rows are on a kink. These are shares of the curvature if all of them were.
+_LEAST_DAMPING, _FIRST_DAMPING, _MOST_DAMPING = 1e-15, 1e-4, 1e-1
+_DAMPING_FACTOR = 0.1  # The damping shrinks by this factor after a long step, and grows after a step shorter than this,
+_MOST_DAMPING_GROWTH = 100  # by at most this factor.
+_LENDING_ROWS = 4  # This many rows for each column give the damping its shape.
+_NEARLY_WHOLE = 0.99  # A step this long met no new kink, and so solved the rounded problem.
+_DIFFERENCE = 1e-4  # A loss's curvature is measured over this share of the width of its bend.
+_LEVEL = 1e-4  # A whole step is taken if the objective rises at its end by less than this share of its first fall.
+
+
+class AugmentedLagrangian:
+    """Minimises a problem with one output. It has the attributes of `Newton`, but its zeros are approximate.
+
+    Attributes:
+        narrowing: By what factor the kinks have narrowed.
+    """
+
+    may_prove = True
+
+    def __init__(
+        self, problem: LinearProblem, model: np.ndarray, scores: np.ndarray, slopes: np.ndarray, narrowing: float
+    ) -> None:
+        self._problem, self.narrowing = problem, narrowing
+        self.model, self.scores, self.slopes = model, scores, slopes
+        self._l1, self._l2 = problem.per_coordinate(problem.l1), problem.per_coordinate(problem.l2)
+        self._anchor, self._l1_anchor, self._steps = slopes, np.zeros_like(model), 0
+        if problem.l1:
+            at_zero = np.clip(-problem.gradient(slopes), -self._l1, self._l1)
+            self._l1_anchor = np.where(model == 0, at_zero, self._l1 * np.sign(model))
+        self._damping = _FIRST_DAMPING
+
+    @property
+    def _kink_curvature(self) -> float:
+        """The curvature of a rounded kink of the loss."""
+        return self.narrowing * self._problem.curvature_scale / _FIRST_WIDTH
+
+    @property
+    def _column_curvature(self) -> np.ndarray:
+        """The curvature along each coefficient if every row were on a kink. The L1 penalty's kinks are given it."""
+        return self._kink_curvature * self._problem.column_squares[:, None]
+
+    def _slopes(self, scores: np.ndarray) -> np.ndarray:
+        loss, targets = self._problem.loss, self._problem.targets
+        return loss.damped_derivative(scores, targets, self._anchor, 1 / self._kink_curvature)
+
+    def _l1_slopes(self, model: np.ndarray) -> np.ndarray:
+        return np.clip(self._l1_anchor + self._column_curvature * model, -self._l1, self._l1)
+
+    def _penalty_gradient(self, model: np.ndarray) -> np.ndarray:
+        return self._l2 * model + (self._l1_slopes(model) if self._problem.l1 else 0)
+
+    def _curvatures(self) -> np.ndarray:
+        width = _DIFFERENCE * self._problem.slope_scale / self._kink_curvature
+        return np.maximum(self._slopes(self.scores + width) - self._slopes(self.scores - width), 0) / (2 * width)
+
+    @property
+    def is_zero(self) -> np.ndarray:
+        """Which coefficients lie on the kink of the L1 penalty."""
+        return np.abs(self._l1_slopes(self.model)) < self._l1
+
+    def step(self, accuracy: float) -> bool:
+        """Makes a pass, and returns whether another could gain anything."""
+        problem, slopes = self._problem, self._slopes(self.scores)
+        gradient = problem.gradient(slopes) + self._penalty_gradient(self.model)
+        curvatures = self._curvatures()
+        ridge = self._l2 + self._column_curvature * (self.is_zero + _LEAST_DAMPING)
+        # Only some rows of a large table are lent curvature, so that the others can be left out of the equations.
+        stride, lent = max(len(slopes) // (_LENDING_ROWS * len(gradient)), 1), curvatures.copy()
+        if problem.X.shape[1] > MOST_FACTORED_COLUMNS:
+            ridge = ridge + self._damping * self._column_curvature
+        else:
+            lent[::stride] += stride * self._damping * self._kink_curvature
+        direction = Hessian(problem, lent, None, ridge).solve(-gradient, accuracy)
+        movement = problem.scores(direction)
+        # The slopes that the step predicts cancel the gradient exactly, which the true ones need not.
+        self.slopes = slopes + curvatures * movement
+        length = self._line_search(direction, movement)
+        self.model, self.scores = self.model + length * direction, self.scores + length * movement
+        change = _DAMPING_FACTOR if length > 0.5 else np.clip(_DAMPING_FACTOR / (length or 1), 1, _MOST_DAMPING_GROWTH)
+        self._damping = np.clip(self._damping * change, _LEAST_DAMPING, _MOST_DAMPING)
+        return self._move_anchors(-np.vdot(gradient, direction), length) or length > 0
+
+    def _move_anchors(self, promise: float, length: float) -> bool:
+        """Rounds the kinks around the present slopes, if the last step all but solved the rounded problem."""
+        slopes, l1_slopes = self._slopes(self.scores), self._l1_slopes(self.model)
+        gain = np.sum(
+            (l1_slopes - self._l1_anchor) ** 2 / np.where(self._column_curvature > 0, self._column_curvature, 1)
+        )
+        gain += np.vdot(self._problem.weights, (slopes - self._anchor) ** 2) / self._kink_curvature
+        self._steps += 1
+        # It counts as solved once a step promises no more than moving the anchors gains.
+        if promise > gain and 0 < length < _NEARLY_WHOLE:
+            return False
+        if self._steps <= _QUICK_STEPS:
+            self.narrowing = min(self.narrowing * _NARROWING, _MOST_NARROWING)
+        self._anchor, self._l1_anchor, self._steps = slopes, l1_slopes, 0
+        return bool(gain > 0)
+
+    def _line_search(self, direction: np.ndarray, movement: np.ndarray) -> float:
+        weighted = self._problem.weights * movement
+
+        def derivative(length: float) -> float:
+            of_losses = np.vdot(weighted, self._slopes(self.scores + length * movement))
+            return float(of_losses + np.vdot(direction, self._penalty_gradient(self.model + length * direction)))
+
+        at_start = derivative(0.0)
+        if not at_start < 0:
+            return 0.0
+        if not derivative(1.0) > -_LEVEL * at_start:
+            return 1.0
+        return scipy.optimize.brentq(derivative, 0.0, 1.0, xtol=1e-14, rtol=1e-2, disp=False)
