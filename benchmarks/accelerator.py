@@ -18,6 +18,7 @@ from common import hardware, publish, race
 import o2bjax as o2b
 
 FEATURES, ROWS, STEP_SIZE = 32, 100_000, 0.01
+WINDOWS = 1000
 SHAPES = [(32, 1), (13, 16_384), (32, 4096), (123, 4096), (784, 1024)]  # Features and seeds.
 SECONDS_A_RUN, MOST_STEPS = 0.5, 8192
 AGREEMENT = 1e-3  # Devices add in different orders, so their answers may differ by this share.
@@ -168,6 +169,13 @@ def time_solve():
     here = seconds(jax.devices()[0])
     beside = f", {seconds(CPU) / here:.2f} times as fast as on the CPU" if HAS_ACCELERATOR else ""
     print(f"solve on {10 * ROWS:,} rows: {here:.2f} s{beside}")
+    count = WINDOWS if HAS_ACCELERATOR else WINDOWS // 50
+    with jax.enable_x64():
+        windows = jax.tree.map(lambda leaf: leaf[np.arange(count)[:, None] + np.arange(1000)], data)
+        solves = jax.jit(jax.vmap(lambda rows: o2b.solve(logistic, np.zeros(FEATURES), rows).converged))
+        assert solves(windows).all()
+        mapped = race({"solves": lambda: solves(windows).block_until_ready()}, 2)["solves"]
+    print(f"solve under vmap on {count:,} windows of 1,000 rows: {1e3 * mapped / count:.1f} ms a window")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from pathlib import Path
 
 COMMANDS = [
     "solve",
+    "many_solves",
     "loop",
     "learners",
     "seeds",

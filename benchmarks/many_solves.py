@@ -1,4 +1,4 @@
-"""Many small solves under `vmap`, beside CVXPY and statsmodels; and `solve` on a linear problem beside the estimator."""
+"""Many small solves under `vmap`, beside CVXPY and statsmodels, and a linear problem beside the estimator."""
 
 import cvxpy as cp
 import jax
