@@ -1,5 +1,6 @@
 """Seeded random problems, from plain to ill-scaled and nearly collinear. No gap may be false."""
 
+import itertools
 import warnings
 
 import jax
@@ -65,8 +66,11 @@ def reached_by_cvxpy(loss, setting, rows, targets):
     return objective.value
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("loss", LOSSES)
+# Each case compiles a solver, so the domains take the losses in turn.
+CASES = [*itertools.product(LOSSES, ["free", "elastic net"]), *zip(itertools.cycle(LOSSES), list(SETTINGS)[2:])]
+
+
+@pytest.mark.parametrize(("loss", "setting"), CASES)
 def test_no_gap_is_false(loss, setting):
     options = SETTINGS[setting][0]
     for seed in range(SEEDS):

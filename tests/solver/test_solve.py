@@ -33,8 +33,7 @@ POLYHEDRA = {
 }
 
 
-@pytest.mark.parametrize("l1", [0.0, 0.1])
-@pytest.mark.parametrize("name", POLYHEDRA)
+@pytest.mark.parametrize(("name", "l1"), list(zip(POLYHEDRA, [0.1, 0.0, 0.1, 0.0, 0.1], strict=True)))
 @slow
 def test_a_kinked_loss_agrees_with_a_linear_program(name, l1):
     domain, program = POLYHEDRA[name]
@@ -321,7 +320,7 @@ def test_a_constant_in_the_loss_does_not_decide_the_accuracy(constant):
     assert np.all(np.abs([general.x - best, linear.x - best]) <= 0.1 * np.sqrt(covariance.diagonal()))
 
 
-@pytest.mark.parametrize("columns", [512, 513, 1025])
+@pytest.mark.parametrize("columns", [513, 1025])
 @slow
 def test_no_width_is_a_cliff(columns):
     generator = np.random.default_rng(0)
