@@ -22,6 +22,7 @@ class _Signature:
 
     function: Callable[..., Any]
     statics: tuple[tuple[int, Any], ...]
+    compiler_options: tuple[tuple[str, Any], ...]
     outline: Any = dataclasses.field(hash=False)
 
 
@@ -55,10 +56,10 @@ def _jitted(signature: _Signature) -> Any:
         return signature.function(*arguments)
 
     run.__name__ = run.__qualname__ = signature.function.__name__
-    return jax.jit(run)
+    return jax.jit(run, compiler_options=dict(signature.compiler_options) or None)
 
 
-def jit_by_code(function: Callable[..., Any], static_argnums: tuple[int, ...] = ()) -> Any:
+def jit_by_code(function: Callable[..., Any], static_argnums: tuple[int, ...] = (), **compiler_options: Any) -> Any:
     """Like `jax.jit`, for a function among whose arguments is a `Code` that covers all the user's code in them.
 
     The result has the method `trace`, whose compiled program takes the leaves of the arguments that are not static.
@@ -68,7 +69,7 @@ def jit_by_code(function: Callable[..., Any], static_argnums: tuple[int, ...] = 
     def call(*arguments: Any, only_trace: bool = False) -> Any:
         statics, codes = tuple((place, arguments[place]) for place in static_argnums), list[Code]()
         leaves, structure = jax.tree.flatten([each for at, each in enumerate(arguments) if at not in static_argnums])
-        signature = _Signature(function, statics, _outline(structure, codes))
+        signature = _Signature(function, statics, tuple(compiler_options.items()), _outline(structure, codes))
         is_reusable = bool(codes) and not any(code.is_traced for code in codes)
         jitted = (_jitted if is_reusable else _jitted.__wrapped__)(signature)
         earlier = _structure.set(structure)

@@ -21,6 +21,12 @@ from o2bjax.driver._position import Position
 
 RELEASES = {path.stem: zipfile.Path(path) for path in sorted(Path(__file__).parent.glob("*.zip"))}
 NEWEST = max(RELEASES)
+# The changelog has the upgrade step for each of these.
+CHANGED = {
+    "o2bjax.Solution": {"reason=None": "status"},
+    "o2bjax.Proof": {"reason=None": "status"},
+    "o2bjax.solve": {"rtol=0.001": "rtol=None", "atol=0.0": "atol=None"},
+}
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 
@@ -83,8 +89,7 @@ def test_every_public_name_takes_the_arguments_that_it_took(file):
     signatures = interface.signatures()
     for name, parameters in json.loads(file.read_text()).items():
         earlier, now = plain(parameters), plain(signatures[name])
-        if name in ("o2bjax.Solution", "o2bjax.Proof"):  # The changelog has the step from `reason` to `status`.
-            earlier = ["status" if parameter == "reason=None" else parameter for parameter in earlier]
+        earlier = [CHANGED.get(name, {}).get(parameter, parameter) for parameter in earlier]
         positional = [parameter for parameter in earlier if "*" not in (parameter[0], parameter[-1])]
         assert now[: len(positional)] == positional, name
         assert set(earlier) <= set(now), name

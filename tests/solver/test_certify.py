@@ -24,6 +24,7 @@ def test_the_interval_is_tight_near_and_far(distance):
     assert np.linalg.norm(proof.x - best) < np.linalg.norm(point - best)
 
 
+@slow
 def test_the_minimiser_itself():
     proof = o2b.certify(squared, np.linalg.lstsq(X, Y)[0], (X, Y))
     assert proof.floor == 0 and 0 < proof.gap < 1e-8 and proof.slope < 1e-10

@@ -83,6 +83,7 @@ def test_a_curved_domain(domain, middle):
     assert_proved(o2b.solve(logistic, ZEROS, (X, Y), domain), minimum)
 
 
+@slow
 def test_the_lasso_has_the_zeros_of_coordinate_descent():
     from sklearn.linear_model import Lasso
 
@@ -117,6 +118,7 @@ def test_groups_on_one_leaf_of_a_pytree():
     assert (solution.x["w"] == 0).tolist() == (peer.coef_.T == 0).tolist() and (peer.coef_ == 0).any()
 
 
+@slow
 def test_a_product_of_a_simplex_and_a_free_number():
     def loss(x, example):
         return jnp.abs(example[0] @ x["shares"] + x["level"] - example[1])

@@ -19,11 +19,8 @@ _SMALL = 1e9  # Up to this many operations for a Newton pass, the passes do it a
 _ROW_WORK = 2e4  # Besides its factorisation, a pass counts as this many operations for each row.
 _ENTRY_WORK = 4e3  # A pass that does not factorise counts as this many for each entry of the data.
 _STAGE_SHARE = 0.25  # A stage lasts this share of the epochs so far, so that checks take a shrinking part of the time.
-_NEAR = 3e-3  # Stages give way to passes once they seem to have less than this share of the objective left to gain.
+_NEAR = 3e-3  # Stages give way to passes once one of them changes the objective by less than this share.
 _LONGEST_WAIT = 24  # They also give way after this many epochs or, on a smooth loss, once they need as many more.
-_RATES = 0.25, 0.6  # The guess of what is left takes each stage to gain between these shares of what the last one did.
-_SETBACK = 1.5  # A stage that multiplies the gap by this factor had too long a step.
-_PATIENCE = 6  # Passes that cannot factorise give way to stages again after this many have not halved the gap.
 _STUCK = 100  # Passes give up after this many have neither halved the gap nor gained the tolerance.
 _PROOF_PASSES = 10  # Once the model needs no more passes, at most this many are spent on its proof.
 _REFUTATION = 1e-9  # A user's loss is refused if the objective falls below its bound by more than this share.
@@ -162,11 +159,8 @@ class _Fitting:
         arrays = (model, scores) if slopes is None else (model, scores, slopes)
         return sum(part.offer(*(array[:, part.outputs] for array in arrays)) for part in self.parts)
 
-    def make_passes(self, patience: float = np.inf) -> None:
-        """Makes Newton passes until every part is done, or has spent `patience` of them without halving its gap."""
-        while self.epochs_left and (
-            open_parts := [p for p in self.parts if not p.is_done and p.idle_passes < patience]
-        ):
+    def make_passes(self) -> None:
+        while self.epochs_left and (open_parts := [part for part in self.parts if not part.is_done]):
             in_parallel(lambda part: part.make_pass(is_last=self.epochs_left == 1), open_parts)
             self.epoch += 1
             self.note()
@@ -232,15 +226,14 @@ def _passes_suffice(problem: LinearProblem) -> bool:
 
 
 def _run_stages(fitting: _Fitting, method: Method | None, seed: int, finishes: bool) -> None:
-    """Runs stages that grow longer. If it `finishes`, Newton passes take over whenever the stages seem near."""
-    problem, objectives = fitting.problem, [fitting.objective]
+    """Runs stages that grow longer. If it `finishes`, Newton passes take over once the stages seem near."""
+    problem, objective = fitting.problem, fitting.objective
     stages = (
         DualCoordinateAscent(problem, fitting.model, seed)
         if problem.is_sparse and method is None
         else SAGA(problem, fitting.model, method, seed)
     )
-    patience = np.inf if factoring_cost(problem) < np.inf or problem.l1 else _PATIENCE
-    next_passes, needed = 0, np.inf
+    needed = np.inf
     while fitting.epochs_left:
         usual = min(max(int(_STAGE_SHARE * fitting.epoch), stages.least_epochs), MOST_EPOCHS)
         length, excess = int(min(usual, needed, fitting.epochs_left)), fitting.excess
@@ -250,10 +243,7 @@ def _run_stages(fitting: _Fitting, method: Method | None, seed: int, finishes: b
             remedy = "Rescale the targets." if method is None else "Give method a smaller step size."
             raise FloatingPointError(f"the fit met a value too large for float32 in epoch {fitting.epoch}. {remedy}")
         slopes = stages.slopes
-        objectives.append(fitting.offer(model, slopes))
-        floor = sum(part.bracket.local_bound for part in fitting.parts)
-        if objectives[-1] - floor > _SETBACK * (objectives[-2] - floor):
-            stages.slow_down()
+        before, objective = objective, fitting.offer(model, slopes)
         for part in fitting.parts:
             part.bracket.offer_slopes(slopes[:, part.outputs])
             if not finishes and not fitting.epochs_left:
@@ -262,11 +252,10 @@ def _run_stages(fitting: _Fitting, method: Method | None, seed: int, finishes: b
         if not finishes:
             continue
         needed = _epochs_needed(excess, fitting.excess, length)
-        is_near = _left_to_gain(objectives) < _NEAR * fitting.objective
+        is_near = abs(objective - before) < _NEAR * fitting.objective
         is_slow = fitting.epoch >= _LONGEST_WAIT or (suits_newton(problem) and needed > _LONGEST_WAIT)
-        if fitting.epoch >= next_passes and needed > usual and (is_near or (is_slow and method is None)):
-            fitting.make_passes(patience)
-            next_passes = 2 * fitting.epoch
+        if needed > usual and (is_near or (is_slow and method is None)):
+            fitting.make_passes()
         if fitting.is_done:
             return
 
@@ -274,10 +263,3 @@ def _run_stages(fitting: _Fitting, method: Method | None, seed: int, finishes: b
 def _epochs_needed(before: float, after: float, epochs: int) -> float:
     """How many more epochs would close the gap, if these took its `excess` from `before` to `after`."""
     return float(np.ceil(epochs * np.log(after) / np.log(before / after))) if before > after > 1 else np.inf
-
-
-def _left_to_gain(objectives: list[float]) -> float:
-    """What is left to gain if the last changes go on shrinking at their present rate."""
-    changes = np.abs(np.diff(objectives[-3:]))
-    rate = np.clip(changes[-1] / (changes[0] or 1), *_RATES)
-    return float(changes[-1] * rate / (1 - rate))

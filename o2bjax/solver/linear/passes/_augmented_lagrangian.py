@@ -21,22 +21,15 @@ _MOST_DAMPING_GROWTH = 100  # by at most this factor.
 _LENDING_ROWS = 4  # This many rows for each column give the damping its shape.
 _NEARLY_WHOLE = 0.99  # A step this long met no new kink, and so solved the rounded problem.
 _DIFFERENCE = 1e-4  # A loss's curvature is measured over this share of the width of its bend.
-_LEVEL = 1e-4  # A whole step is taken if the objective rises at its end by less than this share of its first fall.
 
 
 class AugmentedLagrangian:
-    """Minimises a problem with one output. It has the attributes of `Newton`, but its zeros are approximate.
-
-    Attributes:
-        narrowing: By what factor the kinks have narrowed.
-    """
+    """Minimises a problem with one output. It has the attributes of `Newton`, but its zeros are approximate."""
 
     may_prove = True
 
-    def __init__(
-        self, problem: LinearProblem, model: np.ndarray, scores: np.ndarray, slopes: np.ndarray, narrowing: float
-    ) -> None:
-        self._problem, self.narrowing = problem, narrowing
+    def __init__(self, problem: LinearProblem, model: np.ndarray, scores: np.ndarray, slopes: np.ndarray) -> None:
+        self._problem, self._narrowing = problem, 1.0
         self.model, self.scores, self.slopes = model, scores, slopes
         self._l1, self._l2 = problem.per_coordinate(problem.l1), problem.per_coordinate(problem.l2)
         self._anchor, self._l1_anchor, self._steps = slopes, np.zeros_like(model), 0
@@ -48,7 +41,7 @@ class AugmentedLagrangian:
     @property
     def _kink_curvature(self) -> float:
         """The curvature of a rounded kink of the loss."""
-        return self.narrowing * self._problem.curvature_scale / _FIRST_WIDTH
+        return self._narrowing * self._problem.curvature_scale / _FIRST_WIDTH
 
     @property
     def _column_curvature(self) -> np.ndarray:
@@ -108,7 +101,7 @@ class AugmentedLagrangian:
         if promise > gain and 0 < length < _NEARLY_WHOLE:
             return False
         if self._steps <= _QUICK_STEPS:
-            self.narrowing = min(self.narrowing * _NARROWING, _MOST_NARROWING)
+            self._narrowing = min(self._narrowing * _NARROWING, _MOST_NARROWING)
         self._anchor, self._l1_anchor, self._steps = slopes, l1_slopes, 0
         return bool(gain > 0)
 
@@ -119,9 +112,8 @@ class AugmentedLagrangian:
             of_losses = np.vdot(weighted, self._slopes(self.scores + length * movement))
             return float(of_losses + np.vdot(direction, self._penalty_gradient(self.model + length * direction)))
 
-        at_start = derivative(0.0)
-        if not at_start < 0:
+        if not derivative(0.0) < 0:
             return 0.0
-        if not derivative(1.0) > -_LEVEL * at_start:
+        if not derivative(1.0) > 0:
             return 1.0
         return scipy.optimize.brentq(derivative, 0.0, 1.0, xtol=1e-14, rtol=1e-2, disp=False)

@@ -24,8 +24,6 @@ class InteriorPoint:
         barrier_gap: The complementarity, which is about the gap that the slopes prove.
     """
 
-    narrowing = 1.0
-
     def __init__(self, problem: LinearProblem, model: np.ndarray, scores: np.ndarray) -> None:
         self._problem, self.model, self.scores = problem, model, scores
         loss: Any = problem.loss

@@ -38,10 +38,7 @@ class Newton:
         scores: Its scores.
         slopes: The latest guess at the derivatives of the rows' losses at the optimum.
         may_prove: Whether those are worth the pass that a proof costs.
-        narrowing: By what factor smoothed kinks have narrowed. It stays 1 where none are smoothed.
     """
-
-    narrowing = 1.0
 
     def __init__(self, problem: LinearProblem, model: np.ndarray, scores: np.ndarray) -> None:
         self._problem, self.model, self.scores = problem, model, scores

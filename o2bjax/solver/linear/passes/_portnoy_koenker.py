@@ -18,7 +18,6 @@ _MOST_STEPS = 60  # Interior points that need more steps than this have met roun
 _INNER_ACCURACY = 0.2  # The smaller problem is solved to this share of the wanted gap.
 _LENGTHS = 0.5 ** np.arange(6)  # A shorter step would gain less than more near rows do.
 _GROUPS = 6  # Far rows are merged by their class and by the sign of their slope.
-_MANY_CROSSED = 0.1  # If rows that number this share of the near ones cross a kink, twice as many are taken.
 
 
 def near_row_count(problem: LinearProblem, scores: np.ndarray) -> int:
@@ -35,7 +34,7 @@ def _distances(problem: LinearProblem, scores: np.ndarray) -> np.ndarray:
 class PortnoyKoenker:
     """Minimises a problem that suits `InteriorPoint`, from a good start. Its attributes are `Newton`'s."""
 
-    narrowing, may_prove = 1.0, True
+    may_prove = True
 
     def __init__(self, problem: LinearProblem, model: np.ndarray, scores: np.ndarray) -> None:
         self._problem, self.model, self.scores = problem, model, scores
@@ -68,8 +67,7 @@ class PortnoyKoenker:
         self._move(direction, movement)
         if has_crossed.sum() <= len(near):
             self._is_near |= has_crossed
-        growth = 2 if has_crossed.sum() > _MANY_CROSSED * len(near) else 1
-        self._count = min(growth * len(near), len(slopes))
+        self._count = min(2 * len(near), len(slopes))
         return bool(has_crossed.any() or passes.barrier_gap > _INNER_ACCURACY**2 * accuracy)
 
     def _merged(self, near: np.ndarray, groups: np.ndarray) -> tuple[LinearProblem, np.ndarray]:

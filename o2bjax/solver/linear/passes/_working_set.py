@@ -16,7 +16,6 @@ _CHEAP = 4e9  # Up to this many operations for a factorisation, kinks are handle
 _LARGE = 1e7  # Beyond this many entries that allowance grows with the data, since every other pass costs more too.
 _FEW_ROWS = 0.5  # Merging the rows that are far from a kink pays if at most this share is left.
 _SOLVED = 0.2  # A working set is chosen again once its own gap is this share of the whole problem's.
-_WIDENING = 16  # New columns need wider kinks, by this factor, than the old ones had come to.
 
 
 def _has_known_kinks(problem: LinearProblem) -> bool:
@@ -45,7 +44,7 @@ class WorkingSet:
         self._is_generous = problem.is_sparse and problem.rows.entries > _COSTLY_TO_PICK and suits_newton(problem)
         # Interior points start afresh on each working set, so they take all the columns if they can.
         takes_all = not problem.l1 or (_has_known_kinks(problem) and factoring_cost(problem) <= _CHEAP)
-        self._begin(None if takes_all else self._wanted_columns(self._excess()), 1.0)
+        self._begin(None if takes_all else self._wanted_columns(self._excess()))
 
     def _excess(self) -> np.ndarray:
         """How far each column's gradient is beyond what the penalty can hold at 0."""
@@ -65,7 +64,7 @@ class WorkingSet:
         distances = -excess / np.sqrt(self._problem.column_squares[:-1] + np.finfo(float).tiny)
         return np.sort(np.argpartition(np.where(is_used, -np.inf, distances), count)[:count])
 
-    def _begin(self, columns: np.ndarray | None, narrowing: float) -> None:
+    def _begin(self, columns: np.ndarray | None) -> None:
         """Chooses the kind of pass for these columns, or for all of them, and starts it from the present model."""
         problem = self._problem
         self._part = part = problem if columns is None else problem.with_columns(columns)
@@ -82,7 +81,7 @@ class WorkingSet:
         elif cost <= _CHEAP:
             self._passes = InteriorPoint(*start)
         else:
-            self._passes = AugmentedLagrangian(*start, self.slopes, narrowing)
+            self._passes = AugmentedLagrangian(*start, self.slopes)
 
     def step(self, accuracy: float) -> bool:
         """Makes a pass toward a gap of `accuracy`, and returns whether another could gain anything."""
@@ -111,6 +110,6 @@ class WorkingSet:
             own_gap, whole_gap = (objective - dual_value(each, self.slopes) for each in (self._part, problem))
             is_solved = own_gap <= _SOLVED * whole_gap
         if is_solved or not goes_on:
-            self._begin(self._wanted_columns(excess), max(passes.narrowing / _WIDENING, 1))
+            self._begin(self._wanted_columns(excess))
             return True
         return goes_on

@@ -189,9 +189,6 @@ class DualCoordinateAscent:
             model[:-1] *= np.array(self._progress.anchor)[: self._columns] != 0
         return model
 
-    def slow_down(self) -> None:
-        """Nothing needs to be done after a setback, since no step can overshoot."""
-
 
 def _shuffled(X: Matrix, order: np.ndarray, steps: np.ndarray, rows: int, entries: int) -> tuple[Any, ...]:
     """The padded `ends`, `columns` and `values` of `_Ascent`, and how far a step on each row moves its score."""

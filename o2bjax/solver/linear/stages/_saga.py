@@ -21,7 +21,6 @@ from o2bjax.weights import FromFunction
 MOST_EPOCHS = 16
 """The most epochs in a stage."""
 _FIRST_STEP = 8.0  # A first step that is too long does less harm than one too short, since the slopes are damped.
-_NOISE_ALLOWANCE = 1.5  # The slopes' change includes noise that the averaged model's does not, which this makes up for.
 _MOST_CHANGE = 4.0  # The step size changes by at most this factor, so that one odd stage cannot derail it.
 BY_STEP = FromFunction(operator.pos)
 """The weights t, like `Polynomial(1)` but without its rescaling, which touches every coordinate."""
@@ -110,13 +109,8 @@ class SAGA:
         """
         moved, turned = np.sqrt(np.square(model_change).sum()), np.sqrt((self._slope_metric * slope_change**2).sum())
         if moved > 0:
-            ratio = _NOISE_ALLOWANCE * moved / (turned * self._step_size) if turned > 0 else np.inf
+            ratio = moved / (turned * self._step_size) if turned > 0 else np.inf
             self._step_size *= np.clip(np.sqrt(ratio), 1 / _MOST_CHANGE, _MOST_CHANGE)
-
-    def slow_down(self) -> None:
-        """To be called when a stage made the objective worse."""
-        if self._method is None:
-            self._step_size /= 2
 
     def _with_exact_zeros(self, x: np.ndarray) -> np.ndarray:
         """Averaging blurs the zeros of an L1 penalty. This restores those that a proximal step would make."""
