@@ -29,7 +29,6 @@ def quantile(w, example):
 
 PROBLEMS = {
     "logistic, standardised": (logistic, False),
-    "quantile, standardised": (quantile, False),
     "quantile, raw": (quantile, True),
 }
 

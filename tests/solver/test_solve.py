@@ -232,8 +232,9 @@ def test_it_repeats_exactly_compiles_once_and_pickles(compilations):
 
 
 @slow
-def test_history_plot_and_progress(tmp_path, capsys):
+def test_history_plot_and_progress(tmp_path, capsys, compilations):
     solution = o2b.solve(absolute, ZEROS, (X, Y), progress=True)
+    assert compilations.count("jit(_step)") <= 1
     epochs, values, gaps = solution.history
     assert (epochs[-1], values[-1], gaps[-1]) == (solution.epochs, solution.value, solution.gap)
     assert np.all(np.diff(values) <= 0) and np.all(values - gaps <= least_absolute(X, Y))
