@@ -93,9 +93,7 @@ def restarted_adagrad(
     They work in the coordinates of the metric, or of its diagonal if there is a domain to project on.
     """
     space, loss = problem.space(), problem.loss
-    batch_size = int(
-        np.clip(space.size, *_BATCH_SIZES)
-    )  # A batch of d rows costs about as much as the metric's product.
+    batch_size = int(np.clip(space.size, *_BATCH_SIZES))  # d rows cost about as much as a product with the metric.
     diagonal = space.uniform_where_coupled(jnp.where(metric.units > 0, metric.units, 1)) / jnp.sqrt(metric.scale)
     root = metric.root if space.is_free else diagonal
 
@@ -108,9 +106,8 @@ def restarted_adagrad(
 
         def objective(z: Array, batch: Table) -> Array:
             x = point(z)
-            return batch.weights @ loss.each(x, batch.arrays, batch_size) * (
-                window.count / batch_size
-            ) + space.penalty_at(x)
+            weights = batch.weights * (window.count / batch_size)
+            return weights @ loss.each(x, batch.arrays, batch_size) + space.penalty_at(x)
 
         def step(state: Any, rows: Array) -> Any:
             return method.advance(state, jax.grad(objective)(method.query(state), window.take(rows).usable()))

@@ -146,11 +146,7 @@ class LinearExperiment(ExperimentProblem):
         is_free = isinstance(domain, Unconstrained) and not self._l2 and self.penalty is None
         if not isinstance(loss, losses.Loss) or (isinstance(self.penalty, GroupL1) and self._l2):
             best = solve_closely(self.loss, self.x0, (dense(features), labels), domain, self.penalty)
-        elif (
-            loss.is_built_in
-            and not isinstance(domain, Unconstrained)
-            and _holds(domain, free := self._solve(Unconstrained()))
-        ):
+        elif loss.is_built_in and not isinstance(domain, Unconstrained) and _holds(domain, free := self._free):
             # The minimiser over all of space needs no compilation, and it is often the one over the domain too.
             return self._reference(domain, np.array(free.x), free.optimum - (free.accuracy or 0.0))
         else:
@@ -158,10 +154,15 @@ class LinearExperiment(ExperimentProblem):
         if not (is_free and isinstance(loss, losses.Loss)):
             return self._reference(domain, best.x, best.value - best.gap)
         reference = self._reference(domain, self._shortened(best.x), best.value - best.gap)
-        can_vanish = loss.is_smooth and self._task != "numbers"
+        can_vanish = loss.is_built_in and loss.is_smooth and self._task != "numbers"
         if can_vanish and np.all(_margins(features @ np.array(reference.x), labels) > 0):
             return reference._replace(optimum=0.0, accuracy=reference.optimum, attained=False)
         return reference
+
+    @functools.cached_property
+    def _free(self) -> Reference:
+        """The reference over all of space. Only one that a run has asked for goes into `references`."""
+        return self.reference(Unconstrained()) if self.is_solved(Unconstrained()) else self._solve(Unconstrained())
 
     def _whole_penalty(self) -> Penalty | None:
         """The penalty with the L2 term, which the loop has in its loss."""

@@ -8,14 +8,13 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax.solver.bundle._scales import singular_directions
 from o2bjax.solver.bundle._state import BundleState
-from o2bjax.solver.problem import FlatLoss, Space, Table, block_tangents, in_batches, noise
+from o2bjax.solver.problem import UNRESOLVED, FlatLoss, Space, Table, block_tangents, in_batches, noise
 
 _LEAST_TRIALS, _ALL_TRIALS = 8, 256  # Each block is tested at the first number of points, or enough for the second.
 _TESTED_BLOCKS = 64  # The sample is dealt into at most this many blocks.
 _DECADES = (-4, 3)  # The trial points are these powers of ten away, in units of the point's own size.
 _SECOND_LENGTH = 0.9  # A block must also fail at this share of a move.
 _CANCELLATION = 64  # A loss near 0 may be off by this many roundings of the size that it had at the start.
-_UNRESOLVED = 1e-11  # The cuts do not surround the minimum along a direction in which they spread by less than this.
 _LENGTHS = np.outer([1, -1], 10.0 ** np.arange(17)).ravel()  # That direction is tried at these multiples of a unit.
 
 
@@ -67,7 +66,7 @@ def falls_along_a_flat_direction(state: BundleState, space: Space, loss: FlatLos
     sizes = jnp.abs(slopes).max(axis=0)
     is_free &= sizes > 0
     spreads, directions = singular_directions(jnp.vstack([nx.divide(slopes, sizes) * is_free, jnp.diag(~is_free)]))
-    directions *= spreads < _UNRESOLVED * spreads[0]
+    directions *= spreads < UNRESOLVED * spreads[0]
 
     def falls() -> Array:
         # A cut that has not been mixed shows the slope, which a mixture may have cancelled with rounding.

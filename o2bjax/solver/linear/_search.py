@@ -126,8 +126,6 @@ def _outcome(
         [Status.CONVERGED, Status.COLLINEAR, Status.ROUNDING, Status.OUT_OF_EPOCHS],
         Status.STALLED,
     )
-    first_gap, floor = (
-        max(first_value + first_rounding - bound, 0.0),
-        max(first_value - value - first_rounding - rounding, 0.0),
-    )
+    first_gap = max(first_value + first_rounding - bound, 0.0)
+    floor = max(first_value - value - first_rounding - rounding, 0.0)
     return SearchResult(x.ravel(), value, gap, slope, epochs, int(status), history, first_value, first_gap, floor)

@@ -2,11 +2,12 @@
 
 from o2bjax.solver.problem._host_rows import HostRows
 from o2bjax.solver.problem._noise import noise
-from o2bjax.solver.problem._problem import FlatLoss, Goal, Problem, in_batches, rounding_share
+from o2bjax.solver.problem._problem import UNRESOLVED, FlatLoss, Goal, Problem, in_batches, rounding_share
 from o2bjax.solver.problem._space import Shapes, Space
 from o2bjax.solver.problem._table import Table, Tangents, block_tangents, is_on_cpu, is_streamed, where_not_finite
 
 __all__ = [
+    "UNRESOLVED",
     "FlatLoss",
     "Goal",
     "HostRows",

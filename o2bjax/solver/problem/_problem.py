@@ -16,6 +16,8 @@ from o2bjax.penalties import Penalty
 from o2bjax.solver.problem._space import Shapes, Space
 from o2bjax.tracing import Code, equations, resolution
 
+UNRESOLVED = 1e-11
+"""Along a direction in which gradients spread by less than this share, they may hold only rounding."""
 _NUMBERS_AT_ONCE = 1 << 22  # Points are evaluated together until an array holds this many numbers.
 
 

@@ -130,10 +130,8 @@ class Space:
                 self.factors.append(Factor(part, rows, centres[rows]))
 
     def _limit(self, places: np.ndarray, lower: Any, upper: Any) -> None:
-        self.lower, self.upper = (
-            jnp.asarray(self.lower).at[places].set(lower),
-            jnp.asarray(self.upper).at[places].set(upper),
-        )
+        self.lower = jnp.asarray(self.lower).at[places].set(lower)
+        self.upper = jnp.asarray(self.upper).at[places].set(upper)
         self.has_bounds = True
 
     @property
