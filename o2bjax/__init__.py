@@ -1,6 +1,6 @@
 """Stochastic optimisation by online-to-batch conversion."""
 
-from o2bjax import certificates, domains, learners, losses, penalties, weights
+from o2bjax import certificates, constraints, domains, learners, losses, penalties, weights
 from o2bjax.comparison import Comparison, compare
 from o2bjax.conversions import (
     Method,
@@ -57,6 +57,7 @@ __all__ = [
     "certify",
     "classic",
     "compare",
+    "constraints",
     "domains",
     "drive",
     "from_optax",

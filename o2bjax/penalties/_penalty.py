@@ -192,20 +192,48 @@ class GroupL1(Penalty):
         ]
 
 
+class Convex(Penalty):
+    """Any convex function of the point, such as total variation. Only `solve` and `certify` take it.
+
+    Attributes:
+        g: It gives one number. In a pytree of penalties it is given its own part of the point.
+    """
+
+    g: Callable[[PyTree], Array]
+
+    def __post_init__(self) -> None:
+        if not callable(self.g):
+            raise TypeError(f"Convex: g must be a function of the point, got {self.g!r}")
+
+    def value(self, x: PyTree) -> Array:
+        value = jnp.asarray(self.g(x))
+        if value.shape:
+            raise TypeError(f"Convex: g must return one number, got the shape {value.shape}. Add up its entries.")
+        return value
+
+    def on_leaves(self, x: PyTree) -> list[LeafPenalty]:
+        raise TypeError("Convex has no proximal map, so only solve and certify take it. Elsewhere, add it to the loss.")
+
+
 class _ByPart(Penalty):
     """A pytree of penalties, each of which stands for a leaf or a subtree of the point."""
 
     parts: PyTree
 
-    def on_leaves(self, x: PyTree) -> list[LeafPenalty]:
+    def _paired(self, x: PyTree) -> list[tuple[Penalty, PyTree]]:
         try:
-            pairs = nx.paired(self.parts, x, _is_penalty)
+            return nx.paired(self.parts, x, _is_penalty)
         except ValueError:
             raise ValueError(
                 f"penalty must have a penalty or None for each part of the point, {jax.tree.map(np.shape, x)}; "
                 f"got {self.parts}"
             ) from None
-        return [leaf for part, subtree in pairs for leaf in part.on_leaves(subtree)]
+
+    def on_leaves(self, x: PyTree) -> list[LeafPenalty]:
+        return [leaf for part, subtree in self._paired(x) for leaf in part.on_leaves(subtree)]
+
+    def value(self, x: PyTree) -> Array:
+        return nx.sum_all([part.value(subtree) for part, subtree in self._paired(x)])
 
     @property
     def makes_zeros(self) -> bool:
@@ -229,6 +257,20 @@ class _Free(Penalty):
 
 def _is_penalty(node: Any) -> bool:
     return isinstance(node, Penalty)
+
+
+def split_convex(penalty: Penalty | None) -> tuple[Penalty | None, Penalty | None]:
+    """A penalty as the sum of one with a proximal map and one of `Convex` parts. Either may be None."""
+    if not isinstance(penalty, _ByPart):
+        return (None, penalty) if isinstance(penalty, Convex) else (penalty, None)
+
+    def only(is_convex: bool) -> Penalty | None:
+        parts, structure = jax.tree.flatten(penalty.parts, _is_penalty)
+        is_kept = [isinstance(part, Convex) == is_convex for part in parts]
+        kept = (part if is_chosen else _Free() for part, is_chosen in zip(parts, is_kept, strict=True))
+        return _ByPart(structure.unflatten(kept)) if any(is_kept) else None
+
+    return only(False), only(True)
 
 
 def as_penalty(penalty: PyTree) -> Penalty | None:

@@ -8,14 +8,15 @@ import numpy as np
 
 from o2bjax._inputs import checked_arrays, require_start
 from o2bjax._settings import PyTree, Settings, is_traced
+from o2bjax.constraints import Constraint, MeanAtMost
 from o2bjax.domains import Domain, Unconstrained
 from o2bjax.driver.readers import has_memmap, is_iterator
 from o2bjax.engine import LossFunction, Result, like_point, require_loss, use_domain, use_penalty
 from o2bjax.engine.data import ShardedData, count_rows
 from o2bjax.losses import Loss, require_labels
-from o2bjax.penalties import LeafPenalty, Penalty, as_penalty
+from o2bjax.penalties import LeafPenalty, Penalty, as_penalty, split_convex
 from o2bjax.solver._results import Solution
-from o2bjax.solver.problem import FlatLoss, Problem, Shapes, is_on_cpu
+from o2bjax.solver.problem import FlatLoss, Problem, Shapes, Table, excess, is_on_cpu
 from o2bjax.tracing import code_of, traced
 
 
@@ -25,6 +26,7 @@ class Arguments(NamedTuple):
     Attributes:
         start: `x0` as a flat vector.
         rows: The number of rows. A deterministic objective counts as one.
+        convex: The `Convex` parts of the penalty, which `penalty` leaves out.
         has_frame: Whether a part of the data was a DataFrame.
     """
 
@@ -36,19 +38,25 @@ class Arguments(NamedTuple):
     weights: Any
     domain: Domain
     penalty: Penalty | None
+    convex: Penalty | None
+    constraints: tuple[Constraint, ...]
     has_frame: bool
 
     @classmethod
     def checked(
-        cls, loss: LossFunction, x0: PyTree, data: PyTree, domain: Any, penalty: PyTree, weights: Any, is_judged: bool
+        cls,
+        loss: LossFunction,
+        x0: PyTree,
+        data: PyTree,
+        domain: Any,
+        penalty: PyTree,
+        constraints: Any,
+        weights: Any,
+        is_judged: bool,
     ) -> "Arguments":
         """`is_judged` says that `x0` must lie in the domain."""
         require_loss(loss)
-        if callable(data) or is_iterator(data):
-            raise TypeError(
-                "a proof needs every row, so data must be arrays with one row an example, or None. "
-                "Draw the examples first, or use minimize or drive, which take samplers and iterators."
-            )
+        require_rows(data)
         if not isinstance(domain, Domain | None):
             is_array = hasattr(domain, "shape")
             remedy = (
@@ -68,9 +76,7 @@ class Arguments(NamedTuple):
             start = start * jnp.where(is_inside, 1, np.nan) if is_traced(is_inside) else start
         require_labels(loss, data)
         has_frame = any(hasattr(leaf, "columns") for leaf in jax.tree.leaves(data))
-        if isinstance(data, ShardedData):
-            count = sum(data.layout.counts)
-        elif _has_sparse_rows(loss, data):
+        if _has_sparse_rows(loss, data):
             count, data = data[0].shape[0], (data[0], np.asarray(checked_arrays("data", (None, data[1]))[1]))
             if data[0].shape != (len(data[1]), *shapes.shapes[0][:1]) or len(shapes.shapes) > 1 or not count:
                 raise ValueError(
@@ -78,19 +84,16 @@ class Arguments(NamedTuple):
                     f"got the shapes {data[0].shape}, {data[1].shape} and {jax.tree.map(np.shape, x0)}"
                 )
         else:
-            count = 1 if data is None else count_rows(data)
-            data = jax.tree.map(
-                lambda leaf, array: leaf if has_memmap(leaf) else array, data, checked_arrays("data", data)
-            )
+            count, data = _count(data), _checked_rows(data)
         weights = None if weights is None else _checked_weights(weights, data, count)
-        return cls(FlatLoss(loss, shapes), x0, start, data, count, weights, domain, as_penalty(penalty), has_frame)
+        penalties, constraints = split_convex(as_penalty(penalty)), _checked_constraints(constraints, loss, data)
+        return cls(FlatLoss(loss, shapes), x0, start, data, count, weights, domain, *penalties, constraints, has_frame)
 
     def linear_penalty(self) -> LeafPenalty | None:
         """The strengths, with a row for each column of X. None says that the linear methods cannot take the problem."""
         loss, shapes = self.loss.loss, self.loss.shapes
-        if not (
-            isinstance(loss, Loss) and loss.is_built_in and type(self.domain) is Unconstrained and _is_pair(self.data)
-        ):
+        is_free = type(self.domain) is Unconstrained and not self.constraints and self.convex is None
+        if not (isinstance(loss, Loss) and loss.is_built_in and is_free and _is_pair(self.data)):
             return None
         (X, y), shape = self.data, shapes.shapes[0]
         is_in_memory = _has_sparse_rows(loss, self.data) or all(
@@ -118,14 +121,20 @@ class Arguments(NamedTuple):
         return self._replace(loss=loss, data=((columns, values), self.data[1]))
 
     def problem(self) -> Problem:
-        arrays = self.data.arrays if isinstance(self.data, ShardedData) else self.data
-        row = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), arrays)
-        flat = jax.ShapeDtypeStruct(self.start.shape, float)
+        row, flat = _row_like(self.data), jax.ShapeDtypeStruct(self.start.shape, float)
         call, x = (
             (FlatLoss.__call__, self.loss, flat, row),
             like_point(self.loss.shapes.unflatten(np.zeros(flat.shape))),
         )
-        code = code_of([call, (use_domain, self.domain, x), (use_penalty, self.penalty, x)])
+        calls = [call, (use_domain, self.domain, x), (use_penalty, self.penalty, x), (_value, self.convex, x)]
+        constraints, tables = [], []
+        for each in self.constraints:
+            rows = getattr(each, "data", None)
+            constraints.append(each if rows is None else each.replace(data=None))
+            tables.append(None if rows is None else Table.of(rows, _count(rows), None))
+            example = [row if rows is None else _row_like(rows)] if isinstance(each, MeanAtMost) else []
+            calls.append((excess, constraints[-1], x, *example))
+        code = code_of(calls)
         if self.has_frame:
             try:
                 traced(*call)
@@ -134,7 +143,7 @@ class Arguments(NamedTuple):
                     "the loss failed on a row of a DataFrame, which it gets as a plain array. To read columns by name, "
                     "pass data={name: frame[name].to_numpy() for name in frame}."
                 ) from error
-        return Problem(self.loss, self.domain, self.penalty, code)
+        return Problem(self.loss, self.domain, self.penalty, self.convex, tuple(constraints), tuple(tables), code)
 
     def as_given(self, x: Any) -> PyTree:
         """A flat point in the structure of the start: JAX arrays where that had them, and NumPy arrays elsewhere.
@@ -156,6 +165,52 @@ class _OnSparseRow(Settings):
     def __call__(self, x: Any, example: PyTree) -> Any:
         (columns, values), label = example
         return self.loss(x[columns], (values, label))
+
+
+def require_rows(data: PyTree) -> None:
+    if callable(data) or is_iterator(data):
+        raise TypeError(
+            "a proof needs every row, so data must be arrays with one row an example, or None. "
+            "Draw the examples first, or use minimize or drive, which take samplers and iterators."
+        )
+
+
+def _count(data: PyTree) -> int:
+    return sum(data.layout.counts) if isinstance(data, ShardedData) else 1 if data is None else count_rows(data)
+
+
+def _checked_rows(data: PyTree) -> PyTree:
+    if isinstance(data, ShardedData):
+        return data
+    return jax.tree.map(lambda leaf, array: leaf if has_memmap(leaf) else array, data, checked_arrays("data", data))
+
+
+def _row_like(data: PyTree) -> PyTree:
+    arrays = data.arrays if isinstance(data, ShardedData) else data
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), arrays)
+
+
+def _value(penalty: Penalty, x: PyTree) -> Any:
+    return penalty.value(x)
+
+
+def _checked_constraints(constraints: Any, loss: LossFunction, data: PyTree) -> tuple[Constraint, ...]:
+    listed = [constraints] if isinstance(constraints, Constraint) else [] if constraints is None else constraints
+    if not isinstance(listed, list | tuple) or not all(isinstance(each, Constraint) for each in listed):
+        raise TypeError(
+            "constraints must be a list of AtMost, Equal and MeanAtMost from o2bjax.constraints, such as "
+            f"[Equal(jnp.sum, 1.0)]; got {constraints!r}. A set from o2bjax.domains goes in domain=."
+        )
+
+    def checked(constraint: Constraint) -> Constraint:
+        if not isinstance(constraint, MeanAtMost):
+            return constraint
+        if constraint.data is None and _has_sparse_rows(loss, data):
+            raise TypeError("the loss's X is sparse, so MeanAtMost needs dense rows of its own as data=")
+        require_rows(constraint.data)
+        return constraint.replace(data=_checked_rows(constraint.data))
+
+    return tuple(map(checked, listed))
 
 
 def _is_pair(data: PyTree) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from o2bjax._files import write_atomically
 from o2bjax._settings import PyTree
-from o2bjax.solver._status import REASONS, Status
+from o2bjax.solver._status import REASONS, Status, reason_for
 
 
 class SearchResult(NamedTuple):
@@ -21,6 +21,7 @@ class SearchResult(NamedTuple):
     Attributes:
         history: The epochs, the best value and the gap after each pass, and then NaN.
         first_value: The objective at the start, which is between `floor` and `first_gap` above the minimum.
+        violation: That of `x`, as `first_violation` is that of the start.
     """
 
     x: Any
@@ -33,6 +34,9 @@ class SearchResult(NamedTuple):
     first_value: Any
     first_gap: Any
     floor: Any
+    violation: Any = 0.0
+    first_violation: Any = 0.0
+    multipliers: Any = ()
 
 
 class _Explained:
@@ -50,8 +54,7 @@ class _Explained:
         in_float64 = ". The answer is rounded to float32 like x0, so a float64 x0 may do better" * is_narrow
 
         def words(status: int, epochs: float) -> str | None:
-            reason = REASONS.get(Status(status))
-            return reason and reason.format(near_zero=self._near_zero, epochs=epochs, in_float64=in_float64)
+            return reason_for(status, near_zero=self._near_zero, epochs=epochs, in_float64=in_float64)
 
         return np.vectorize(words, otypes=[object])(self.status, self.epochs)[()]
 
@@ -68,8 +71,8 @@ class Proof(_Explained):
     """An interval that holds the true gap of a point: `floor ≤ F(point) − min F ≤ gap`. It is a pytree.
 
     Attributes:
-        floor: How much lower the best point that was met is. It can be negative only if rounding has put the given
-            point outside the domain.
+        floor: How much lower the best point that was met is. It can be negative only if the given point violates a
+            constraint, or if rounding has put it outside the domain.
         gap: The proved bound. It is infinite if nothing could be proved.
         x: The best point that was met, shaped like the one given.
         value: F at the point that was given, with the penalty.
@@ -77,6 +80,8 @@ class Proof(_Explained):
             is better than the given one by more than `gap + slope × R`.
         epochs: The passes over the data that it took.
         status: A number, which is 0 unless there is a `reason`.
+        violation: The largest excess of a constraint at the point that was given, or 0.
+        multipliers: As in `Solution`, at the best point.
         reason: Why `gap` is infinite or more than 1.5 times `floor`, or None. Read it outside any transformation.
     """
 
@@ -87,6 +92,8 @@ class Proof(_Explained):
     slope: float
     epochs: float
     status: int
+    violation: float = 0.0
+    multipliers: tuple[Any, ...] = ()
     _near_zero = "judge the gap by its absolute size"
 
 
@@ -113,11 +120,15 @@ class Solution(_Explained):
         x: The answer, shaped like `x0`.
         value: F there, with the penalty.
         gap: The proved bound. It is infinite if nothing could be proved.
-        converged: Whether `gap ≤ atol + rtol × |value|`.
+        converged: Whether `gap ≤ atol + rtol × |value|`, and no constraint is violated by more than 10⁻⁶, or by
+            that share of a bound above 1.
         slope: As in `Proof`.
         epochs: The rows that were read, in units of the table.
         history: The values and the gaps along the way.
         status: A number, which is 0 unless there is a `reason`.
+        violation: The largest excess of a constraint at `x`, or 0.
+        multipliers: One for each constraint, shaped like its function's result. Raising a bound by a little lowers the
+            minimum by that much times its multiplier.
         reason: Why it has not converged, or None. Read it outside any transformation.
     """
 
@@ -129,6 +140,8 @@ class Solution(_Explained):
     epochs: float
     history: Trace = dataclasses.field(repr=False)
     status: int
+    violation: float = 0.0
+    multipliers: tuple[Any, ...] = ()
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draws the history on a Matplotlib figure, which it returns, and saves to `path` if that is given."""

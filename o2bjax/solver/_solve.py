@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from o2bjax._settings import PyTree, is_traced, require_count
+from o2bjax.constraints import Constraint
 from o2bjax.conversions import Method
 from o2bjax.domains import Domain, Unconstrained
 from o2bjax.engine import LossFunction
@@ -42,6 +43,7 @@ def solve(
     rtol: float | None = None,
     atol: float | None = None,
     *,
+    constraints: Sequence[Constraint] = (),
     sample_weight: Any = None,
     method: Method | None = None,
     max_epochs: int = 1000,
@@ -63,6 +65,7 @@ def solve(
         rtol: It stops once `gap ≤ atol + rtol × |F(x)|`. It is 0.001 by default. With neither tolerance, a smooth loss
             is also solved until more passes would move the answer by less than a tenth of its standard error.
         atol: Give this if the minimum may be 0.
+        constraints: A list from `o2bjax.constraints`. `x0` need not meet them.
         sample_weight: A weight of at least 0 for each row, which makes the mean a weighted one.
         method: Your own method for the stochastic stages. Its domain is the default for `domain`.
         max_epochs: The most passes' worth of rows to read.
@@ -87,11 +90,13 @@ def solve(
         raise ValueError("rtol and atol cannot both be 0, since no gap can be proved to be exactly 0")
     goal = Goal(rtol, atol, float(require_count("max_epochs", max_epochs)), 0.0, standard_errors)
     method, domain = _with_one_domain(method, domain)
-    found = _searched(loss, x0, data, domain, penalty, sample_weight, goal, method, progress)
+    found = _searched(loss, x0, data, domain, penalty, constraints, sample_weight, goal, method, progress)
     converged, history = found.status == Status.CONVERGED.value, Trace(*found.history.T)
-    solution = Solution(found.x, found.value, found.gap, converged, found.slope, found.epochs, history, found.status)
+    shared = found.slope, found.epochs, history, found.status, found.violation, found.multipliers
+    solution = Solution(found.x, found.value, found.gap, converged, *shared)
     if converged is False:
         asked = f"{goal.tolerance(found.value, found.value):.3g} was asked for"
+        asked += f", with a constraint violated by {found.violation:.3g}" * (found.violation > 0)
         warnings.warn(f"solve stopped at a gap of {found.gap:.3g}, and {asked}: {solution.reason}.", RuntimeWarning, 2)
     return solution
 
@@ -103,6 +108,7 @@ def certify(
     domain: Domain | None = None,
     penalty: PyTree = None,
     *,
+    constraints: Sequence[Constraint] = (),
     sample_weight: Any = None,
     max_epochs: int = 300,
     progress: bool = False,
@@ -117,12 +123,13 @@ def certify(
         data: The examples.
         domain: The set over which the minimum is taken.
         penalty: What is added to the mean loss.
+        constraints: What else limits the minimum. If `x` violates them, the result says by how much.
         sample_weight: The weights of the rows.
         max_epochs: The most passes to make.
         progress: Show how it goes.
 
     Returns:
-        A `Proof`. If its gap is infinite, a `RuntimeWarning` says why.
+        A `Proof`. If its gap is infinite or `x` violates a constraint, a `RuntimeWarning` says why.
 
     Examples:
         >>> import numpy as np, o2bjax as o2b
@@ -132,10 +139,13 @@ def certify(
     """
     epochs = float(require_count("max_epochs", max_epochs))
     goal = Goal(_AS_GOOD_AS_OPTIMAL, 0.0, epochs, _TIGHTNESS - 1, judges_start=True)
-    found = _searched(loss, x, data, domain, penalty, sample_weight, goal, None, progress)
-    proof = Proof(found.floor, found.first_gap, found.x, found.first_value, found.slope, found.epochs, found.status)
+    found = _searched(loss, x, data, domain, penalty, constraints, sample_weight, goal, None, progress)
+    shared = found.slope, found.epochs, found.status, found.first_violation, found.multipliers
+    proof = Proof(found.floor, found.first_gap, found.x, found.first_value, *shared)
     if not is_traced(proof) and proof.gap == np.inf:
         warnings.warn(f"certify has proved nothing: {proof.reason}.", RuntimeWarning, stacklevel=2)
+    elif not is_traced(proof) and proof.status == Status.VIOLATED:
+        warnings.warn(f"certify found a violation of {proof.violation:.3g}: {proof.reason}.", RuntimeWarning, 2)
     return proof
 
 
@@ -145,6 +155,7 @@ def _searched(
     data: PyTree,
     domain: Domain | None,
     penalty: PyTree,
+    constraints: Sequence[Constraint],
     sample_weight: Any,
     goal: Goal,
     method: Method | None,
@@ -160,7 +171,7 @@ def _searched(
     if is_transformed and progress:
         raise TypeError("progress=True needs the host, so it cannot be under jit, vmap or grad")
     with arithmetic():
-        arguments = Arguments.checked(loss, x0, data, domain, penalty, sample_weight, goal.judges_start)
+        arguments = Arguments.checked(loss, x0, data, domain, penalty, constraints, sample_weight, goal.judges_start)
     with _bar(progress) as show:
         found = None if is_transformed or method is not None else _by_linear_methods(arguments, goal, show)
         with arithmetic():
@@ -199,13 +210,17 @@ def _by_bundle(arguments: Arguments, goal: Goal, method: Method | None, show: Sh
         found = run(search, rows, arguments.start)
     else:
         found = run_on_host(search, rows, arguments.start, show or (lambda entry: None))
-    found = SearchResult(*(array if array.ndim else array.item() for array in map(np.asarray, found)))
+    found = jax.tree.map(lambda leaf: np.array(leaf) if leaf.ndim else leaf.item(), found)
     if found.status == Status.NOT_FINITE:
         culprit = where_not_finite(arguments.data)
+        for place, each in enumerate(arguments.constraints):
+            culprit = culprit or where_not_finite(getattr(each, "data", None), f"constraints[{place}].data")
         raise FloatingPointError(
             f"{culprit} holds NaN or infinite values. Drop those rows or fill them in."
             if culprit
-            else "the loss or its gradient is NaN or infinite at the start. Start from another point."
+            else "the loss or its gradient is NaN or infinite at the start"
+            + ", or a constraint is" * bool(arguments.constraints)
+            + ". Start from another point."
         )
     if found.status == Status.DIVERGED:
         raise FloatingPointError("method met a NaN or an infinity. Lower its step size, or leave method= out.")

@@ -2,6 +2,8 @@
 
 import enum
 
+_PLACES = 100  # A status that names a constraint has this many times its place in the list added to it.
+
 
 class Status(enum.IntEnum):
     """From `NOT_CONVEX` on, there is no proof at all."""
@@ -12,12 +14,17 @@ class Status(enum.IntEnum):
     OUT_OF_EPOCHS = 2
     STALLED = 3
     TOO_WIDE = 4
+    VIOLATED = 5
     NOT_CONVEX = 10
     NO_MINIMUM = 11
     COLLINEAR = 12
     FLAT = 13
     NOT_FINITE = 14
     DIVERGED = 15
+    INFEASIBLE = 16
+    PENALTY_NOT_CONVEX = 17
+    CONSTRAINT_NOT_CONVEX = 18
+    NOT_AFFINE = 19
 
 
 REASONS = {
@@ -33,6 +40,9 @@ REASONS = {
     Status.TOO_WIDE: (
         "past 1,024 dimensions, a proof needs an L2 penalty or a bounded domain on all but 64 coordinates. Pass one as "
         "penalty= or domain=. For a linear model, one of o2bjax.losses needs neither"
+    ),
+    Status.VIOLATED: (
+        "the point violates the constraints, so it may be below their minimum. The gap bounds only how far it is above"
     ),
     Status.NOT_CONVEX: (
         "the loss of some rows lies below one of its own tangents, so it is not convex or its gradient is wrong, "
@@ -50,6 +60,33 @@ REASONS = {
         "the loss is flat at every point that was tried, near and far, so it is constant or not convex, and there is "
         "no bound. Start nearer to the data"
     ),
-    Status.NOT_FINITE: "the loss or its gradient is NaN or infinite at the start, or a weight is negative",
+    Status.NOT_FINITE: "the loss, a constraint or a gradient is NaN or infinite at the start, or a weight is negative",
     Status.DIVERGED: "method met a NaN or an infinity",
+    Status.INFEASIBLE: (
+        "the problem is infeasible: no point of the domain is feasible. The constraints that contradict each other are "
+        "those with large multipliers. Loosen one of them"
+    ),
+    Status.PENALTY_NOT_CONVEX: (
+        "the Convex penalty lies below one of its own tangents, so it is not convex or its gradient is wrong, "
+        "and there is no bound"
+    ),
+    Status.CONSTRAINT_NOT_CONVEX: (
+        "the function of constraints[{place}] lies below one of its own tangents, so it is not convex or its gradient "
+        "is wrong, and there is no bound"
+    ),
+    Status.NOT_AFFINE: (
+        "constraints[{place}] is an Equal whose function is not affine, so there is no bound. If the function is "
+        "convex, AtMost may give the same answer"
+    ),
 }
+
+
+def naming(status: Status, place: int) -> int:
+    """The number for a status that concerns the constraint at this place."""
+    return status + _PLACES * place
+
+
+def reason_for(number: int, **details: object) -> str | None:
+    place, status = divmod(number, _PLACES)
+    reason = REASONS.get(Status(status))
+    return reason and reason.format(place=place, **details)

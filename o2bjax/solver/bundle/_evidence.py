@@ -1,14 +1,18 @@
 """Tests a proof's two premises: that the loss is convex, and that a slope lost in rounding is 0."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from o2bjax import _numerics as nx
+from o2bjax.solver._status import Status, naming
+from o2bjax.solver.bundle._lagrangian import Lagrangian
 from o2bjax.solver.bundle._scales import singular_directions
-from o2bjax.solver.bundle._state import BundleState
-from o2bjax.solver.problem import UNRESOLVED, FlatLoss, Space, Table, block_tangents, in_batches, noise
+from o2bjax.solver.bundle._state import BundleState, Cuts
+from o2bjax.solver.problem import UNRESOLVED, Space, Tangents, block_tangents, in_batches, noise
 
 _LEAST_TRIALS, _ALL_TRIALS = 8, 256  # Each block is tested at the first number of points, or enough for the second.
 _TESTED_BLOCKS = 64  # The sample is dealt into at most this many blocks.
@@ -18,18 +22,31 @@ _CANCELLATION = 64  # A loss near 0 may be off by this many roundings of the siz
 _LENGTHS = np.outer([1, -1], 10.0 ** np.arange(17)).ravel()  # That direction is tried at these multiples of a unit.
 
 
-def is_clearly_above(excess: Array, sizes: Array, first_sizes: Array, epsilon: float) -> Array:
+def is_clearly_above(excess: Array, sizes: Array, first_sizes: Any, epsilon: float) -> Array:
     """Whether a tangent exceeds a value by far more than the rounding of terms with these `sizes` explains."""
     return excess > epsilon**0.5 * sizes + _CANCELLATION * epsilon * first_sizes + np.finfo(float).tiny / epsilon
 
 
-def test_convexity(
-    state: BundleState, space: Space, loss: FlatLoss, sample: Table, epsilon: float
-) -> tuple[Array, Array]:
-    """Whether tangents at points far and near contradict each other, and whether all of them are flat.
+def is_contradicted(cuts: Cuts, heights: Array, best: Tangents, first: Tangents, point: Array, epsilon: float) -> Array:
+    """Whether a cut of a function is above its block's value at the best `point`."""
+    sizes = cuts.sizes + best.sizes + ((jnp.abs(cuts.slopes) + jnp.abs(best.slopes)) * jnp.abs(point)).sum(axis=-1)
+    return is_clearly_above(heights - best.values, sizes, first.sizes, epsilon).any()
+
+
+def fault_of(lagrangian: Lagrangian, are_refuted: list[Array], otherwise: Any) -> Array:
+    """The status that names the first function which is not as convex as it should be."""
+    statuses: list[int] = [Status.NOT_CONVEX, Status.PENALTY_NOT_CONVEX][: lagrangian.objectives]
+    for place, each in enumerate(lagrangian.constraints):
+        statuses.append(naming(Status.NOT_AFFINE if each.is_equality else Status.CONSTRAINT_NOT_CONVEX, place))
+    return jnp.select(are_refuted, list(map(int, statuses)), otherwise)
+
+
+def test_convexity(state: BundleState, space: Space, lagrangian: Lagrangian) -> tuple[list[Array], Array]:
+    """Whether each function's tangents at points far and near contradict each other, and whether the loss's are flat.
 
     The passes stay close to one minimum, and would not notice that there is another.
     """
+    loss, sample, epsilon = lagrangian.loss, lagrangian.sample, lagrangian.epsilon
     best, blocks = state.best.point, min(sample.count, _TESTED_BLOCKS)
     shape = max(_LEAST_TRIALS, _ALL_TRIALS // blocks), blocks, space.size
     # A bend along one coordinate would be lost among the rises along all the others, so some moves have few.
@@ -39,6 +56,7 @@ def test_convexity(
     moves *= (jnp.abs(best) + state.metric.units) * 10**decades
     # A far tangent can be wrong by rounding alone, as that of `log(1 + exp(z))` is just before it overflows.
     points = space.around(space.project(best), jnp.stack([moves, _SECOND_LENGTH * moves]))
+    others = [_is_refuted(state, lagrangian, place, points) for place in range(1, len(lagrangian.functions))]
     points = jnp.concatenate([jnp.broadcast_to(state.best.nearby, (2, 1, *shape[1:])), points], axis=1)
     found = block_tangents(sample, loss, points.reshape(-1, *shape[1:]))
     values, slopes, sizes = jax.tree.map(lambda leaf: leaf.reshape(2, -1, *leaf.shape[1:]), found)
@@ -47,22 +65,53 @@ def test_convexity(
         return jnp.einsum("libd,ljbd->lijb", slopes, points)
 
     # Far away, a loss may be flat and yet be a difference of large numbers, which its own slope does not show.
-    usual = jnp.abs(state.first.slopes).sum(axis=0) / blocks
+    usual = jnp.abs(state.first.of_loss.slopes).sum(axis=0) / blocks
     sizes += ((jnp.abs(slopes) + usual) * jnp.abs(points)).sum(axis=-1)
     excess = (values - (slopes * points).sum(axis=-1))[:, :, None] + every_pair(slopes, points) - values[:, None]
     sizes = sizes[:, :, None] + sizes[:, None] + every_pair(jnp.abs(slopes), jnp.abs(points))
-    is_above = is_clearly_above(excess, sizes, state.first.sizes.sum() / blocks, epsilon)
+    is_above = is_clearly_above(excess, sizes, state.first.of_loss.sizes.sum() / blocks, epsilon)
     is_refuted = is_above.all(axis=0).any() | is_above[:, 0].any()
-    return is_refuted, ~slopes.any() & state.best.values.any() & jnp.any(points != best)
+    is_flat = ~slopes.any() & state.best.of_loss.values.any() & jnp.any(points != best)
+    return [is_refuted, *others], is_flat & (not others)
 
 
-def falls_along_a_flat_direction(state: BundleState, space: Space, loss: FlatLoss, sample: Table) -> Array:
+def _is_refuted(state: BundleState, lagrangian: Lagrangian, place: int, points: Array) -> Array:
+    """Tests a penalty or a constraint by derivatives along lines, which cost the same for any number of entries."""
+    function, usual = lagrangian.functions[place], jnp.abs(state.first.tangents[place].slopes)
+    shape = jax.eval_shape(function.terms, state.best.point).shape
+    usual = (
+        (usual + jnp.abs(state.best.tangents[place].slopes))
+        .reshape(-1, *shape, space_size := points.shape[-1])
+        .sum(axis=0)
+    )
+
+    def is_above(ends: Array) -> Array:
+        (value, change), other = jax.jvp(function.terms, (ends[0],), (ends[1] - ends[0],)), function.terms(ends[1])
+        sizes = (
+            jnp.abs(value) + jnp.abs(change) + jnp.abs(other) + function.bound_sizes + usual @ jnp.abs(ends).sum(axis=0)
+        )
+        excess = value + change - other
+        return is_clearly_above(
+            jnp.abs(excess) if function.is_equality else excess, sizes, 0.0, lagrangian.epsilon
+        ).any()
+
+    points = points.reshape(2, -1, space_size)
+    best = jnp.broadcast_to(state.best.nearby, points.shape)
+    pairs = jnp.stack(
+        [jnp.stack([best, points, points]), jnp.stack([points, best, jnp.roll(points, 1, axis=1)])], axis=-2
+    )
+    found = in_batches(is_above, pairs.reshape(-1, 2, space_size)).reshape(3, 2, -1)
+    return found[0].any() | found.all(axis=1).any()  # type: ignore[no-any-return]
+
+
+def falls_along_a_flat_direction(state: BundleState, space: Space, lagrangian: Lagrangian) -> Array:
     """Whether the loss really falls along a direction in which the slopes of all the cuts are lost in rounding.
 
     It does not between columns that are exactly collinear, and it does between a large time and its square.
     """
-    best, slopes = state.best, state.cuts.slopes.reshape(-1, space.size)
+    best, slopes = state.best, jnp.concatenate([cuts.slopes.reshape(-1, space.size) for cuts in state.cuts])
     is_free = space.is_unbounded & (space.l1 == 0) & (best.point > space.lower) & (best.point < space.upper)
+    is_free &= ~space.is_open
     sizes = jnp.abs(slopes).max(axis=0)
     is_free &= sizes > 0
     spreads, directions = singular_directions(jnp.vstack([nx.divide(slopes, sizes) * is_free, jnp.diag(~is_free)]))
@@ -70,12 +119,14 @@ def falls_along_a_flat_direction(state: BundleState, space: Space, loss: FlatLos
 
     def falls() -> Array:
         # A cut that has not been mixed shows the slope, which a mixture may have cancelled with rounding.
-        direction = directions @ (nx.divide(best.slopes.sum(axis=0), sizes) @ directions + np.finfo(float).eps ** 2)
+        direction = directions @ (
+            nx.divide(best.of_loss.slopes.sum(axis=0), sizes) @ directions + np.finfo(float).eps ** 2
+        )
         direction = nx.divide(direction / jnp.abs(direction).max(), sizes)
-        sizes_of_slopes = jnp.abs(best.slopes).sum(axis=0)
-        unit = state.metric.scale / (jnp.abs(slopes).sum(axis=0) @ jnp.abs(direction) / len(state.cuts.slopes))
+        sizes_of_slopes = jnp.abs(best.of_loss.slopes).sum(axis=0)
+        unit = state.metric.scale / (jnp.abs(state.cuts[0].slopes).sum(axis=1).mean(axis=0) @ jnp.abs(direction))
         points = jnp.clip(best.point + np.append(0, _LENGTHS)[:, None] * unit * direction, space.lower, space.upper)
-        values = in_batches(lambda x: sample.weights @ loss.each(x, sample.arrays, sample.count), points)
+        values = in_batches(lambda x: lagrangian.sample.mean(lagrangian.loss, x), points)
         # Rounding the point alone may change the loss by this much.
         rounding = np.finfo(float).epsneg * jnp.abs(points) @ sizes_of_slopes
         return jnp.any(values[0] - values > rounding + state.gap + best.rounding)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from o2bjax import _numerics as nx
+from o2bjax.solver.bundle._lagrangian import Lagrangian
 from o2bjax.solver.bundle._state import Probe
-from o2bjax.solver.problem import FlatLoss, Table
 
 FEW_ROWS = 8
 """Fewer gradients than this say nothing about a coordinate's scale."""
@@ -29,14 +29,14 @@ class Scales(NamedTuple):
     loss: Array
 
     @classmethod
-    def at(cls, probe: Probe, loss: FlatLoss, sample: Table, rows: int) -> "Scales":
-        """`rows` is the length of the whole table."""
+    def at(cls, probe: Probe, lagrangian: Lagrangian) -> "Scales":
+        loss, sample, rows = lagrangian.loss, lagrangian.sample, lagrangian.rows
         each = jax.vmap(jax.value_and_grad(loss), (None, 0), axis_size=sample.count)
         losses, gradients = each(probe.nearby, sample.arrays)
         gradients *= jnp.sqrt(sample.weights)[:, None]
         if rows > sample.count:
             # The blocks show the columns that the sample has missed. Neighbours are compared, as rows may be sorted.
-            gradients = jnp.vstack([gradients, jnp.diff(probe.slopes, axis=0) * (rows / 8) ** 0.5])
+            gradients = jnp.vstack([gradients, jnp.diff(probe.of_loss.slopes, axis=0) * (rows / 8) ** 0.5])
         gradients = jnp.where(jnp.isfinite(gradients), gradients, 0)
         largest = jnp.abs(gradients).max(axis=0)  # Dividing by this first keeps the squares from overflowing.
         sizes = largest * jnp.linalg.norm(nx.divide(gradients, largest), axis=0)

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from o2bjax.domains import Ball, L1Ball
+from o2bjax.domains import Ball, L1Ball, PositiveSemidefinite
+from o2bjax.solver.bundle._state import Plane
 from o2bjax.solver.bundle._subproblem import Part
-from o2bjax.solver.interior import Cones, Kinks
+from o2bjax.solver.interior import Cones, Kinks, Semidefinite
 from o2bjax.solver.problem import Space
 
 _HALF_SPACES_A_DIMENSION = 10  # Older half-spaces around a user's own domain are dropped, to keep the problems small.
@@ -29,11 +30,13 @@ class HalfSpaces(NamedTuple):
     def excluding(self, space: Space, point: Array) -> tuple["HalfSpaces", Array]:
         """With one more that shuts out `point` if that is outside, and how far outside it is."""
         nearest = space.project(point)
-        normal = (point - nearest) * is_unknown(space)
-        distance = jnp.linalg.norm(normal)
-        newest = normal / distance, normal @ nearest / distance
+        distance = jnp.linalg.norm(outward := (point - nearest) * is_unknown(space))
+        normal, nearest = space.supporting(nearest, outward)
+        length = jnp.linalg.norm(normal := normal * is_unknown(space))
+        # If the point was outside by rounding alone, the normal may be nothing but rounding too.
+        newest, is_true = (normal / length, normal @ nearest / length), length > distance / 2
         shifted = (
-            jnp.where(distance > 0, jnp.concatenate([new[None], old[:-1]]), old)
+            jnp.where(is_true, jnp.concatenate([new[None], old[:-1]]), old)
             for new, old in zip(newest, self, strict=True)
         )
         return HalfSpaces(*shifted), distance
@@ -41,7 +44,7 @@ class HalfSpaces(NamedTuple):
 
 def is_unknown(space: Space) -> np.ndarray:
     """The coordinates of the factors that have no terms of their own."""
-    return space.of_factors(lambda domain: type(domain) not in (Ball, L1Ball))
+    return space.of_factors(lambda domain: type(domain) not in (Ball, L1Ball, PositiveSemidefinite))
 
 
 class Structure(NamedTuple):
@@ -49,6 +52,7 @@ class Structure(NamedTuple):
 
     Attributes:
         of_penalty: The parts that come from the penalty's groups. The first row of `intervals` comes from it too.
+        walls: The parts of the domain's unbounded factors, which a proof mixes as it does cuts.
         costs: What each further unknown costs.
         scales: How far each is likely to move.
     """
@@ -56,13 +60,15 @@ class Structure(NamedTuple):
     intervals: list[Part]
     of_penalty: list[Part]
     of_domain: list[Part]
+    walls: list[Part]
     costs: Array
     scales: Array
 
     @classmethod
     def of(cls, space: Space, half_spaces: HalfSpaces, centre: Array, reach: Array, unit: Array) -> "Structure":
         """`reach` is how far each coordinate is likely to move, and `unit` is that of the objective."""
-        balls, l1_balls = ([each for each in space.factors if type(each.domain) is kind] for kind in (Ball, L1Ball))
+        kinds = Ball, L1Ball, PositiveSemidefinite
+        balls, l1_balls, matrices = ([each for each in space.factors if type(each.domain) is kind] for kind in kinds)
         normed = [*space.groups, *(each.members.reshape(-1, 1) for each in l1_balls)]
         ends = space.size + np.cumsum([0, *map(len, normed)])
         identity, cones, scales = jnp.eye(ends[-1]), [], [jnp.zeros(0)]
@@ -87,13 +93,26 @@ class Structure(NamedTuple):
         for ball, members, middles in balls:
             offsets = jnp.column_stack([jnp.full(len(members), ball.radius), centre[members] - middles])
             of_domain.append(Part(Cones(len(members)), offsets, jnp.pad(identity[members], [(0, 0), (1, 0), (0, 0)])))
+        walls = []
+        for _, members, _ in matrices:
+            rows = (identity[members] + identity[members.mT]) / 2
+            walls.append(Part(Semidefinite(members[..., 0].size), space.symmetrised(centre)[members], rows))
         if len(half_spaces.limits):
-            of_domain.append(_at_most(half_spaces.normals @ centre - half_spaces.limits, half_spaces.normals))
-        return cls(_intervals(space, centre, unit), cones[: len(space.groups)], of_domain, costs, scale)
+            part = _at_most(half_spaces.normals @ centre - half_spaces.limits, half_spaces.normals)
+            (walls if (is_unknown(space) & space.is_open).any() else of_domain).append(part)
+        return cls(_intervals(space, centre, unit), cones[: len(space.groups)], of_domain, walls, costs, scale)
 
     @property
     def parts(self) -> list[Part]:
-        return [*self.intervals, *self.of_penalty, *self.of_domain]
+        return [*self.intervals, *self.of_penalty, *self.of_domain, *self.walls]
+
+    def wall(self, slopes: list[Array], size: int) -> Plane:
+        """The mixture of the `walls`, from a list of slopes that ends with theirs."""
+        plane = Plane(jnp.zeros(()), jnp.zeros(size), jnp.zeros(size))
+        for part, own in zip(self.walls[::-1], slopes[::-1], strict=False):
+            sizes = part._replace(matrix=jnp.abs(part.matrix)).pull(jnp.abs(own), part.matrix.shape[-1])[:size]
+            plane = plane.plus(Plane(jnp.sum(own * part.offsets), part.pull(own, part.matrix.shape[-1])[:size], sizes))
+        return plane
 
 
 def _at_most(offsets: Array, matrix: Array) -> Part:

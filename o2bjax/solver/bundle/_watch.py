@@ -18,25 +18,35 @@ _TAIL_LENGTH = 300  # A logistic tail has underflowed to 0 at about this many ti
 
 
 def watched(
-    space: Space, before: BundleState, after: BundleState, found: Probe, wanted: Array, curvature: Array
+    space: Space,
+    before: BundleState,
+    after: BundleState,
+    found: Probe,
+    wanted: Array,
+    curvature: Array,
+    violation: Array,
 ) -> Watch:
-    """The watch after a pass that `found` something. `curvature` is the model's along the step."""
+    """The watch after a pass that `found` something. `curvature` is the model's along the step.
+
+    `violation` is that of the best point, in units of the tolerance.
+    """
     watch, best, trial = before.watch, after.best, before.trial
     has_gained = (best.value < watch.value - _LEAST_PROGRESS * wanted) | (after.gap < (1 - _LEAST_PROGRESS) * watch.gap)
+    has_gained |= jnp.maximum(violation, 1) < (1 - _LEAST_PROGRESS) * watch.violation
     idle, value, gap = nx.select(has_gained, (0, best.value, after.gap), (watch.idle + 1, watch.value, watch.gap))
 
     size, start = (jnp.maximum(jnp.abs(each.point).max(), 1) for each in (best, after.first))
     is_unchecked = (before.metric.damping <= LEAST_DAMPING) & (curvature < _LINEAR)
-    first_size = after.first.sizes.sum() + jnp.abs(after.first.value)
+    first_size = after.first.of_loss.sizes.sum() + jnp.abs(after.first.value)
     has_no_digits = (best.rounding > first_size) & (size > _FAR**0.5 * start)
     is_escape = (before.best.value - best.value > best.rounding) & (is_unchecked | (size > _FAR * start))
     is_open = space.is_unbounded.any() & (after.gap == np.inf)
     escapes = is_open * (watch.escapes + is_escape + MOST_ESCAPES * has_no_digits)
 
     # A slope that has turned was no tail: rows that rise had been hidden in their blocks by rows that fall.
-    has_turned = trial.tails & jnp.any(found.slopes * before.best.slopes.sum(axis=0) < 0, axis=0)
+    has_turned = trial.tails & jnp.any(found.of_loss.slopes * before.best.of_loss.slopes.sum(axis=0) < 0, axis=0)
     is_no_tail = watch.is_no_tail | jnp.where(has_turned.any(), has_turned, trial.tails)
-    return Watch(idle, value, gap, escapes, is_no_tail, watch.avoids_faces)
+    return Watch(idle, value, gap, jnp.minimum(watch.violation, violation), escapes, is_no_tail, watch.avoids_faces)
 
 
 def past_tails(space: Space, state: BundleState, wanted: Array) -> tuple[Array, Array]:
@@ -44,12 +54,14 @@ def past_tails(space: Space, state: BundleState, wanted: Array) -> tuple[Array, 
 
     The logistic loss of a rare category with only one class falls for ever, and no mixture can cancel such a slope.
     """
-    best, signs = state.best, jnp.sign(state.best.slopes.sum(axis=0))
+    best, signs = state.best, jnp.sign(state.best.of_loss.slopes.sum(axis=0))
     is_open = space.is_unbounded & (space.l1 == 0) & jnp.isinf(jnp.where(signs > 0, space.lower, space.upper))
     is_open &= ~state.watch.is_no_tail
-    tails = is_open & (signs != 0) & jnp.all(state.cuts.slopes * signs >= 0, axis=(0, 1))
+    tails = is_open & (signs != 0) & jnp.all(state.cuts[0].slopes * signs >= 0, axis=(0, 1))
+    for cuts in state.cuts[1:]:
+        tails &= ~cuts.slopes.any(axis=(0, 1))
     length = _TAIL_LENGTH * jnp.maximum(jnp.abs(best.point), state.metric.units * ~tails)
     # Every loss may be as good as 0, as on rows that separate. Further along the same way they become exactly flat.
-    is_zero = best.sizes.sum() < wanted
+    is_zero = (best.of_loss.sizes.sum() < wanted) & (len(state.cuts) == 1)
     move = jnp.where(is_zero, _TAIL_LENGTH * (best.point - state.first.point), -(tails * signs * length))
     return jnp.where(is_zero, is_open, tails), best.point + move

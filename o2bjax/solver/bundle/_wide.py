@@ -13,11 +13,14 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax.solver.bundle._bound import is_cancelled
+from o2bjax.solver.bundle._cutting_planes import CuttingPlanes
+from o2bjax.solver.bundle._lagrangian import Lagrangian
+from o2bjax.solver.bundle._prices import cost, with_multipliers
 from o2bjax.solver.bundle._scales import FEW_ROWS, Scales
 from o2bjax.solver.bundle._sizes import MOST_UNBOUNDED
-from o2bjax.solver.bundle._state import Cuts, Mixture, Probe, TrialStep
+from o2bjax.solver.bundle._state import Mixture, Plane, Probe, TrialStep
 from o2bjax.solver.bundle._subproblem import ACCURACY, Subproblem, Target, cholesky
-from o2bjax.solver.problem import FlatLoss, Space, Table
+from o2bjax.solver.problem import Space
 
 _MEMORY = 16  # L-BFGS remembers this many steps.
 _PATIENCE = 20  # It gives way to the cuts once this many passes have not halved the squared gradient.
@@ -55,14 +58,11 @@ class WideModel(NamedTuple):
     """It has the methods of `DenseModel`, but scatters nothing: so few blocks cannot surround the minimum."""
 
     space: Space
-    loss: FlatLoss
-    sample: Table
-    rows: int
-    epsilon: float
+    lagrangian: Lagrangian
 
     @property
     def _is_plain(self) -> bool:
-        return self.space.is_free and not self.space.has_norms
+        return self.space.is_free and not self.space.has_norms and not self.lagrangian.constraints
 
     def init(self) -> WideMetric:
         one, memory = jnp.ones(()), jnp.zeros((_MEMORY * self._is_plain, self.space.size))
@@ -72,17 +72,17 @@ class WideModel(NamedTuple):
         )
 
     def measured(self, metric: WideMetric, best: Probe) -> WideMetric:
-        scales = Scales.at(best, self.loss, self.sample, self.rows)
+        scales = Scales.at(best, self.lagrangian)
         return metric._replace(scale=scales.loss, units=scales.loss / scales.sizes, measured_at=best.value)
 
     def _gradient(self, probe: Probe) -> Array:
-        return probe.slopes.sum(axis=0) + self.space.l2 * probe.point
+        return self.lagrangian.gradient(probe, probe.excesses) + self.space.l2 * probe.point
 
     def _diagonal(self, metric: WideMetric) -> Array:
         """The guess at the inverse Hessian."""
         return 1 / (metric.scale / metric.units / metric.units + self.space.l2)
 
-    def learned(self, metric: WideMetric, trial: TrialStep, before: Probe, found: Probe) -> WideMetric:
+    def learned(self, metric: WideMetric, trial: TrialStep, before: Probe, found: Probe, fall: Array) -> WideMetric:
         if not self._is_plain:
             return metric
         step, turn = found.point - before.point, self._gradient(found) - self._gradient(before)
@@ -98,7 +98,7 @@ class WideModel(NamedTuple):
             steps=steps, turns=turns, to_halve=to_halve, idle=idle, damping=damping, is_smooth=is_smooth
         )
 
-    def refreshed(self, metric: WideMetric, best: Probe) -> WideMetric:
+    def refreshed(self, metric: WideMetric, best: Probe, multipliers: Array) -> WideMetric:
         return metric
 
     def curvature_along(self, metric: WideMetric, step: Array) -> Array:
@@ -113,23 +113,23 @@ class WideModel(NamedTuple):
         self, metric: WideMetric, mixture: Mixture, best: Probe, fall_so_far: Array, standard_errors: Array
     ) -> Array:
         """The test takes the Hessian to be a multiple of the gradients' covariance."""
-        if not self._is_plain or self.rows < FEW_ROWS:
+        if not self._is_plain or self.lagrangian.rows < FEW_ROWS:
             return jnp.array(True)
-        allowed = standard_errors**2 / 2 * metric.scale * self._stretch(metric) / self.rows
+        allowed = standard_errors**2 / 2 * metric.scale * self._stretch(metric) / self.lagrangian.rows
         return ~metric.is_smooth | (mixture.promise <= jnp.maximum(allowed, best.rounding))
 
     def minimise(
-        self, metric: WideMetric, cuts: Cuts, heights: Array, best: Probe, unit: Array, target: Target
+        self, metric: WideMetric, planes: CuttingPlanes, unit: Array, target: Target
     ) -> tuple[Mixture, WideMetric, Array]:
         def on_cuts() -> Mixture:
-            return self._on_cuts(metric, cuts, heights, best, unit, target)
+            return self._on_cuts(metric, planes, unit, target)
 
         if not self._is_plain:
             return on_cuts(), metric, jnp.array(False)
         takes_lbfgs = metric.is_smooth & ~target.is_proof
-        return jax.lax.cond(takes_lbfgs, lambda: self._lbfgs(metric, cuts, best), on_cuts), metric, jnp.array(False)
+        return jax.lax.cond(takes_lbfgs, lambda: self._lbfgs(metric, planes), on_cuts), metric, jnp.array(False)
 
-    def _lbfgs(self, metric: WideMetric, cuts: Cuts, best: Probe) -> Mixture:
+    def _lbfgs(self, metric: WideMetric, planes: CuttingPlanes) -> Mixture:
         def back(direction: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
             share = nx.divide(pair[0] @ direction, pair[0] @ pair[1])
             return direction - share * pair[1], share
@@ -137,75 +137,94 @@ class WideModel(NamedTuple):
         def forth(direction: Array, pair: tuple[Array, Array, Array]) -> tuple[Array, None]:
             return direction + (pair[2] - nx.divide(pair[1] @ direction, pair[0] @ pair[1])) * pair[0], None
 
-        gradient, memory = self._gradient(best), (metric.steps, metric.turns)
+        gradient, memory = self._gradient(planes.best), (metric.steps, metric.turns)
         direction, shares = jax.lax.scan(back, -gradient, memory)
         direction *= self._stretch(metric) * self._diagonal(metric)
         step = jax.lax.scan(forth, direction, (*memory, shares), reverse=True)[0] / (1 + metric.damping)
-        weights = jnp.where(cuts.weights > 1, 1, _FADING * cuts.weights)
-        return Mixture(best.point + step, weights, 0 * step, 0 * step, -gradient @ step / 2, step)
+        weights = [jnp.where(cuts.weights > 1, 1, _FADING * cuts.weights) for cuts in planes.cuts]
+        zeros, wall = 0 * step, Plane(jnp.zeros(()), 0 * step, 0 * step)
+        return Mixture(planes.best.point + step, weights, zeros[:0], zeros, zeros, wall, -gradient @ step / 2, step)
 
-    def _on_cuts(
-        self, metric: WideMetric, cuts: Cuts, heights: Array, best: Probe, unit: Array, target: Target
-    ) -> Mixture:
-        """Newton's method on the dual, in which the weights fix the point through the proximal map."""
-        space, centre, rows = self.space, best.point, cuts.slopes.reshape(heights.size, -1)
+    def _on_cuts(self, metric: WideMetric, planes: CuttingPlanes, unit: Array, target: Target) -> Mixture:
+        """Newton's method on the dual, in which the cuts' multipliers fix the point through the proximal map."""
+        space, centre, lagrangian = self.space, planes.best.point, self.lagrangian
+        rows = jnp.concatenate([cuts.slopes.reshape(-1, space.size) for cuts in planes.cuts])
+        offsets = _flat(planes.offsets(target.is_proof))
         kept = jnp.where(space.l2 > 0, _PROOF_DAMPING, _PROOF_DAMPING_AT_KINKS)
         damping = jnp.where(target.is_proof, kept * jnp.where(metric.is_smooth, 1, metric.damping), metric.damping)
         steps = space.uniform_where_coupled(metric.units / metric.scale * metric.units / damping)
         # For a proof the cuts must cancel along the free coordinates, which are then unknowns of their own.
-        is_free = (
-            space.is_unbounded & (space.l1 == 0) & jnp.isinf(space.lower) & jnp.isinf(space.upper) & target.is_proof
-        )
+        is_free = space.is_unbounded & (space.l1 == 0) & jnp.isinf(space.lower) & jnp.isinf(space.upper)
+        is_free &= target.is_proof & ~space.is_open
         free = jnp.nonzero(is_free, size=MOST_UNBOUNDED, fill_value=0)[0]
         of_free = rows[:, free] * jnp.sqrt((steps * damping)[free] / unit) * (np.arange(len(free)) < is_free.sum())
 
-        def response(weights: Array) -> tuple[Array, Array, Array]:
-            """The minimiser for given weights, the slope of the norms there, and how far the dual is below F."""
-            slope = jnp.where(is_free, 0, weights.ravel() @ rows)
+        def parted(by_cut: Array) -> list[Array]:
+            pieces = jnp.split(by_cut, np.cumsum([each.size for each in planes.heights])[:-1])
+            return [own.reshape(*each.shape, *own.shape[1:]) for own, each in zip(pieces, planes.heights, strict=True)]
+
+        def cancels(duals: list[Array]) -> Array:
+            plane = planes.plane(*planes.mixed(duals))
+            return is_cancelled(space, plane._replace(slope=plane.slope * is_free))
+
+        def response(duals: Array) -> tuple[Array, Array, Array]:
+            """The minimiser for given multipliers, the slope of the norms there, and how far the dual is below F."""
+            slope = jnp.where(is_free, 0, duals @ rows)
             u, norm_slope = self._joint_prox(centre - steps * slope, steps)
             of_move = (slope + (u - centre) / steps / 2) @ (u - centre) + space.penalty_at(u) - space.penalty_at(centre)
-            return u, norm_slope, jnp.sum(weights * (best.values - heights)) - of_move
+            return u, norm_slope, -duals @ offsets - of_move
 
         def newton(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            weights, (u, _, shortfall), number, _ = carry
+            duals, (u, _, shortfall), number, _ = carry
             is_stuck = ((u == 0) & (space.l1 > 0)) | (u == space.lower) | (u == space.upper)
             # This is how far each coordinate moves for a unit of slope.
             give = jnp.where(is_free, 0, jnp.where(is_stuck, _STUCK_SHARE, 1) * steps / (1 + steps * space.l2))
-            move = u - centre + give * (weights.ravel() @ rows)
-            tops = (heights - best.values + cuts.slopes @ move) / unit
+            tops = parted((offsets + rows @ (u - centre + give * (duals @ rows))) / unit)
+            tops[: lagrangian.objectives] = [each - each.max(axis=0) for each in tops[: lagrangian.objectives]]
             slopes = jnp.column_stack([cholesky((rows * give) @ rows.T / unit), of_free])
             is_held = np.arange(slopes.shape[1]) < len(rows)
             subproblem = Subproblem(
-                tops - tops.max(axis=0),
-                slopes.reshape(*heights.shape, -1),
-                [],
+                planes.parts(tops, parted(slopes)),
                 jnp.eye(len(is_held)),
                 jnp.zeros(len(is_held)),
                 jnp.diag(is_held.astype(float)),
                 _PROOF_DAMPING**2,
-                lambda z, move, height: jnp.minimum(-height, 1) * ~target.is_proof,
-                lambda weights: is_cancelled(space, cuts.slopes * is_free, weights),
+                lambda z, move, arguments, _: jnp.minimum(-arguments[0].max(axis=0).sum(), 1) * ~target.is_proof,
+                cancels,
                 True,
             )
-            lengths = jnp.where(shortfall < np.inf, _STEP_LENGTHS[: 1 if self._is_plain else None], 1)[:, None, None]
-            tried = weights + lengths * (subproblem.solve(target)[1][0].dual - weights)
+            solved = zip(subproblem.parts, subproblem.solve(target)[1], strict=True)
+            lengths = jnp.where(shortfall < np.inf, _STEP_LENGTHS[: 1 if self._is_plain else None], 1)[:, None]
+            tried = duals + lengths * (_flat([part.term.slopes(pairs) for part, pairs in solved]) - duals)
             found = jax.vmap(response)(tried)
             tried, found = nx.row_of((tried, found), found[2].argmin())
             gains = shortfall - found[2] > ACCURACY * jnp.maximum(found[2], ACCURACY * unit) / 2
             return *nx.select(found[2] < shortfall, (tried, found), carry[:2]), number + 1, gains
 
-        # It starts from the last weights. Those prove nothing, since they do not cancel along the free coordinates.
-        last = jnp.where(cuts.weights > 1, _FADING, cuts.weights + _FADING)
-        u, norm_slope, shortfall = response(last := last / last.sum(axis=0))
-        start = last, (u, norm_slope, jnp.where(target.is_proof | self._is_plain, np.inf, shortfall)), 0, True
+        # It starts from the last multipliers. Those prove nothing, since they do not cancel along the free coordinates.
+        last = [jnp.where(cuts.weights > 1, _FADING, cuts.weights + _FADING) for cuts in planes.cuts]
+        factors = lagrangian.by_block(jnp.clip(planes.prices.multipliers, -planes.prices.prices, planes.prices.prices))
+        duals = _flat([own / own.sum(axis=0) * factor for own, factor in zip(last, factors, strict=True)])
+        u, norm_slope, shortfall = response(duals)
+        start = duals, (u, norm_slope, jnp.where(target.is_proof | self._is_plain, np.inf, shortfall)), 0, True
         most = 1 if self._is_plain else _MOST_NEWTON_STEPS
-        weights, (u, norm_slope, shortfall), *_ = jax.lax.while_loop(
+        duals, (u, norm_slope, shortfall), *_ = jax.lax.while_loop(
             lambda carry: carry[-1] & (carry[-2] < most), newton, start
         )
-        promise = best.value - (heights + cuts.slopes @ (u - centre)).max(axis=0).sum() - space.penalty_at(u)
-        promise = jnp.maximum(promise, shortfall)  # With inexact weights, only the dual shows what is left to gain.
-        normal = ((centre - u) / steps - weights.ravel() @ rows - norm_slope - space.l2 * u) * (not space.is_free)
-        return Mixture(u, weights, norm_slope, normal, promise, u - centre)
+        weights, multipliers = planes.mixed(parted(duals))
+        promise = planes.fall(parted(offsets + rows @ (u - centre)), multipliers, target.is_proof, 1.0)
+        promise += space.penalty_at(centre) - space.penalty_at(u)
+        # With inexact multipliers, only the dual shows what is left to gain.
+        promise = jnp.maximum(
+            promise, shortfall + cost(lagrangian, with_multipliers(planes.prices, multipliers), planes.best.excesses)
+        )
+        normal = ((centre - u) / steps - duals @ rows - norm_slope - space.l2 * u) * (not space.is_free)
+        wall = Plane(jnp.zeros(()), 0 * u, 0 * u)
+        if space.is_open.any():
+            outward, touch = space.supporting(u, normal * space.is_open)
+            outward *= space.is_open
+            wall = Plane(outward @ (centre - touch), outward, jnp.abs(outward))
+        return Mixture(u, weights, multipliers, norm_slope, normal, wall, promise, u - centre)
 
     def _joint_prox(self, x: Array, steps: Array) -> tuple[Array, Array]:
         """The proximal map of the penalty and the domain together, and the slope of the penalty's norms there.
@@ -223,3 +242,7 @@ class WideModel(NamedTuple):
 
         is_exact = not space.has_norms or space.is_free or not (space.groups or space.is_coupled.any())
         return jax.lax.fori_loop(0, 1 if is_exact else _MOST_TURNS, turn, (x, x, 0 * x))[:2]  # type: ignore[no-any-return]
+
+
+def _flat(arrays: list[Array]) -> Array:
+    return jnp.concatenate([each.ravel() for each in arrays])

@@ -1,8 +1,10 @@
 """The interior-point method, with the terms that it can minimise. It runs on NumPy arrays and on traced ones."""
 
 from o2bjax.solver.interior._cones import Cones
+from o2bjax.solver.interior._excesses import Excesses
 from o2bjax.solver.interior._kinks import Kinks
 from o2bjax.solver.interior._maxima import Maxima
 from o2bjax.solver.interior._mehrotra import Pairs, Term, complementarity, mehrotra_step
+from o2bjax.solver.interior._semidefinite import Semidefinite
 
-__all__ = ["Cones", "Kinks", "Maxima", "Pairs", "Term", "complementarity", "mehrotra_step"]
+__all__ = ["Cones", "Excesses", "Kinks", "Maxima", "Pairs", "Semidefinite", "Term", "complementarity", "mehrotra_step"]

@@ -17,7 +17,7 @@ class Maxima(Term):
     def __init__(self, count: int) -> None:
         self.count = count
 
-    def start(self, arguments: Array, barrier: Array) -> Pairs:
+    def start(self, arguments: Array, barrier: Array, margin: Array | None = None) -> Pairs:
         """Pairs whose products are near `barrier`."""
         slack = arguments.max(axis=0) - arguments + barrier * len(arguments) / 2
         return Pairs(slack, 1 / slack / (1 / slack).sum(axis=0))

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from o2bjax._settings import PyTree, Scalar, Settings, static
+from o2bjax.constraints import Constraint
 from o2bjax.domains import Domain
 from o2bjax.engine import LossFunction, example_loss
 from o2bjax.penalties import Penalty
@@ -44,25 +45,35 @@ class FlatLoss(Settings):
 
     def epsilon(self, row: PyTree) -> float:
         """The machine epsilon of its coarsest arithmetic."""
-        epsilon = resolution(lambda x: self(x, row), jax.ShapeDtypeStruct((self.shapes.size,), float))
-        if epsilon > np.finfo(np.float32).eps:
-            raise ValueError(
-                "a proof needs float32 arithmetic or better, but the loss rounds its point to a narrower type or asks "
-                "for products of less than the highest precision"
-            )
-        return epsilon
+        return epsilon_of(lambda x: self(x, row), jax.ShapeDtypeStruct((self.shapes.size,), float))
+
+
+def epsilon_of(function: Callable[[Array], Array], like: Any) -> float:
+    epsilon = resolution(function, like)
+    if epsilon > np.finfo(np.float32).eps:
+        raise ValueError(
+            "a proof needs float32 arithmetic or better, but the loss or a constraint rounds its point to a narrower "
+            "type or asks for products of less than the highest precision"
+        )
+    return epsilon
 
 
 class Problem(Settings):
-    """`F(x) = mean loss + penalty` over a domain, without the rows.
+    """`F(x) = mean loss + penalty` over a domain and under constraints, without the loss's rows.
 
     Attributes:
+        penalty: The part of the penalty that has a proximal map.
+        convex: The rest of it.
+        tables: For each constraint, its own rows if it has any.
         code: What the user's functions compute, by which the programs that hold them are known.
     """
 
     loss: FlatLoss
     domain: Domain
     penalty: Penalty | None
+    convex: Penalty | None
+    constraints: tuple[Constraint, ...]
+    tables: tuple[Any, ...]
     code: Code
 
     def space(self) -> Space:
@@ -70,7 +81,7 @@ class Problem(Settings):
 
 
 class Goal(Settings):
-    """A search may stop once its gap is at most `atol + rtol × |value| + of_fall × (first value − value)`.
+    """A search may stop once its gap is at most `atol + rtol × |value| + of_fall × |first value − value|`.
 
     Attributes:
         standard_errors: On a smooth loss it goes on while a step would move the answer by more than this many.
@@ -85,7 +96,7 @@ class Goal(Settings):
     judges_start: bool = static(default=False)
 
     def tolerance(self, value: Any, first_value: Any) -> Any:
-        return self.atol + self.rtol * abs(value) + self.of_fall * (first_value - value)
+        return self.atol + self.rtol * abs(value) + self.of_fall * abs(first_value - value)
 
 
 def rounding_share(epsilon: float) -> float:

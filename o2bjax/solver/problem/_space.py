@@ -11,7 +11,7 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings, static
-from o2bjax.domains import Ball, CappedSimplex, Domain, L1Ball, Product, Simplex, Unconstrained
+from o2bjax.domains import Ball, CappedSimplex, Domain, L1Ball, PositiveSemidefinite, Product, Simplex, Unconstrained
 from o2bjax.penalties import LeafPenalty, Penalty
 
 _SHAPED = Ball, CappedSimplex, L1Ball, Simplex
@@ -62,7 +62,7 @@ class Factor(NamedTuple):
 
     domain: Any
     members: np.ndarray
-    centres: Array
+    centres: Any
 
 
 class Space:
@@ -76,6 +76,8 @@ class Space:
         is_coupled: The coordinates of the factors that are not products of intervals.
         sums: For each simplex, a row that marks its coordinates.
         is_curved: The coupled coordinates that are in no simplex.
+        is_open: Those of them whose factor is unbounded.
+        mirrored: Each coordinate's place after the symmetric matrices have been transposed.
         l1: The strength of the penalty on the norm of each coordinate's group.
         l2: The strength of the penalty on its square.
         groups: For each leaf whose penalty has groups of several coordinates, their places as rows.
@@ -89,7 +91,8 @@ class Space:
         self.upper: Any = np.full(self.size, np.inf)
         self.factors: list[Factor] = []
         self.has_bounds, self.sums = False, np.zeros((0, self.size))
-        self.is_coupled, self.is_curved = np.zeros((2, self.size), bool)
+        self.is_coupled, self.is_curved, self.is_open = np.zeros((3, self.size), bool)
+        self.mirrored = np.arange(self.size)
         diameters = jnp.full(self.size, np.inf)
         for part, where in _parts(domain, places):
             self._add(part, where)
@@ -116,7 +119,12 @@ class Space:
         if part.separable:
             ends = (part.extreme_point(jax.tree.map(lambda leaf, sign=sign: leaf + sign, like)) for sign in (-1, 1))
             return self._limit(members[0], *map(self.shapes.flatten, ends))
-        self.is_coupled[members] = True
+        self.is_coupled[members], self.is_open[members] = True, not part.bounded
+        if type(part) is PositiveSemidefinite:
+            for leaf in jax.tree.leaves(where):
+                self.is_curved[leaf], self.mirrored[leaf] = True, leaf.mT
+                self.factors.append(Factor(part, leaf.reshape(-1, *leaf.shape[-2:]), None))
+            return
         centre = getattr(part, "center", None) if type(part) is Ball else None
         centres = self.shapes.flatten(like if centre is None else nx.broadcast_like(centre, like))
         centres = jnp.zeros(self.size).at[members[0]].set(centres)
@@ -144,6 +152,20 @@ class Space:
 
     def project(self, x: Array) -> Array:
         return self._on_leaves(self.domain.project, x)
+
+    def supporting(self, point: Array, normal: Array) -> tuple[Array, Array]:
+        """A normal of the domain and the point at which it touches, from guesses at both.
+
+        The guessed point is moved well outside and projected, since a short move would have only a few true digits.
+        """
+        length = nx.divide(jnp.linalg.norm(point), jnp.linalg.norm(normal)) + ~point.any()
+        outside = point + length * normal
+        nearest = self.project(outside)
+        return jnp.where(normal.any(), nx.divide(outside - nearest, length), 0), nearest
+
+    def symmetrised(self, x: Array) -> Array:
+        """`x` with the mean of each symmetric matrix and its transpose. The first axis runs over the coordinates."""
+        return x if (self.mirrored == np.arange(self.size)).all() else (x + x[self.mirrored]) / 2
 
     def extreme_point(self, direction: Array) -> Array:
         return self._on_leaves(self.domain.extreme_point, direction)

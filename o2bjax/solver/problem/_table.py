@@ -105,6 +105,10 @@ class Table(Settings):
         picked = own.take(rows) if self.layout is None else self.layout.gathered(lambda part: part.take(rows), own)
         return picked.replace(weights=nx.divide(picked.weights, picked.weights.sum())).usable()
 
+    def mean(self, loss: FlatLoss, x: Array) -> Array:
+        """The mean loss of a sample, whose rows are all usable and are evaluated at once."""
+        return self.weights @ loss.each(x, self.arrays, self.count)  # type: ignore[no-any-return]
+
     def tangents(self, loss: FlatLoss, points: Array) -> Tangents:
         """Makes a pass. `points` has the shape (points for each block, blocks, dimension)."""
 
@@ -189,9 +193,9 @@ def is_streamed(data: Any) -> bool:
     return has_memmap(data) or bool(sum(leaf.nbytes for leaf in leaves) > room)
 
 
-def where_not_finite(data: Any) -> str | None:
+def where_not_finite(data: Any, name: str = "data") -> str | None:
     """The name of a leaf that holds a NaN or an infinity, if there is one."""
     for path, leaf in jax.tree.leaves_with_path(data.arrays if isinstance(data, ShardedData) else data):
         if leaf.size and not (np.isfinite(leaf.min()) and np.isfinite(leaf.max())):
-            return "data" + jax.tree_util.keystr(path)
+            return name + jax.tree_util.keystr(path)
     return None

@@ -1,0 +1,68 @@
+"""Finds which functions are affine, and which are an affine sum of simple kinks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from o2bjax.tracing._jaxprs import can_walk_jaxprs, needed_equations
+from o2bjax.tracing._rewriting import reinterpreted
+
+_KINKS = frozenset({"abs", "max", "min", "sqrt"})
+
+
+def _depends(function: Callable[..., Any], *arguments: Any) -> bool:
+    """Whether the result may depend on the first argument."""
+    if not can_walk_jaxprs():
+        return True
+    # Inlining the calls of `jit` shows which of their operands are really used.
+    traced = jax.make_jaxpr(lambda *each: reinterpreted(function, _unchanged, *each))(*arguments)
+    used = [*traced.outvars, *(atom for equation in needed_equations(traced) for atom in equation.invars)]
+    return any(atom is traced.invars[0] for atom in used)
+
+
+def _unchanged(name: str, operation: Callable[..., Any], operands: list[Any]) -> Any:
+    return operation(*operands)
+
+
+def has_constant_derivative(function: Callable[[Array], Array], like: Array) -> bool:
+    """Whether the code of the gradient ignores the point, as that of an affine function does."""
+    return not _depends(lambda x, cotangent: jax.vjp(function, x)[1](cotangent), like, jax.eval_shape(function, like))
+
+
+def as_terms(function: Callable[[Array], Array], like: Array) -> Callable[[Array], Array]:
+    """A function whose entries add up to `function`, which gives a number.
+
+    If that is a weighted sum of absolute values, maxima or square roots and a rest, each of those has an entry. An
+    absolute value needs two cuts, where a sum of n needs 2ⁿ.
+    """
+
+    def shifted(x: Array, shifts: list[Array] | None) -> tuple[Array, list[Array]]:
+        kinks: list[Array] = []
+
+        def rule(name: str, operation: Callable[..., Any], operands: list[Any]) -> Any:
+            result = operation(*operands)
+            if name not in _KINKS or not jnp.issubdtype(result.dtype, jnp.floating) or result.size < 2:
+                return result
+            kinks.append(result)
+            return result if shifts is None else result + shifts[len(kinks) - 1]
+
+        return reinterpreted(function, rule, x), kinks
+
+    def weights_and_kinks(x: Array) -> tuple[list[Array], list[Array]]:
+        zeros = jax.tree.map(jnp.zeros_like, shifted(x, None)[1])
+        return jax.grad(shifted, 1, has_aux=True)(x, zeros)  # type: ignore[no-any-return]
+
+    def terms(x: Array) -> Array:
+        weights, kinks = weights_and_kinks(x)
+        # The rest is computed without the kinks, since subtracting them would leave their rounding in it.
+        rest = shifted(x, [-kink for kink in kinks])[0]
+        return jnp.concatenate(
+            [rest[None], *((weight * kink).ravel() for weight, kink in zip(weights, kinks, strict=True))]
+        )
+
+    if _depends(lambda x: weights_and_kinks(x)[0], like):
+        return lambda x: function(x)[None]
+    return terms
