@@ -1,7 +1,8 @@
 """Gives a finished search its rules for `vmap` and `grad`. Nothing is differentiated through the loop."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,8 @@ from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree
 from o2bjax.engine.loop import usable_devices
 from o2bjax.solver._results import SearchResult
-from o2bjax.solver._run import Search, search_state
-from o2bjax.solver.bundle import BundleState, Lagrangian
+from o2bjax.solver._run import Search, is_unfinished, next_start, search_state
+from o2bjax.solver.bundle import BundleState, Lagrangian, Start
 from o2bjax.solver.problem import Space, Table, in_batches
 from o2bjax.tracing import jit_by_code
 
@@ -22,15 +23,67 @@ _HOLD = 1e7  # The active constraints get this many times the curvature of the l
 _NEWTON_FALL = 10  # If Newton's step promises more than this many gaps, the Hessian does not describe the loss.
 
 
+class _Optimum(NamedTuple):
+    """What the derivatives need of a finished search, whatever its model was.
+
+    Attributes:
+        steps: A step size for each coordinate.
+        holds: The curvature that holds each active constraint. Unlike their equations, these may be redundant.
+        gap: The gap, which is at least the rounding.
+    """
+
+    point: Array
+    nearby: Array
+    normal: Array
+    steps: Array
+    multipliers: Array
+    holds: Array
+    gap: Array
+
+    @classmethod
+    def of(cls, space: Space, lagrangian: Lagrangian, state: BundleState) -> "_Optimum":
+        best, metric, prices = state.best, state.metric, state.prices
+        steps = space.uniform_where_coupled(jnp.where(metric.units > 0, metric.units, 1) ** 2 / metric.scale)
+        compliance = jnp.square(lagrangian.excesses([each.slopes for each in best.tangents])) @ steps
+        is_active = lagrangian.is_equality | (prices.multipliers * compliance > -best.excesses - prices.margins)
+        holds, gap = nx.divide(_HOLD * is_active, compliance), state.gap + best.rounding
+        return cls(best.point, best.nearby, state.trial.mixture.normal, steps, prices.multipliers, holds, gap)
+
+
 @jit_by_code
-def run_transformed(search: Search, table: Table, start: Array) -> SearchResult:
-    """`run`, with derivatives from the conditions of optimality."""
-    outcome, state = _held_constant(lambda: search_state(search, table, start))
-    space, lagrangian = search.problem.space(), search.method(table.normalised()).lagrangian
-    of_minimum = _only_derivative(_minimum(space, lagrangian, state) * jnp.where(state.gap < np.inf, 1, np.nan))
-    of_start = _only_derivative(lagrangian.objective(_values(lagrangian, start)) + space.penalty_at(start))
+def run_transformed(searches: list[Search], table: Table, start: Start) -> SearchResult:
+    """The searches in turn, with derivatives from the conditions of optimality."""
+    space, goal = searches[0].problem.space(), searches[-1].goal
+    lagrangians = [search.method(table.normalised()).lagrangian for search in searches]
+
+    def searched(place: int, start: Start) -> tuple[SearchResult, _Optimum, list[tuple[Array, Array]]]:
+        """It also gives the points of each function's cuts, and what each counts for in the Lagrangian."""
+        (found, state), lagrangian = search_state(searches[place], table, start), lagrangians[place]
+        pairs = zip(state.cuts, lagrangian.by_block(state.prices.multipliers), strict=True)
+        return found, _Optimum.of(space, lagrangian, state), [(cuts.points, own * cuts.weights) for cuts, own in pairs]
+
+    def in_turn() -> tuple[SearchResult, _Optimum, list[Any]]:
+        found, optimum, cuts = searched(0, start)
+        if len(searches) == 1:
+            return found, optimum, [cuts]
+        second = functools.partial(searched, 1, next_start(found, start, goal))
+        unused = [(each.points + optimum.nearby, each.weights) for each in lagrangians[1].no_cuts()]
+        goes_on = is_unfinished(found, goal)
+        found, optimum, more = jax.lax.cond(goes_on, second, lambda: (found, optimum, unused))
+        return found, optimum, [[(points, ~goes_on * weights) for points, weights in cuts], more]
+
+    (outcome, optimum, all_cuts), lagrangian = _held_constant(in_turn), lagrangians[0]
+    # With the multipliers held fixed, the Lagrangian has the derivative of the minimum, at kinks too (Danskin 1967).
+    minimum = space.penalty_at(optimum.point) - _support(space, optimum)
+    for own, cuts in zip(lagrangians, all_cuts, strict=True):
+        minimum += sum(
+            jnp.sum(weights * each.values(points)) for each, (points, weights) in zip(own.functions, cuts, strict=True)
+        )
+    of_minimum = _only_derivative(minimum * jnp.where(optimum.gap < np.inf, 1, np.nan))
+    at_start = [each.tangents(start.point[None, None]).values[0] for each in lagrangian.functions]
+    of_start = _only_derivative(lagrangian.objective(at_start) + space.penalty_at(start.point))
     return outcome._replace(
-        x=outcome.x + _only_derivative(_minimiser(space, lagrangian, state)),
+        x=outcome.x + _only_derivative(_minimiser(space, lagrangian, optimum)),
         value=outcome.value + of_minimum,
         first_value=outcome.first_value + of_start,
         first_gap=outcome.first_gap + of_start - of_minimum,
@@ -52,45 +105,27 @@ def _held_constant(function: Callable[[], PyTree]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(shapes), evaluate(jax.lax.stop_gradient(list(traced.consts))))
 
 
-def _values(lagrangian: Lagrangian, x: Array) -> list[Array]:
-    return [each.tangents(x[None, None]).values[0] for each in lagrangian.functions]
-
-
-def _steps(space: Space, state: BundleState) -> Array:
-    return space.uniform_where_coupled(
-        jnp.where(state.metric.units > 0, state.metric.units, 1) ** 2 / state.metric.scale
-    )
-
-
-def _minimum(space: Space, lagrangian: Lagrangian, state: BundleState) -> Array:
-    """With the multipliers held fixed, this has the derivative of the minimum, at kinks too (Danskin 1967)."""
-    point, normal, total = state.best.point, state.trial.mixture.normal, 0.0
-    edge = space.extreme_point(normal)
+def _support(space: Space, optimum: _Optimum) -> Array:
+    """How far the domain reaches along its normal at the optimum."""
+    edge = space.extreme_point(optimum.normal)
     if space.is_open.any():
-        edge = jnp.where(space.is_open, space.project(point + _steps(space, state) * normal), edge)
-    factors = lagrangian.by_block(state.prices.multipliers)
-    for function, cuts, factor in zip(lagrangian.functions, state.cuts, factors, strict=True):
-        total += jnp.sum(factor * cuts.weights * function.values(cuts.points))
-    return total + space.penalty_at(point) - normal @ jnp.where(jnp.isfinite(edge), edge, 0)
+        edge = jnp.where(space.is_open, space.project(optimum.point + optimum.steps * optimum.normal), edge)
+    return optimum.normal @ jnp.where(jnp.isfinite(edge), edge, 0)
 
 
-def _minimiser(space: Space, lagrangian: Lagrangian, state: BundleState) -> Array:
+def _minimiser(space: Space, lagrangian: Lagrangian, best: _Optimum) -> Array:
     """A Newton step on the fixed point of Davis and Yin's (2017) splitting, which has the minimiser's derivative.
 
     The derivative is NaN where the Hessian does not explain how the gradient turns, as at a kink.
     """
-    best, steps, multipliers = state.best, _steps(space, state), state.prices.multipliers
-    fixed_point = best.point + steps * state.trial.mixture.normal
-    # A stiff quadratic holds the active constraints. Unlike their equations, it does not mind if some are redundant.
-    compliance = jnp.square(lagrangian.excesses([each.slopes for each in best.tangents])) @ steps
-    is_active = lagrangian.is_equality | (multipliers * compliance > -best.excesses - state.prices.margins)
-    weights = nx.divide(_HOLD * is_active, compliance)
+    steps = best.steps
+    fixed_point = best.point + steps * best.normal
 
     def residual(z: Array) -> Array:
         x = space.project(z)
         found = [each.tangents((x + best.nearby - best.point)[None, None]) for each in lagrangian.functions]
         slopes, excesses = [each.slopes[0] for each in found], lagrangian.excesses([each.values[0] for each in found])
-        pushes = multipliers + weights * (excesses - jax.lax.stop_gradient(excesses))
+        pushes = best.multipliers + best.holds * (excesses - jax.lax.stop_gradient(excesses))
         slope = lagrangian.objective(slopes) + pushes @ lagrangian.excesses(slopes)
         return x - space.shrunk(2 * x - z - steps * (slope + space.l2 * x), steps)
 
@@ -98,8 +133,8 @@ def _minimiser(space: Space, lagrangian: Lagrangian, state: BundleState) -> Arra
     if space.size > _MOST_DIMENSIONS:
         return np.nan * error
     step = jnp.linalg.solve(jax.lax.stop_gradient(in_batches(derivative, jnp.eye(space.size))).T, error)
-    is_smooth = jnp.abs(step @ (error / steps)) <= _NEWTON_FALL * (state.gap + best.rounding)
-    is_smooth &= state.gap < np.inf
+    is_smooth = jnp.abs(step @ (error / steps)) <= _NEWTON_FALL * best.gap
+    is_smooth &= best.gap < np.inf
     return space.project(fixed_point - _only_derivative(step)) * jnp.where(is_smooth, 1, np.nan)
 
 

@@ -21,6 +21,7 @@ class SearchResult(NamedTuple):
     Attributes:
         history: The epochs, the best value and the gap after each pass, and then NaN.
         first_value: The objective at the start, which is between `floor` and `first_gap` above the minimum.
+        bound: What the objective has been proved not to go below.
         violation: That of `x`, as `first_violation` is that of the start.
     """
 
@@ -34,6 +35,7 @@ class SearchResult(NamedTuple):
     first_value: Any
     first_gap: Any
     floor: Any
+    bound: Any = -np.inf
     violation: Any = 0.0
     first_violation: Any = 0.0
     multipliers: Any = ()

@@ -21,7 +21,7 @@ from o2bjax.losses import Loss
 from o2bjax.solver._arguments import Arguments
 from o2bjax.solver._derivatives import run_transformed
 from o2bjax.solver._results import Proof, SearchResult, Solution, Trace
-from o2bjax.solver._run import Search, arithmetic, run, run_on_host
+from o2bjax.solver._run import arithmetic, first_start, is_unfinished, next_start, run, run_on_host, searches_for
 from o2bjax.solver._status import Status
 from o2bjax.solver.bundle import MOST_DENSE_DIMENSIONS
 from o2bjax.solver.problem import Goal, HostRows, Table, is_streamed, where_not_finite
@@ -199,18 +199,24 @@ def _by_linear_methods(arguments: Arguments, goal: Goal, show: Show) -> SearchRe
 
 def _by_transformed_bundle(arguments: Arguments, goal: Goal, method: Method | None, show: Show) -> SearchResult:
     table = Table.of(arguments.data, arguments.rows, arguments.weights)
-    return run_transformed(Search.of(arguments.problem(), goal, method, table.count), table, arguments.start)  # type: ignore[no-any-return]
+    return run_transformed(
+        searches_for(arguments.problem(), goal, method, table), table, first_start(arguments.start, goal)
+    )  # type: ignore[no-any-return]
 
 
 def _by_bundle(arguments: Arguments, goal: Goal, method: Method | None, show: Show) -> SearchResult:
     parts = arguments.data, arguments.rows, arguments.weights
     rows = HostRows(*parts) if is_streamed(arguments.data) else Table.of(*parts)
-    search = Search.of(arguments.problem(), goal, method, rows.count)
-    if show is None and isinstance(rows, Table):
-        found = run(search, rows, arguments.start)
-    else:
-        found = run_on_host(search, rows, arguments.start, show or (lambda entry: None))
-    found = jax.tree.map(lambda leaf: np.array(leaf) if leaf.ndim else leaf.item(), found)
+    start = first_start(arguments.start, goal)
+    for search in searches_for(arguments.problem(), goal, method, rows):
+        if show is None and isinstance(rows, Table):
+            found = run(search, rows, start)
+        else:
+            found = run_on_host(search, rows, start, show or (lambda entry: None))
+        found = jax.tree.map(lambda leaf: np.array(leaf) if leaf.ndim else leaf.item(), found)
+        if not is_unfinished(found, goal):
+            break
+        start = next_start(found, start, goal)
     if found.status == Status.NOT_FINITE:
         culprit = where_not_finite(arguments.data)
         for place, each in enumerate(arguments.constraints):

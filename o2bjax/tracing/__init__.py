@@ -5,7 +5,7 @@ from o2bjax.tracing._jaxprs import CALLS, bind, can_walk_jaxprs, equations, inne
 from o2bjax.tracing._jit import jit_by_code
 from o2bjax.tracing._precision import resolution
 from o2bjax.tracing._rewriting import reinterpreted, with_derivative
-from o2bjax.tracing._structure import as_terms, has_constant_derivative
+from o2bjax.tracing._structure import as_terms, has_constant_derivative, has_curvature
 
 __all__ = [
     "CALLS",
@@ -18,6 +18,7 @@ __all__ = [
     "code_of",
     "equations",
     "has_constant_derivative",
+    "has_curvature",
     "inner_jaxprs",
     "is_users_class",
     "jit_by_code",

@@ -32,6 +32,11 @@ def has_constant_derivative(function: Callable[[Array], Array], like: Array) -> 
     return not _depends(lambda x, cotangent: jax.vjp(function, x)[1](cotangent), like, jax.eval_shape(function, like))
 
 
+def has_curvature(function: Callable[[Array], Array], like: Array) -> bool:
+    """Whether there is any code for a second derivative, as there is not for a piecewise linear function."""
+    return _depends(lambda direction, x: jax.jvp(jax.grad(function), (x,), (direction,))[1], like, like)
+
+
 def as_terms(function: Callable[[Array], Array], like: Array) -> Callable[[Array], Array]:
     """A function whose entries add up to `function`, which gives a number.
 

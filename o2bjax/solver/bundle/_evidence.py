@@ -10,12 +10,13 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax.solver._status import Status, naming
 from o2bjax.solver.bundle._lagrangian import Lagrangian
-from o2bjax.solver.bundle._scales import singular_directions
 from o2bjax.solver.bundle._state import BundleState, Cuts
+from o2bjax.solver.bundle.models import singular_directions
 from o2bjax.solver.problem import UNRESOLVED, Space, Tangents, block_tangents, in_batches, noise
 
 _LEAST_TRIALS, _ALL_TRIALS = 8, 256  # Each block is tested at the first number of points, or enough for the second.
 _TESTED_BLOCKS = 64  # The sample is dealt into at most this many blocks.
+_TESTED_ENTRIES = 1 << 17  # In many dimensions there are fewer blocks, so that the points hold about this many numbers.
 _DECADES = (-4, 3)  # The trial points are these powers of ten away, in units of the point's own size.
 _SECOND_LENGTH = 0.9  # A block must also fail at this share of a move.
 _CANCELLATION = 64  # A loss near 0 may be off by this many roundings of the size that it had at the start.
@@ -48,7 +49,9 @@ def test_convexity(state: BundleState, space: Space, lagrangian: Lagrangian) -> 
     """
     loss, sample, epsilon = lagrangian.loss, lagrangian.sample, lagrangian.epsilon
     best, blocks = state.best.point, min(sample.count, _TESTED_BLOCKS)
-    shape = max(_LEAST_TRIALS, _ALL_TRIALS // blocks), blocks, space.size
+    trials = max(min(_ALL_TRIALS, _TESTED_ENTRIES // space.size) // blocks, _LEAST_TRIALS)
+    blocks = min(blocks, max(_TESTED_ENTRIES // (trials * space.size), 1))
+    shape = trials, blocks, space.size
     # A bend along one coordinate would be lost among the rises along all the others, so some moves have few.
     density = jnp.where(jnp.arange(shape[0])[:, None, None] % 2, min(2 / space.size, 0.5), 1)
     decades = np.mean(_DECADES) + np.ptp(_DECADES) / 2 * noise((*shape[:2], 1), -1 % 2**32)
@@ -104,31 +107,33 @@ def _is_refuted(state: BundleState, lagrangian: Lagrangian, place: int, points: 
     return found[0].any() | found.all(axis=1).any()  # type: ignore[no-any-return]
 
 
-def falls_along_a_flat_direction(state: BundleState, space: Space, lagrangian: Lagrangian) -> Array:
+def falls_along_a_flat_direction(
+    state: BundleState, space: Space, lagrangian: Lagrangian, of_loss: Array, places: Any
+) -> Array:
     """Whether the loss really falls along a direction in which the slopes of all the cuts are lost in rounding.
 
     It does not between columns that are exactly collinear, and it does between a large time and its square.
+    `of_loss` holds the loss's slopes along the coordinates at `places`.
     """
-    best, slopes = state.best, jnp.concatenate([cuts.slopes.reshape(-1, space.size) for cuts in state.cuts])
+    best, others = state.best, (cuts.slopes[..., places] for cuts in state.cuts[1:])
+    slopes = jnp.concatenate([each.reshape(-1, len(places)) for each in (of_loss, *others)])
     is_free = space.is_unbounded & (space.l1 == 0) & (best.point > space.lower) & (best.point < space.upper)
-    is_free &= ~space.is_open
     sizes = jnp.abs(slopes).max(axis=0)
-    is_free &= sizes > 0
+    is_free = (is_free & ~space.is_open)[places] & (sizes > 0)
     spreads, directions = singular_directions(jnp.vstack([nx.divide(slopes, sizes) * is_free, jnp.diag(~is_free)]))
     directions *= spreads < UNRESOLVED * spreads[0]
 
     def falls() -> Array:
         # A cut that has not been mixed shows the slope, which a mixture may have cancelled with rounding.
-        direction = directions @ (
-            nx.divide(best.of_loss.slopes.sum(axis=0), sizes) @ directions + np.finfo(float).eps ** 2
-        )
+        slope = nx.divide(best.of_loss.slopes.sum(axis=0)[places], sizes)
+        direction = directions @ (slope @ directions + np.finfo(float).eps ** 2)
         direction = nx.divide(direction / jnp.abs(direction).max(), sizes)
-        sizes_of_slopes = jnp.abs(best.of_loss.slopes).sum(axis=0)
-        unit = state.metric.scale / (jnp.abs(state.cuts[0].slopes).sum(axis=1).mean(axis=0) @ jnp.abs(direction))
-        points = jnp.clip(best.point + np.append(0, _LENGTHS)[:, None] * unit * direction, space.lower, space.upper)
+        steepness = jnp.abs(of_loss).sum(axis=1).mean(axis=0)
+        move = jnp.zeros(space.size).at[places].set(direction * state.metric.scale / (steepness @ jnp.abs(direction)))
+        points = jnp.clip(best.point + np.append(0, _LENGTHS)[:, None] * move, space.lower, space.upper)
         values = in_batches(lambda x: lagrangian.sample.mean(lagrangian.loss, x), points)
         # Rounding the point alone may change the loss by this much.
-        rounding = np.finfo(float).epsneg * jnp.abs(points) @ sizes_of_slopes
+        rounding = np.finfo(float).epsneg * jnp.abs(points[:, places]) @ steepness
         return jnp.any(values[0] - values > rounding + state.gap + best.rounding)
 
     return jax.lax.cond(directions.any(), falls, lambda: jnp.array(False))  # type: ignore[no-any-return]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -25,8 +26,9 @@ class Lagrangian:
         tolerances: By how much it may be violated.
     """
 
-    def __init__(self, problem: Problem, table: Table, rows: int, sizes: BundleSizes) -> None:
-        """`table` stands for one of `rows` rows."""
+    def __init__(self, problem: Problem, table: Table, table_share: Any, rows: int, sizes: BundleSizes) -> None:
+        """`table` holds `table_share` of the weight of all the `rows`."""
+        self.table, self.table_share = table, table_share
         self.functions = functions_of(problem, table, sizes.sample_rows, not sizes.is_wide)
         self.loss, self.rows, self.sample = problem.loss, rows, table.sample(sizes.sample_rows)
         self.sizes = [sizes.of_function(each, problem.loss.shapes.size) for each in self.functions]
@@ -74,6 +76,8 @@ class Lagrangian:
 
     def evaluated(self, points: Array, of_table: Sequence[Tangents]) -> tuple[list[Array], list[Tangents]]:
         """Each function's points and tangents, from the loss's points and what the pass over its table found."""
+        if len(points) == 1:
+            points, of_table = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf]), (points, of_table))
         on_table, all_points, all_tangents = iter(of_table), [], []
         for function, sizes in zip(self.functions, self.sizes, strict=True):
             is_mean = isinstance(function, MeanFunction)

@@ -5,8 +5,8 @@ import numpy as np
 from jax import Array
 
 from o2bjax import _numerics as nx
-from o2bjax.solver.bundle._dense import LEAST_DAMPING
 from o2bjax.solver.bundle._state import BundleState, Probe, Watch
+from o2bjax.solver.bundle.models import LEAST_DAMPING
 from o2bjax.solver.problem import Space
 
 MOST_ESCAPES = 5

@@ -12,7 +12,15 @@ from o2bjax.solver.problem._host_rows import HostRows
 from o2bjax.solver.problem._noise import noise
 from o2bjax.solver.problem._problem import UNRESOLVED, FlatLoss, Goal, Problem, in_batches, rounding_share
 from o2bjax.solver.problem._space import Shapes, Space
-from o2bjax.solver.problem._table import Table, Tangents, block_tangents, is_on_cpu, is_streamed, where_not_finite
+from o2bjax.solver.problem._table import (
+    Table,
+    Tangents,
+    block_tangents,
+    is_on_cpu,
+    is_streamed,
+    row_bytes,
+    where_not_finite,
+)
 
 __all__ = [
     "UNRESOLVED",
@@ -35,6 +43,7 @@ __all__ = [
     "is_streamed",
     "noise",
     "rounding_share",
+    "row_bytes",
     "table_tangents",
     "where_not_finite",
 ]

@@ -21,6 +21,10 @@ class HostRows:
         self.count, self._arrays, self._weights = count, arrays, weights
         self._total = count if weights is None else weights.sum()
 
+    @property
+    def blank_row(self) -> PyTree:
+        return Table(self._arrays, None).blank_row
+
     def _table(self, arrays: PyTree, weights: np.ndarray) -> Table:
         return Table(arrays, weights, None, self._weights is not None)
 
@@ -32,11 +36,12 @@ class HostRows:
             yield self._table(jax.tree.map(functools.partial(_chunk, rows, size), self._arrays), weights)
 
     def window(self) -> Table:
-        """Random rows that stand for the table."""
+        """Random rows that stand for the table. They are distinct, and have the weights that they have in it."""
         size = min(max(_WINDOW_BYTES // row_bytes(self._arrays), 1), self.count)
-        rows = ((np.arange(size) + np.random.default_rng(0).random(size)) * self.count / size).astype(int)
+        edges = np.arange(size + 1) * self.count // size
+        rows = np.random.default_rng(0).integers(edges[:-1], edges[1:])
         weights = np.ones(size) if self._weights is None else self._weights[rows]
-        return self._table(jax.tree.map(functools.partial(_picked, rows), self._arrays), weights / (weights.sum() or 1))
+        return self._table(jax.tree.map(functools.partial(_picked, rows), self._arrays), weights / self._total)
 
 
 def _chunk(rows: slice, size: int, leaf: np.ndarray) -> np.ndarray:

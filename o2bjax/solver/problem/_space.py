@@ -147,6 +147,11 @@ class Space:
         """Whether the domain is all of space."""
         return not self.has_bounds and not self.factors
 
+    @property
+    def is_unlimited(self) -> Array:
+        """The coordinates with no bound and no penalty."""
+        return self.is_unbounded & (self.l1 == 0) & jnp.isinf(self.lower) & jnp.isinf(self.upper) & ~self.is_open  # type: ignore[no-any-return]
+
     def _on_leaves(self, function: Callable[..., PyTree], *vectors: Array) -> Array:
         return self.shapes.flatten(function(*map(self.shapes.unflatten, vectors)))  # type: ignore[no-any-return]
 

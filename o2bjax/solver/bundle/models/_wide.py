@@ -1,7 +1,6 @@
-"""The model of the objective in too many dimensions for a matrix.
+"""The model of any objective in too many dimensions for a matrix.
 
-Its metric is diagonal, and a subproblem is solved for the cuts' weights, of which there are few. With no domain and no
-norms, it takes L-BFGS steps (Liu and Nocedal 1989) for as long as those shrink the gradient.
+Its metric is diagonal, and a subproblem is solved for the multipliers of the cuts, of which there are few.
 """
 
 from typing import Any, NamedTuple
@@ -14,17 +13,14 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax.solver.bundle._bound import is_cancelled
 from o2bjax.solver.bundle._cutting_planes import CuttingPlanes
-from o2bjax.solver.bundle._lagrangian import Lagrangian
 from o2bjax.solver.bundle._prices import cost, with_multipliers
-from o2bjax.solver.bundle._scales import FEW_ROWS, Scales
 from o2bjax.solver.bundle._sizes import MOST_UNBOUNDED
-from o2bjax.solver.bundle._state import Mixture, Plane, Probe, TrialStep
+from o2bjax.solver.bundle._state import Mixture, Plane, Probe
 from o2bjax.solver.bundle._subproblem import ACCURACY, Subproblem, Target, cholesky
-from o2bjax.solver.problem import Space
+from o2bjax.solver.bundle.models._base import Model
+from o2bjax.solver.bundle.models._scales import Scales
 
-_MEMORY = 16  # L-BFGS remembers this many steps.
-_PATIENCE = 20  # It gives way to the cuts once this many passes have not halved the squared gradient.
-_FADING = 1e-12  # Meanwhile each pass multiplies the older cuts' weights by this, so that the oldest is replaced.
+_LEAST_WEIGHT = 1e-12  # A subproblem starts with this weight on the cuts that the last one did not use.
 _PROOF_DAMPING = 1e-5  # A proof's subproblem keeps this share of the damping, so that its point stays finite.
 _PROOF_DAMPING_AT_KINKS = 0.1  # With no L2 penalty it keeps this share, or Newton's method would not solve it.
 _MOST_NEWTON_STEPS = 12  # Any weights give a true bound, so a slow subproblem is cut short.
@@ -34,128 +30,44 @@ _STUCK_SHARE = 0.01  # A coordinate on a kink or a bound counts this much in the
 
 
 class WideMetric(NamedTuple):
-    """The shape of the objective near the best point. `DenseMetric` explains the first fields.
-
-    Attributes:
-        steps: The last steps, as rows, with the newest first.
-        turns: How the gradient turned over each.
-        to_halve: The squared gradient when it last halved.
-        idle: The passes since then.
-    """
+    """The shape of the objective near the best point."""
 
     scale: Array
     units: Array
     measured_at: Array
     damping: Array
-    is_smooth: Array
-    steps: Array
-    turns: Array
-    to_halve: Array
-    idle: Array
+    is_smooth = False
 
 
-class WideModel(NamedTuple):
-    """It has the methods of `DenseModel`, but scatters nothing: so few blocks cannot surround the minimum."""
+class WideModel(Model):
+    """It scatters nothing, since so few blocks cannot surround the minimum."""
 
-    space: Space
-    lagrangian: Lagrangian
+    patience = 160
 
     @property
     def _is_plain(self) -> bool:
-        return self.space.is_free and not self.space.has_norms and not self.lagrangian.constraints
+        """Whether the dual is quadratic, so that one Newton step solves it."""
+        return self.space.is_free and not self.space.has_norms
 
     def init(self) -> WideMetric:
-        one, memory = jnp.ones(()), jnp.zeros((_MEMORY * self._is_plain, self.space.size))
-        units = jnp.zeros(self.space.size)
-        return WideMetric(
-            one, units, np.inf * one, one, jnp.array(self._is_plain), memory, memory, np.inf * one, 0 * one
-        )
+        return WideMetric(jnp.ones(()), jnp.zeros(self.space.size), np.inf * jnp.ones(()), jnp.ones(()))
 
     def measured(self, metric: WideMetric, best: Probe) -> WideMetric:
         scales = Scales.at(best, self.lagrangian)
         return metric._replace(scale=scales.loss, units=scales.loss / scales.sizes, measured_at=best.value)
 
-    def _gradient(self, probe: Probe) -> Array:
-        return self.lagrangian.gradient(probe, probe.excesses) + self.space.l2 * probe.point
-
-    def _diagonal(self, metric: WideMetric) -> Array:
-        """The guess at the inverse Hessian."""
-        return 1 / (metric.scale / metric.units / metric.units + self.space.l2)
-
-    def learned(self, metric: WideMetric, trial: TrialStep, before: Probe, found: Probe, fall: Array) -> WideMetric:
-        if not self._is_plain:
-            return metric
-        step, turn = found.point - before.point, self._gradient(found) - self._gradient(before)
-        learns = ~trial.is_jump & (step @ turn > 0) & jnp.isfinite(turn @ turn)
-        memory = metric.steps, metric.turns
-        shifted = tuple(jnp.concatenate([new[None], old[:-1]]) for new, old in zip((step, turn), memory, strict=True))
-        steps, turns = nx.select(learns, shifted, memory)
-        size = jnp.where(trial.is_jump, np.inf, jnp.square(self._gradient(found)) @ self._diagonal(metric))
-        to_halve, idle = nx.select(size < metric.to_halve / 2, (size, 0), (metric.to_halve, metric.idle + 1))
-        gives_way = metric.is_smooth & (idle >= _PATIENCE)
-        damping, is_smooth = jnp.where(gives_way, 1, metric.damping), metric.is_smooth & ~gives_way
-        return metric._replace(
-            steps=steps, turns=turns, to_halve=to_halve, idle=idle, damping=damping, is_smooth=is_smooth
-        )
-
-    def refreshed(self, metric: WideMetric, best: Probe, multipliers: Array) -> WideMetric:
-        return metric
-
-    def curvature_along(self, metric: WideMetric, step: Array) -> Array:
-        return metric.is_smooth.astype(float)
-
-    def _stretch(self, metric: WideMetric) -> Array:
-        """The factor that fits the diagonal guess to the last step."""
-        step, turn = metric.steps[0], metric.turns[0]
-        return jnp.where(step.any(), step @ turn / (turn**2 @ self._diagonal(metric)), 1)
-
-    def is_settled(
-        self, metric: WideMetric, mixture: Mixture, best: Probe, fall_so_far: Array, standard_errors: Array
-    ) -> Array:
-        """The test takes the Hessian to be a multiple of the gradients' covariance."""
-        if not self._is_plain or self.lagrangian.rows < FEW_ROWS:
-            return jnp.array(True)
-        allowed = standard_errors**2 / 2 * metric.scale * self._stretch(metric) / self.lagrangian.rows
-        return ~metric.is_smooth | (mixture.promise <= jnp.maximum(allowed, best.rounding))
-
     def minimise(
-        self, metric: WideMetric, planes: CuttingPlanes, unit: Array, target: Target
+        self, metric: WideMetric, planes: CuttingPlanes, unit: Array, wanted: Array, target: Target
     ) -> tuple[Mixture, WideMetric, Array]:
-        def on_cuts() -> Mixture:
-            return self._on_cuts(metric, planes, unit, target)
-
-        if not self._is_plain:
-            return on_cuts(), metric, jnp.array(False)
-        takes_lbfgs = metric.is_smooth & ~target.is_proof
-        return jax.lax.cond(takes_lbfgs, lambda: self._lbfgs(metric, planes), on_cuts), metric, jnp.array(False)
-
-    def _lbfgs(self, metric: WideMetric, planes: CuttingPlanes) -> Mixture:
-        def back(direction: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
-            share = nx.divide(pair[0] @ direction, pair[0] @ pair[1])
-            return direction - share * pair[1], share
-
-        def forth(direction: Array, pair: tuple[Array, Array, Array]) -> tuple[Array, None]:
-            return direction + (pair[2] - nx.divide(pair[1] @ direction, pair[0] @ pair[1])) * pair[0], None
-
-        gradient, memory = self._gradient(planes.best), (metric.steps, metric.turns)
-        direction, shares = jax.lax.scan(back, -gradient, memory)
-        direction *= self._stretch(metric) * self._diagonal(metric)
-        step = jax.lax.scan(forth, direction, (*memory, shares), reverse=True)[0] / (1 + metric.damping)
-        weights = [jnp.where(cuts.weights > 1, 1, _FADING * cuts.weights) for cuts in planes.cuts]
-        zeros, wall = 0 * step, Plane(jnp.zeros(()), 0 * step, 0 * step)
-        return Mixture(planes.best.point + step, weights, zeros[:0], zeros, zeros, wall, -gradient @ step / 2, step)
-
-    def _on_cuts(self, metric: WideMetric, planes: CuttingPlanes, unit: Array, target: Target) -> Mixture:
         """Newton's method on the dual, in which the cuts' multipliers fix the point through the proximal map."""
         space, centre, lagrangian = self.space, planes.best.point, self.lagrangian
         rows = jnp.concatenate([cuts.slopes.reshape(-1, space.size) for cuts in planes.cuts])
         offsets = _flat(planes.offsets(target.is_proof))
         kept = jnp.where(space.l2 > 0, _PROOF_DAMPING, _PROOF_DAMPING_AT_KINKS)
-        damping = jnp.where(target.is_proof, kept * jnp.where(metric.is_smooth, 1, metric.damping), metric.damping)
+        damping = jnp.where(target.is_proof, kept, 1) * metric.damping
         steps = space.uniform_where_coupled(metric.units / metric.scale * metric.units / damping)
         # For a proof the cuts must cancel along the free coordinates, which are then unknowns of their own.
-        is_free = space.is_unbounded & (space.l1 == 0) & jnp.isinf(space.lower) & jnp.isinf(space.upper)
-        is_free &= target.is_proof & ~space.is_open
+        is_free = space.is_unlimited & target.is_proof
         free = jnp.nonzero(is_free, size=MOST_UNBOUNDED, fill_value=0)[0]
         of_free = rows[:, free] * jnp.sqrt((steps * damping)[free] / unit) * (np.arange(len(free)) < is_free.sum())
 
@@ -202,7 +114,7 @@ class WideModel(NamedTuple):
             return *nx.select(found[2] < shortfall, (tried, found), carry[:2]), number + 1, gains
 
         # It starts from the last multipliers. Those prove nothing, since they do not cancel along the free coordinates.
-        last = [jnp.where(cuts.weights > 1, _FADING, cuts.weights + _FADING) for cuts in planes.cuts]
+        last = [jnp.where(cuts.weights > 1, _LEAST_WEIGHT, cuts.weights + _LEAST_WEIGHT) for cuts in planes.cuts]
         factors = lagrangian.by_block(jnp.clip(planes.prices.multipliers, -planes.prices.prices, planes.prices.prices))
         duals = _flat([own / own.sum(axis=0) * factor for own, factor in zip(last, factors, strict=True)])
         u, norm_slope, shortfall = response(duals)
@@ -224,7 +136,7 @@ class WideModel(NamedTuple):
             outward, touch = space.supporting(u, normal * space.is_open)
             outward *= space.is_open
             wall = Plane(outward @ (centre - touch), outward, jnp.abs(outward))
-        return Mixture(u, weights, multipliers, norm_slope, normal, wall, promise, u - centre)
+        return Mixture(u, weights, multipliers, norm_slope, normal, wall, promise, u - centre), metric, jnp.array(False)
 
     def _joint_prox(self, x: Array, steps: Array) -> tuple[Array, Array]:
         """The proximal map of the penalty and the domain together, and the slope of the penalty's norms there.

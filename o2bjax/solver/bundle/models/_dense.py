@@ -5,7 +5,7 @@ gradients. On a smooth loss the damping fades, which leaves Newton's method. On 
 which leaves a proximal bundle method.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,13 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax.solver.bundle._bound import is_cancelled
 from o2bjax.solver.bundle._cutting_planes import CuttingPlanes
-from o2bjax.solver.bundle._lagrangian import Lagrangian
-from o2bjax.solver.bundle._scales import FEW_ROWS, Scales, singular_directions
-from o2bjax.solver.bundle._state import Mixture, Plane, Probe, TrialStep
-from o2bjax.solver.bundle._structure import HalfSpaces, Structure
+from o2bjax.solver.bundle._state import BundleState, Mixture, Plane, Probe, TrialStep
 from o2bjax.solver.bundle._subproblem import ACCURACY, Subproblem, Target, cholesky
+from o2bjax.solver.bundle.models._base import LEAST_DAMPING, Model
+from o2bjax.solver.bundle.models._scales import FEW_ROWS, Scales, singular_directions
+from o2bjax.solver.bundle.models._structure import HalfSpaces, Structure
 from o2bjax.solver.interior import Kinks
-from o2bjax.solver.problem import UNRESOLVED, Space, in_batches
+from o2bjax.solver.problem import UNRESOLVED, in_batches
 
 _NEGLIGIBLE = 64  # Gradients that spread by fewer than this many of the loss's machine epsilons hold only rounding.
 _CONFINEMENT = 0.3  # The slopes of a penalty, or of a wall at the domain's width, count this much in the metric.
@@ -31,8 +31,6 @@ _ARRIVED = 0.01  # A search is near its end once a step promises this share of t
 _OVERSHOOT = 3  # A step that raises the objective by this many times its promise says nothing about smoothness.
 _KINKED = 0.25  # Below this share the Hessian says nothing about standard errors.
 _PROOF_DAMPING = 1e-8  # A proof's Newton matrix gets this share of the damping, so that its steps stay finite.
-LEAST_DAMPING = 1e-14
-"""Any less would be lost in the rounding of the Hessian."""
 
 
 class DenseMetric(NamedTuple):
@@ -78,11 +76,10 @@ def _resolved_by_hessian(metric: DenseMetric) -> DenseMetric:
     return metric._replace(root=metric.root @ axes, hessian=axes.T @ metric.hessian @ axes, is_unresolved=is_unresolved)
 
 
-class DenseModel(NamedTuple):
+class DenseModel(Model):
     """Measures the metric, and solves the subproblems in it."""
 
-    space: Space
-    lagrangian: Lagrangian
+    patience = 40
 
     def init(self) -> DenseMetric:
         matrix, one = jnp.zeros((self.space.size,) * 2), jnp.ones(())
@@ -150,9 +147,8 @@ class DenseModel(NamedTuple):
         return nx.divide(step @ metric.hessian @ step, step @ step)
 
     def minimise(
-        self, metric: DenseMetric, planes: CuttingPlanes, unit: Array, target: Target
+        self, metric: DenseMetric, planes: CuttingPlanes, unit: Array, wanted: Array, target: Target
     ) -> tuple[Mixture, DenseMetric, Array]:
-        """Solves a subproblem, and says whether it must be solved again because its point is outside the domain."""
         space, centre, size = self.space, planes.best.point, self.space.size
         root = metric.root * jnp.sqrt(unit)
         structure = Structure.of(space, metric.half_spaces, centre, jnp.linalg.norm(root, axis=1), unit)
@@ -213,6 +209,9 @@ class DenseModel(NamedTuple):
         is_outside = distance > ACCURACY * jnp.linalg.norm(point - centre)
         return mixture, metric._replace(half_spaces=half_spaces), is_outside
 
+    def surrounding_slopes(self, state: BundleState) -> tuple[Array, Any]:
+        return state.cuts[0].slopes, np.arange(self.space.size)
+
     def scattered(self, metric: DenseMetric, rise: Array, noise: Array) -> Array:
         """Moves that raise the objective by about `rise`, from uniform noise."""
         moves = metric.spread * jnp.sqrt(6 * rise / self.space.size) * noise @ metric.ellipsoid
@@ -221,7 +220,7 @@ class DenseModel(NamedTuple):
     def is_settled(
         self, metric: DenseMetric, mixture: Mixture, best: Probe, fall_so_far: Array, standard_errors: Array
     ) -> Array:
-        """Whether the step moves the answer by less than so many standard errors, by the score test."""
+        """It uses the score test."""
         if self.lagrangian.rows < FEW_ROWS:
             return jnp.array(True)
         differences = jnp.diff(best.of_loss.slopes, axis=0) @ metric.root
