@@ -34,7 +34,7 @@ from o2bjax.optax_adapter import (
     schedule_free_muon,
     schedule_free_prodigy,
 )
-from o2bjax.solver import Proof, Solution, certify, solve
+from o2bjax.solver import Proof, Solution, Uncertainty, certify, solve, uncertainty
 
 __version__ = "0.3.0.dev0"
 
@@ -49,6 +49,7 @@ __all__ = [
     "Result",
     "Solution",
     "SweepResult",
+    "Uncertainty",
     "accelerated",
     "anytime",
     "as_optax",
@@ -78,5 +79,6 @@ __all__ = [
     "shard_rows",
     "solve",
     "sweep",
+    "uncertainty",
     "weights",
 ]

@@ -2,5 +2,6 @@
 
 from o2bjax.solver._results import Proof, Solution
 from o2bjax.solver._solve import certify, solve
+from o2bjax.solver._uncertainty import Uncertainty, uncertainty
 
-__all__ = ["Proof", "Solution", "certify", "solve"]
+__all__ = ["Proof", "Solution", "Uncertainty", "certify", "solve", "uncertainty"]

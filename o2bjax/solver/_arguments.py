@@ -13,6 +13,7 @@ from o2bjax.domains import Domain, Unconstrained
 from o2bjax.driver.readers import has_memmap, is_iterator
 from o2bjax.engine import LossFunction, Result, like_point, require_loss, use_domain, use_penalty
 from o2bjax.engine.data import ShardedData, count_rows
+from o2bjax.engine.loop import under_transformation
 from o2bjax.losses import Loss, require_labels
 from o2bjax.penalties import LeafPenalty, Penalty, as_penalty, split_convex
 from o2bjax.solver._results import Solution
@@ -56,7 +57,7 @@ class Arguments(NamedTuple):
     ) -> "Arguments":
         """`is_judged` says that `x0` must lie in the domain."""
         require_loss(loss)
-        require_rows(data)
+        _require_rows(data)
         if not isinstance(domain, Domain | None):
             is_array = hasattr(domain, "shape")
             remedy = (
@@ -167,7 +168,17 @@ class _OnSparseRow(Settings):
         return self.loss(x[columns], (values, label))
 
 
-def require_rows(data: PyTree) -> None:
+def is_transformed(name: str) -> bool:
+    """Whether the call is under `jit`, `vmap` or `grad`, where float64 can no longer be switched on for it."""
+    if under_transformation() and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        raise TypeError(
+            f"{name} needs float64, so under jit, vmap or grad that must be on. "
+            'Call jax.config.update("jax_enable_x64", True), or make the outer call inside `with jax.enable_x64():`.'
+        )
+    return under_transformation()
+
+
+def _require_rows(data: PyTree) -> None:
     if callable(data) or is_iterator(data):
         raise TypeError(
             "a proof needs every row, so data must be arrays with one row an example, or None. "
@@ -207,7 +218,7 @@ def _checked_constraints(constraints: Any, loss: LossFunction, data: PyTree) -> 
             return constraint
         if constraint.data is None and _has_sparse_rows(loss, data):
             raise TypeError("the loss's X is sparse, so MeanAtMost needs dense rows of its own as data=")
-        require_rows(constraint.data)
+        _require_rows(constraint.data)
         return constraint.replace(data=_checked_rows(constraint.data))
 
     return tuple(map(checked, listed))

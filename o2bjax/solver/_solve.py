@@ -15,10 +15,9 @@ from o2bjax.constraints import Constraint
 from o2bjax.conversions import Method
 from o2bjax.domains import Domain, Unconstrained
 from o2bjax.engine import LossFunction
-from o2bjax.engine.loop import under_transformation
 from o2bjax.learners import Constrained
 from o2bjax.losses import Loss
-from o2bjax.solver._arguments import Arguments
+from o2bjax.solver._arguments import Arguments, is_transformed
 from o2bjax.solver._derivatives import run_transformed
 from o2bjax.solver._results import Proof, SearchResult, Solution, Trace
 from o2bjax.solver._run import arithmetic, first_start, is_unfinished, next_start, run, run_on_host, searches_for
@@ -162,21 +161,16 @@ def _searched(
     progress: bool,
 ) -> SearchResult:
     """The outcome with its point shaped like `x0` and, outside a transformation, with Python numbers."""
-    is_transformed = under_transformation()
-    if is_transformed and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
-        raise TypeError(
-            "a proof needs float64, so under jit, vmap or grad, solve and certify need it to be on. "
-            'Call jax.config.update("jax_enable_x64", True), or make the outer call inside `with jax.enable_x64():`.'
-        )
-    if is_transformed and progress:
+    is_traced_call = is_transformed("solve or certify")
+    if is_traced_call and progress:
         raise TypeError("progress=True needs the host, so it cannot be under jit, vmap or grad")
     with arithmetic():
         arguments = Arguments.checked(loss, x0, data, domain, penalty, constraints, sample_weight, goal.judges_start)
     with _bar(progress) as show:
-        found = None if is_transformed or method is not None else _by_linear_methods(arguments, goal, show)
+        found = None if is_traced_call or method is not None else _by_linear_methods(arguments, goal, show)
         with arithmetic():
             if found is None:
-                run_general = _by_transformed_bundle if is_transformed else _by_bundle
+                run_general = _by_transformed_bundle if is_traced_call else _by_bundle
                 found = run_general(arguments.with_dense_rows(), goal, method, show)
             return found._replace(x=arguments.as_given(found.x))
 

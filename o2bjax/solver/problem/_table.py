@@ -109,27 +109,37 @@ class Table(Settings):
         """The mean loss of a sample, whose rows are all usable and are evaluated at once."""
         return self.weights @ loss.each(x, self.arrays, self.count)  # type: ignore[no-any-return]
 
-    def tangents(self, loss: FlatLoss, points: Array) -> Tangents:
-        """Makes a pass. `points` has the shape (points for each block, blocks, dimension)."""
+    def summed(
+        self, function: Callable[..., PyTree], shared: tuple[Any, ...], blocks: int, row_size: int = 0
+    ) -> PyTree:
+        """Makes a pass, and adds up `function(chunk, *shared)`.
 
-        def local(table: "Table", loss: FlatLoss, points: Array) -> Tangents:
-            blocks = points.shape[1]
-            size = chunk_rows(table.count, blocks, row_bytes(table.arrays))
+        A chunk has a run of rows for each of the `blocks`. `row_size` is the bytes that the function needs for a row.
+        """
+
+        def local(table: "Table", *shared: PyTree) -> PyTree:
+            size = chunk_rows(table.count, blocks, row_size + row_bytes(table.arrays))
             if table.count <= size:
-                return block_tangents(table, loss, points)
+                return function(table, *shared)
 
-            def add(total: Tangents, first: Array) -> tuple[Tangents, None]:
+            def of_chunk(first: Any) -> PyTree:
                 # The last chunk starts early in order to be whole, and gives no weight to the rows that it repeats.
                 start = jnp.minimum(first, table.count - size)
                 chunk = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size), table)
-                chunk = chunk.replace(weights=chunk.weights * (start + jnp.arange(size) >= first))
-                return jax.tree.map(jnp.add, total, block_tangents(chunk, loss, points)), None
+                return function(chunk.replace(weights=chunk.weights * (start + jnp.arange(size) >= first)), *shared)
 
-            zeros = jnp.zeros(points.shape[:2])
-            add = jax.checkpoint(add, prevent_cse=False)
-            return jax.lax.scan(add, Tangents(zeros, 0 * points, zeros), np.arange(0, table.count, size))[0]
+            def add(total: PyTree, first: Array) -> tuple[PyTree, None]:
+                return jax.tree.map(jnp.add, total, of_chunk(first)), None
 
-        return self._summed_over_devices(local, loss, points)  # type: ignore[no-any-return]
+            firsts, of_chunk = np.arange(0, table.count, size), jax.jit(of_chunk)
+            zeros = jax.tree.map(lambda each: jnp.zeros(each.shape), jax.eval_shape(of_chunk, firsts[0]))
+            return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, firsts)[0]
+
+        return self._summed_over_devices(local, *shared)
+
+    def tangents(self, loss: FlatLoss, points: Array) -> Tangents:
+        """Makes a pass. `points` has the shape (points for each block, blocks, dimension)."""
+        return self.summed(block_tangents, (loss, points), points.shape[1])  # type: ignore[no-any-return]
 
 
 def block_tangents(chunk: Table, loss: FlatLoss, points: Array) -> Tangents:
