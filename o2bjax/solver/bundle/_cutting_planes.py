@@ -26,6 +26,15 @@ class CuttingPlanes(NamedTuple):
     heights: list[Array]
     best: Probe
     prices: Prices
+    objective_weight: Any = 1.0
+
+    def weighted(self, weight: Array) -> "CuttingPlanes":
+        """With the objective multiplied by 1 or by 0. At 0, a subproblem finds the least violation."""
+        cuts, heights = list(self.cuts), list(self.heights)
+        for place, own in enumerate(self.best.tangents[: self.lagrangian.objectives]):
+            cuts[place] = cuts[place]._replace(slopes=weight * cuts[place].slopes)
+            heights[place] = jnp.where(weight == 0, own.values, heights[place])
+        return self._replace(cuts=cuts, heights=heights, objective_weight=weight)
 
     def offsets(self, is_proof: Array) -> list[Array]:
         """The heights above the best value in the objective, and above the bound that is aimed at in a constraint."""
@@ -60,6 +69,8 @@ class CuttingPlanes(NamedTuple):
         weights = [
             own / total if len(own) > 1 else jnp.ones_like(own) for own, total in zip(duals, totals, strict=True)
         ]
+        # The loss's weights add up to 1 but for rounding, which the multipliers must share for the slopes to cancel.
+        totals = [each / totals[0].mean() for each in totals]
         return weights, lagrangian.excesses(
             [total / sizes.blocks for total, sizes in zip(totals, lagrangian.sizes, strict=True)]
         )

@@ -14,6 +14,7 @@ MOST_ESCAPES = 5
 _LEAST_PROGRESS = 0.01  # A pass is idle unless the value or the gap gains this share of the wanted or the present gap.
 _FAR = 1e14  # A point this many times larger than the start has lost the digits that the start had.
 _LINEAR = 100 * LEAST_DAMPING  # A curvature below this is the rounding of the Hessian.
+_BACKTRACKING = 3  # A step toward feasibility that meets an infinite loss is shortened by this factor.
 _TAIL_LENGTH = 300  # A logistic tail has underflowed to 0 at about this many times a usual coefficient.
 
 
@@ -40,13 +41,20 @@ def watched(
     first_size = after.first.of_loss.sizes.sum() + jnp.abs(after.first.value)
     has_no_digits = (best.rounding > first_size) & (size > _FAR**0.5 * start)
     is_escape = (before.best.value - best.value > best.rounding) & (is_unchecked | (size > _FAR * start))
-    is_open = space.is_unbounded.any() & (after.gap == np.inf)
+    is_open = space.is_unbounded.any() & (after.gap == np.inf) & ~before.prices.is_saturated
     escapes = is_open * (watch.escapes + is_escape + MOST_ESCAPES * has_no_digits)
 
     # A slope that has turned was no tail: rows that rise had been hidden in their blocks by rows that fall.
     has_turned = trial.tails & jnp.any(found.of_loss.slopes * before.best.of_loss.slopes.sum(axis=0) < 0, axis=0)
     is_no_tail = watch.is_no_tail | jnp.where(has_turned.any(), has_turned, trial.tails)
-    return Watch(idle, value, gap, jnp.minimum(watch.violation, violation), escapes, is_no_tail, watch.avoids_faces)
+    # Damping would only turn such a step toward the nearest feasible point, where the loss may be infinite too.
+    is_blocked = (found.value == np.inf) & (violation > 1)
+    step_share = jnp.where(
+        is_blocked, watch.step_share / _BACKTRACKING, jnp.minimum(watch.step_share * _BACKTRACKING, 1)
+    )
+    return Watch(
+        idle, value, gap, jnp.minimum(watch.violation, violation), escapes, is_no_tail, watch.avoids_faces, step_share
+    )
 
 
 def past_tails(space: Space, state: BundleState, wanted: Array) -> tuple[Array, Array]:

@@ -71,6 +71,7 @@ def mehrotra_step(
     newton: Callable[[list[Values]], tuple[Values, Sequence[Values]]],
     unknowns: Values,
     least_complementarity: Values = 0.0,
+    only_refines: Values = False,
 ) -> tuple[Values, list[Pairs], Values]:
     """Returns the new unknowns, the new pairs, and the share of a whole step that was taken.
 
@@ -81,6 +82,7 @@ def mehrotra_step(
         newton: From the terms' slopes, it gives the step of the unknowns and the move of each term's arguments.
         unknowns: The present point.
         least_complementarity: It aims no lower, so that later steps can go to meeting the equations.
+        only_refines: It leaves every product as it is. Such a step is tiny, so it meets the equations to the last digit.
     """
     xp, now, count = nx.namespace(unknowns), complementarity(terms, pairs), sum(term.count for term in terms)
 
@@ -93,8 +95,12 @@ def mehrotra_step(
         length = xp.minimum(room, 1)
         centring = xp.minimum(complementarity(terms, moved(length, predictors)) / now, 1) ** 3 * (room > 0)
         barrier, trust = xp.maximum(centring * now, least_complementarity) / count, room > _LEAST_PREDICTOR
+        predictors = [each._replace(dual=trust * each.dual) for each in predictors]
+        if only_refines is not False:
+            unchanged = 0 * barrier, [Pairs(-each.slack, each.dual) for each in pairs]
+            barrier, predictors = nx.select(only_refines, unchanged, (barrier, predictors))
         aims = [
-            term.aim(each, argument, barrier, predictor._replace(dual=trust * predictor.dual))
+            term.aim(each, argument, barrier, predictor)
             for term, each, argument, predictor in zip(terms, pairs, arguments, predictors, strict=True)
         ]
         step, movements = newton([slopes for slopes, _ in aims])

@@ -41,12 +41,13 @@ class ConvexFunction(abc.ABC):
         shape: That of its entries.
         constraint: The constraint whose excess it is, or None for a part of the objective.
         epsilon: The machine epsilon of its coarsest arithmetic.
+        is_split: Whether its blocks are the simple kinks of a sum.
     """
 
     shape: tuple[int, ...]
     constraint: Constraint | None
     epsilon: float
-    is_affine = False
+    is_affine = is_split = False
 
     @property
     def entries(self) -> int:
@@ -91,7 +92,7 @@ class PointFunction(ConvexFunction):
         if splits and not self.shape and not self.is_affine:
             split = as_terms(flat, like)
             if (blocks := jax.eval_shape(split, like).size) <= _MOST_TERMS_A_DIMENSION * shapes.size:
-                self._terms, self.blocks = split, blocks
+                self._terms, self.blocks, self.is_split = split, blocks, blocks > 1
 
     def terms(self, x: Array) -> Array:
         return self._terms(x).reshape(self.blocks, self.entries)

@@ -30,6 +30,7 @@ _SMOOTH = 0.5  # A loss counts as smooth if its Hessian explains this share of h
 _ARRIVED = 0.01  # A search is near its end once a step promises this share of the fall so far.
 _OVERSHOOT = 3  # A step that raises the objective by this many times its promise says nothing about smoothness.
 _KINKED = 0.25  # Below this share the Hessian says nothing about standard errors.
+_FIRST_PUSH = 0.1  # The first multipliers of constraints push back this share of the gradient, or the steps would jam.
 _PROOF_DAMPING = 1e-8  # A proof's Newton matrix gets this share of the damping, so that its steps stay finite.
 
 
@@ -150,17 +151,20 @@ class DenseModel(Model):
         self, metric: DenseMetric, planes: CuttingPlanes, unit: Array, wanted: Array, target: Target
     ) -> tuple[Mixture, DenseMetric, Array]:
         space, centre, size = self.space, planes.best.point, self.space.size
-        root = metric.root * jnp.sqrt(unit)
-        structure = Structure.of(space, metric.half_spaces, centre, jnp.linalg.norm(root, axis=1), unit)
+        root, weight = metric.root * jnp.sqrt(unit), planes.objective_weight
+        gradient = self.lagrangian.objective([each.slopes for each in planes.best.tangents]) + space.l2 * centre
+        reach, gradient = jnp.linalg.norm(root, axis=1), weight * gradient / unit
+        steepness = 1 + (jnp.abs(gradient) + space.l1 / unit) @ reach
+        structure = Structure.of(space, metric.half_spaces, centre, reach, unit / weight, steepness)
         basis = jax.scipy.linalg.block_diag(root, jnp.diag(structure.scales))
-        of_squares = (metric.root.T * space.l2) @ metric.root if space.penalty is not None else 0
+        of_squares = (metric.root.T * (weight * space.l2)) @ metric.root if space.penalty is not None else 0
         of_loss, identity = metric.hessian, jnp.eye(size)
 
         def padded(matrix: Array) -> Array:
             return jnp.pad(matrix, (0, len(basis) - size))
 
         def fall(z: Array, move: Array, arguments: list[Array], slopes: list[Array]) -> Array:
-            of_penalty = (space.penalty_at(centre) - space.penalty_at(centre + move[:size])) / unit
+            of_penalty = weight * (space.penalty_at(centre) - space.penalty_at(centre + move[:size])) / unit
             of_cuts = planes.fall(arguments, planes.mixed(slopes)[1], target.is_proof, unit)
             return of_penalty + of_cuts - ~target.is_proof * (z[:size] @ of_loss @ z[:size]) / 2
 
@@ -169,16 +173,19 @@ class DenseModel(Model):
 
         offsets = [each / unit for each in planes.offsets(target.is_proof)]
         cut_parts = planes.parts(offsets, [cuts.slopes / unit for cuts in planes.cuts])
+        least_barrier = jnp.max(structure.costs * structure.scales, initial=0)
+        if self.lagrangian.constraints or structure.walls:
+            least_barrier += _FIRST_PUSH * jnp.linalg.norm(gradient @ root)
         subproblem = Subproblem(
             [*cut_parts, *structure.parts],
             basis,
-            jnp.concatenate([space.l2 * centre / unit, structure.costs]),
+            jnp.concatenate([weight * space.l2 * centre / unit, structure.costs]),
             padded(of_squares + ~target.is_proof * (of_loss + metric.damping * identity)),
             _PROOF_DAMPING * (metric.damping + jnp.pad(metric.is_unresolved, (0, len(basis) - size))),
             fall,
             lambda slopes: is_cancelled(space, planes.plane(*planes.mixed(slopes)).plus(wall(slopes))),
             space.is_free,
-            jnp.max(structure.costs * structure.scales, initial=0),
+            least_barrier,
         )
         z, pairs, promise = subproblem.solve(target)
         parts = list(zip(subproblem.parts, pairs, strict=True))

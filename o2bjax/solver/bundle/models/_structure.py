@@ -13,6 +13,7 @@ from o2bjax.solver.interior import Cones, Kinks, Semidefinite
 from o2bjax.solver.problem import Space
 
 _HALF_SPACES_A_DIMENSION = 10  # Older half-spaces around a user's own domain are dropped, to keep the problems small.
+_WALL_PRICE = 30  # Crossing a wall of an unbounded domain costs this many times what the objective could gain by it.
 _LEAST_COST = 1e-9  # A bound on a group's norm costs at least this much of the unit, or it would grow without end.
 
 
@@ -65,8 +66,13 @@ class Structure(NamedTuple):
     scales: Array
 
     @classmethod
-    def of(cls, space: Space, half_spaces: HalfSpaces, centre: Array, reach: Array, unit: Array) -> "Structure":
-        """`reach` is how far each coordinate is likely to move, and `unit` is that of the objective."""
+    def of(
+        cls, space: Space, half_spaces: HalfSpaces, centre: Array, reach: Array, unit: Array, steepness: Array
+    ) -> "Structure":
+        """`reach` is how far each coordinate is likely to move, and `unit` is that of the objective.
+
+        `steepness` is how far the objective falls over such a move, in that unit.
+        """
         kinds = Ball, L1Ball, PositiveSemidefinite
         balls, l1_balls, matrices = ([each for each in space.factors if type(each.domain) is kind] for kind in kinds)
         normed = [*space.groups, *(each.members.reshape(-1, 1) for each in l1_balls)]
@@ -98,8 +104,10 @@ class Structure(NamedTuple):
             rows = (identity[members] + identity[members.mT]) / 2
             walls.append(Part(Semidefinite(members[..., 0].size), space.symmetrised(centre)[members], rows))
         if len(half_spaces.limits):
-            part = _at_most(half_spaces.normals @ centre - half_spaces.limits, half_spaces.normals)
-            (walls if (is_unknown(space) & space.is_open).any() else of_domain).append(part)
+            normals, is_open = half_spaces.normals, (is_unknown(space) & space.is_open).any()
+            # Two walls may meet in a plane, which leaves no interior unless they can be crossed at a price.
+            price = _WALL_PRICE * steepness / jnp.linalg.norm(normals * reach, axis=1) if is_open else np.inf
+            (walls if is_open else of_domain).append(_at_most(normals @ centre - half_spaces.limits, normals, price))
         return cls(_intervals(space, centre, unit), cones[: len(space.groups)], of_domain, walls, costs, scale)
 
     @property
@@ -115,9 +123,9 @@ class Structure(NamedTuple):
         return plane
 
 
-def _at_most(offsets: Array, matrix: Array) -> Part:
+def _at_most(offsets: Array, matrix: Array, price: Array | float = np.inf) -> Part:
     """`offsets + matrix @ move ≤ 0`, for the rows of the matrix that are not 0."""
-    return Part(Kinks(jnp.zeros_like(offsets), jnp.where(matrix.any(axis=1), np.inf, 0)), offsets, matrix)
+    return Part(Kinks(jnp.zeros_like(offsets), jnp.where(matrix.any(axis=1), price, 0)), offsets, matrix)
 
 
 def _intervals(space: Space, centre: Array, unit: Array) -> list[Part]:
