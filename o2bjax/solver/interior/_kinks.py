@@ -1,5 +1,6 @@
 """Functions of one number with a kink: hinge and quantile losses, absolute values, and bounds."""
 
+import copy
 from collections.abc import Callable
 
 import numpy as np
@@ -14,6 +15,8 @@ class Kinks(Term):
     One infinite end makes it the bound `t ≥ 0` or `t ≤ 0`. The slacks are the distances from q to the two ends.
     """
 
+    _damping: Values = 0.0
+
     def __init__(
         self, low: Values, high: Values, smoothing: Values = 0.0, weights: Values = 1.0, shares: Values = 1.0
     ) -> None:
@@ -26,6 +29,11 @@ class Kinks(Term):
         self._signs = np.reshape([1.0, -1.0], (2,) + (1,) * low.ndim)
         self.weights = weights * self._has_end
         self.count = (self.weights * shares).sum()
+
+    def regularised(self, damping: Values) -> "Kinks":
+        other = copy.copy(self)
+        other._damping = damping
+        return other
 
     def start(self, arguments: Values, barrier: Values, margin: Values) -> Pairs:
         """Pairs whose products are near `barrier`. `margin` is how far the arguments are likely to move."""
@@ -43,7 +51,7 @@ class Kinks(Term):
     def curvatures(self, pairs: Pairs) -> Values:
         """How fast each slope follows its argument."""
         ratios = self._has_end * pairs.dual / pairs.slack
-        return self._is_used / (self._smoothing + ratios[0] + ratios[1])
+        return self._is_used / (self._smoothing + self._damping + ratios[0] + ratios[1])
 
     def curvature(self, pairs: Pairs, rows: Values) -> Values:
         """Kinks along a leading axis share their rows."""

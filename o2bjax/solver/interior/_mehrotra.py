@@ -44,6 +44,10 @@ class Term(abc.ABC):
         """The derivatives in the arguments, as the multipliers estimate them."""
         return pairs.dual
 
+    def regularised(self, damping: Values) -> "Term":
+        """The term with curvatures below `1/damping`, if it can limit them. That moves no solution."""
+        return self
+
     @abc.abstractmethod
     def aim(
         self, pairs: Pairs, arguments: Values, barrier: Values, predictor: Pairs
@@ -82,7 +86,7 @@ def mehrotra_step(
         newton: From the terms' slopes, it gives the step of the unknowns and the move of each term's arguments.
         unknowns: The present point.
         least_complementarity: It aims no lower, so that later steps can go to meeting the equations.
-        only_refines: It leaves every product as it is. Such a step is tiny, so it meets the equations to the last digit.
+        only_refines: It leaves every product as it is. Such a step is tiny, and meets the equations almost exactly.
     """
     xp, now, count = nx.namespace(unknowns), complementarity(terms, pairs), sum(term.count for term in terms)
 

@@ -33,7 +33,10 @@ class Semidefinite(Term):
         self, pairs: Pairs, arguments: Array, barrier: Array, predictor: Pairs
     ) -> tuple[Array, Callable[[Array], Pairs]]:
         inverse, residual = _inverse(pairs.slack), arguments - pairs.slack
-        aimed = barrier * inverse - _symmetric(inverse @ (residual @ pairs.dual + predictor.slack @ predictor.dual))
+        # A step that only refines must keep the multiplier exactly, which a product with the inverse would not.
+        is_kept = jnp.all(predictor.slack == -pairs.slack)
+        second_order = jnp.where(is_kept, -predictor.dual, inverse @ predictor.slack @ predictor.dual)
+        aimed = barrier * inverse - _symmetric(inverse @ residual @ pairs.dual + second_order)
 
         def follow(movement: Array) -> Pairs:
             return Pairs(residual + movement, aimed - pairs.dual - _symmetric(inverse @ movement @ pairs.dual))
