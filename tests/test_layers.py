@@ -11,7 +11,7 @@ import o2bjax
 ROOT = Path(o2bjax.__file__).parent
 # A module belongs to the longest of these names that it starts with.
 LAYERS = """_settings _numerics _inputs _tally _files _csv _threads _prefetch tracing
-domains penalties weights losses
+domains constraints penalties weights losses
 _multinomial learners
 conversions certificates optax_adapter engine.loop engine.data engine driver._fingerprint driver.readers
 driver comparison solver._status solver._results solver.problem solver.interior solver.bundle solver.linear.problem

@@ -268,7 +268,7 @@ def split_convex(penalty: Penalty | None) -> tuple[Penalty | None, Penalty | Non
         parts, structure = jax.tree.flatten(penalty.parts, _is_penalty)
         is_kept = [isinstance(part, Convex) == is_convex for part in parts]
         kept = (part if is_chosen else _Free() for part, is_chosen in zip(parts, is_kept, strict=True))
-        return _ByPart(structure.unflatten(kept)) if any(is_kept) else None
+        return _ByPart(jax.tree.unflatten(structure, kept)) if any(is_kept) else None
 
     return only(False), only(True)
 

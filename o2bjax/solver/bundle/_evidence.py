@@ -36,7 +36,7 @@ def is_contradicted(cuts: Cuts, heights: Array, best: Tangents, first: Tangents,
 
 def fault_of(lagrangian: Lagrangian, are_refuted: list[Array], otherwise: Any) -> Array:
     """The status that names the first function which is not as convex as it should be."""
-    statuses: list[int] = [Status.NOT_CONVEX, Status.PENALTY_NOT_CONVEX][: lagrangian.objectives]
+    statuses: list[Any] = [Status.NOT_CONVEX, Status.PENALTY_NOT_CONVEX][: lagrangian.objectives]
     for place, each in enumerate(lagrangian.constraints):
         statuses.append(naming(Status.NOT_AFFINE if each.is_equality else Status.CONSTRAINT_NOT_CONVEX, place))
     return jnp.select(are_refuted, list(map(int, statuses)), otherwise)

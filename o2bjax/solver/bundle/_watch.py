@@ -1,4 +1,4 @@
-"""Notices a search that leads nowhere: it stalls, runs away, or follows a slope that never ends."""
+"""Says what a search is after, and notices if it stalls, runs away, or follows a slope that never ends."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,11 +6,14 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax.solver.bundle._state import BundleState, Probe, Watch
-from o2bjax.solver.bundle.models import LEAST_DAMPING
-from o2bjax.solver.problem import Space
+from o2bjax.solver.bundle.models import LEAST_DAMPING, Model
+from o2bjax.solver.problem import Goal, Space
 
 MOST_ESCAPES = 5
 """After this many steps that gain by running away, there seems to be no minimum."""
+_PROVABLE = 100  # A gap must be this many times the allowance for rounding to be worth pursuing.
+LEAST_GAP = np.finfo(float).tiny ** 0.5
+"""The subproblems divide by the wanted gap, and square the result."""
 _LEAST_PROGRESS = 0.01  # A pass is idle unless the value or the gap gains this share of the wanted or the present gap.
 _FAR = 1e14  # A point this many times larger than the start has lost the digits that the start had.
 _LINEAR = 100 * LEAST_DAMPING  # A curvature below this is the rounding of the Hessian.
@@ -18,26 +21,29 @@ _BACKTRACKING = 3  # A step toward feasibility that meets an infinite loss is sh
 _TAIL_LENGTH = 300  # A logistic tail has underflowed to 0 at about this many times a usual coefficient.
 
 
-def watched(
-    space: Space,
-    before: BundleState,
-    after: BundleState,
-    found: Probe,
-    wanted: Array,
-    curvature: Array,
-    violation: Array,
-) -> Watch:
-    """The watch after a pass that `found` something. `curvature` is the model's along the step.
+def wanted_gap(goal: Goal, state: BundleState) -> Array:
+    """The gap to work toward: the tolerance, unless rounding puts that out of reach."""
+    tolerance = goal.tolerance(state.best.value, state.first.value)
+    return jnp.maximum(jnp.maximum(tolerance, _PROVABLE * state.best.rounding), LEAST_GAP)
 
-    `violation` is that of the best point, in units of the tolerance.
-    """
+
+def is_last(goal: Goal, state: BundleState) -> Array:
+    return state.epochs + 1 > goal.max_epochs
+
+
+def watched(model: Model, before: BundleState, after: BundleState, found: Probe, wanted: Array) -> Watch:
+    """The watch after a pass that `found` something."""
+    space, lagrangian = model.space, model.lagrangian
+    violation = jnp.max(lagrangian.violations(after.best.excesses) / lagrangian.tolerances, initial=0)
     watch, best, trial = before.watch, after.best, before.trial
     has_gained = (best.value < watch.value - _LEAST_PROGRESS * wanted) | (after.gap < (1 - _LEAST_PROGRESS) * watch.gap)
     has_gained |= jnp.maximum(violation, 1) < (1 - _LEAST_PROGRESS) * watch.violation
     idle, value, gap = nx.select(has_gained, (0, best.value, after.gap), (watch.idle + 1, watch.value, watch.gap))
 
     size, start = (jnp.maximum(jnp.abs(each.point).max(), 1) for each in (best, after.first))
-    is_unchecked = (before.metric.damping <= LEAST_DAMPING) & (curvature < _LINEAR)
+    is_unchecked = (before.metric.damping <= LEAST_DAMPING) & (
+        model.curvature_along(before.metric, trial.mixture.step) < _LINEAR
+    )
     first_size = after.first.of_loss.sizes.sum() + jnp.abs(after.first.value)
     has_no_digits = (best.rounding > first_size) & (size > _FAR**0.5 * start)
     is_escape = (before.best.value - best.value > best.rounding) & (is_unchecked | (size > _FAR * start))

@@ -88,7 +88,8 @@ class PointFunction(ConvexFunction):
         like: Any = jax.ShapeDtypeStruct((shapes.size,), float)
         self.shape, self.constraint, self.epsilon = jax.eval_shape(flat, like).shape, constraint, epsilon_of(flat, like)
         self.is_affine = constraint is not None and (self.is_equality or has_constant_derivative(flat, like))
-        self._terms, self.blocks = flat, 1
+        self._terms: Callable[[Array], Array] = flat
+        self.blocks = 1
         if splits and not self.shape and not self.is_affine:
             split = as_terms(flat, like)
             if (blocks := jax.eval_shape(split, like).size) <= _MOST_TERMS_A_DIMENSION * shapes.size:

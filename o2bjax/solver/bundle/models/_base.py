@@ -30,7 +30,7 @@ class Model(abc.ABC):
     patience: int
 
     def __init__(self, space: Space, lagrangian: Lagrangian) -> None:
-        self.space, self.lagrangian = space, lagrangian
+        self.space, self.lagrangian, self.sizes = space, lagrangian, lagrangian.sizes[0]
 
     @abc.abstractmethod
     def init(self) -> Any: ...
@@ -67,9 +67,7 @@ class Model(abc.ABC):
         """The model's own curvature, in units of the damping."""
         return jnp.zeros(())
 
-    def is_settled(
-        self, metric: Any, mixture: Mixture, best: Probe, fall_so_far: Array, standard_errors: Array
-    ) -> Array:
+    def is_settled(self, metric: Any, mixture: Mixture, best: Probe, fall_so_far: Array, standard_errors: Any) -> Array:
         """Whether the step moves the answer by less than so many standard errors, as far as the model can tell."""
         return jnp.array(True)
 

@@ -48,7 +48,7 @@ class LimitedMemoryMetric(NamedTuple):
     Attributes:
         steps: The last steps, as rows. A new one replaces the oldest.
         turns: How the gradient turned over each.
-        count: How many there have been.
+        learned: How many there have been.
         stretch: The factor that fits the diagonal guess at the inverse Hessian to the last step.
         to_halve: The squared gradient when it last halved.
         idle: The passes since then.
@@ -64,7 +64,7 @@ class LimitedMemoryMetric(NamedTuple):
     is_smooth: Array
     steps: Array
     turns: Array
-    count: Array
+    learned: Array
     stretch: Array
     to_halve: Array
     idle: Array
@@ -103,11 +103,11 @@ class LimitedMemoryModel(Model):
 
     @property
     def _free(self) -> np.ndarray:
-        return np.array(self.lagrangian.sizes[0].free or (), int)
+        return np.array(self.sizes.free or (), int)
 
     def init(self) -> LimitedMemoryMetric:
         one, memory, count = jnp.ones(()), jnp.zeros((_MEMORY, self.space.size)), jnp.zeros((), int)
-        pairs, blocks = self.lagrangian.sizes[0].moves(self.lagrangian.table.count)
+        pairs, blocks = self.sizes.moves(self.lagrangian.table.count)
         slopes = jnp.zeros((2 * pairs, blocks, len(self._free)))
         first = one, memory[0], np.inf * one, 0 * one, jnp.array(True)
         return LimitedMemoryMetric(
@@ -165,7 +165,7 @@ class LimitedMemoryModel(Model):
     ) -> LimitedMemoryMetric:
         step, turn = found.point - before.point, self._gradient(found) - self._gradient(before)
         learns = ~trial.is_jump & (step @ turn > 0) & jnp.isfinite(turn @ turn)
-        place, diagonal = metric.count % _MEMORY, self._diagonal(metric)
+        place, diagonal = metric.learned % _MEMORY, self._diagonal(metric)
         steps, turns = (
             old.at[place].set(jnp.where(learns, new, old[place]))
             for new, old in ((step, metric.steps), (turn, metric.turns))
@@ -180,7 +180,7 @@ class LimitedMemoryModel(Model):
         )
         stretch = jnp.where(jnp.isfinite(stretch), stretch, metric.stretch)
         return metric._replace(
-            steps=steps, turns=turns, count=metric.count + learns, stretch=stretch, to_halve=to_halve, idle=idle
+            steps=steps, turns=turns, learned=metric.learned + learns, stretch=stretch, to_halve=to_halve, idle=idle
         )
 
     def _is_loose(self, metric: LimitedMemoryMetric, probe: Probe) -> Array:
@@ -205,7 +205,7 @@ class LimitedMemoryModel(Model):
         metric, idle = state.metric, state.watch.idle
         size = jnp.square(self._steepest(metric, state.best)) @ self._diagonal(metric)
         has_arrived = (idle >= _ARRIVED_PASSES) & (jnp.maximum(size, state.trial.mixture.promise) < _ARRIVED * wanted)
-        is_hopeless = has_arrived & (self.lagrangian.sizes[0].free is None)
+        is_hopeless = has_arrived & (self.sizes.free is None)
         is_stalled = jnp.minimum(idle, metric.idle) >= self.patience
         return jnp.select([is_hopeless, is_stalled], [Status.TOO_WIDE, Status.STALLED], Status.RUNNING)
 
@@ -250,7 +250,9 @@ class LimitedMemoryModel(Model):
         """The two-loop recursion (Nocedal 1980), on the loose coordinates."""
 
         def pair(age: Array) -> tuple[Array, Array, Array]:
-            step, turn = (is_loose * each[(metric.count - 1 - age) % _MEMORY] for each in (metric.steps, metric.turns))
+            step, turn = (
+                is_loose * each[(metric.learned - 1 - age) % _MEMORY] for each in (metric.steps, metric.turns)
+            )
             return step, turn, nx.divide(1.0, jnp.maximum(step @ turn, 0))
 
         def back(direction: Array, age: Array) -> tuple[Array, Array]:
@@ -278,7 +280,7 @@ class LimitedMemoryModel(Model):
             self._free,
             (len(metric.slopes) // 2, metric.slopes.shape[1]),
         )
-        moves = lengths * noise((pairs, blocks, len(free)), metric.count)
+        moves = lengths * noise((pairs, blocks, len(free)), metric.learned)
         moves = jnp.concatenate([0 * moves[:1], moves, -moves])
 
         def shares(x: Array) -> tuple[Array, PyTree]:

@@ -36,7 +36,10 @@ class WideMetric(NamedTuple):
     units: Array
     measured_at: Array
     damping: Array
-    is_smooth = False
+
+    @property
+    def is_smooth(self) -> bool:
+        return False
 
 
 class WideModel(Model):

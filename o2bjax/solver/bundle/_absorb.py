@@ -1,0 +1,148 @@
+"""Takes in a pass: its point may become the best, its tangents become cuts, and the model adapts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from o2bjax import _numerics as nx
+from o2bjax.solver._status import Status
+from o2bjax.solver.bundle._cutting_planes import CuttingPlanes
+from o2bjax.solver.bundle._evidence import fault_of, is_contradicted
+from o2bjax.solver.bundle._prices import cost, priced
+from o2bjax.solver.bundle._state import NO_BOUND, Bound, BundleState, Cuts, Probe
+from o2bjax.solver.bundle._watch import MOST_ESCAPES, wanted_gap, watched
+from o2bjax.solver.bundle.models import LEAST_DAMPING, Model
+from o2bjax.solver.problem import Goal, Tangents, noise, rounding_share
+
+_WILD = 1e6  # A cut is dropped if its block has risen by this many times the scale of the losses.
+_SPREAD_CHANGES, _SPREADS = (1 / 4, 2), (1e-3, 1e3)  # One odd pass must not throw the scattered points far off.
+# The damping follows the share of its promise that a step achieves, as a trust region's radius does.
+_SHARES, _FACTORS = np.array([-3, 0, 0.5]), np.array([3, 1.5, 1 / 2, 1 / 4])  # Each range of shares has its factor.
+_SMOOTH_FACTOR = 1 / 30  # After a good step on a smooth loss it fades faster, which leaves Newton's method.
+_FAR_TOO_LONG = -10  # Below this share the model is of no use, and the step is shortened
+_SHORTENING = 4  # by this factor.
+
+
+def absorbed(
+    model: Model, goal: Goal, state: BundleState, of_table: Sequence[Tangents]
+) -> tuple[BundleState, CuttingPlanes]:
+    """The state with what a pass found, and the cutting planes at its best point."""
+    lagrangian, before = model.lagrangian, state.best
+    found, new, is_on_face = _probed(model, before, *lagrangian.evaluated(state.trial.points, of_table))
+    fall, is_better, is_afresh = _judged(model, goal, state, found)
+    best, first = nx.select(is_better, found, before), nx.select(state.passes == 0, found, state.first)
+
+    # A cut from far up an exponential slope would take all the digits of a subproblem.
+    limit = jnp.where(is_better, np.inf, _WILD * state.metric.scale)
+    are_sound = [
+        jnp.isfinite(own.sizes) & (factor * (own.values - old.values) < limit)
+        for own, old, factor in zip(new, before.tangents, lagrangian.by_block(state.prices.in_merit), strict=True)
+    ]
+    new = list(map(Cuts.mended, new, are_sound, state.cuts))
+    directions = state.metric.units[:, None] / state.metric.scale * noise((len(best.point), 2), 0)
+    cuts = [old.joined(own, is_afresh, directions) for old, own in zip(state.cuts, new, strict=True)]
+
+    metric = _damped(model, state, model.learned(state.metric, state.trial, before, found, fall), fall)
+    if model.sizes.scattered:
+        metric = metric._replace(spread=_spread(model, state, new, are_sound[0].all()))
+    metric = jax.lax.cond(model.is_stale(metric, best) | is_afresh, model.measured, lambda same, _: same, metric, best)
+    metric = model.refreshed(metric, best, state.prices.multipliers)
+
+    is_refuted = (state.bound.value > best.value + best.rounding) & ~lagrangian.violations(best.excesses).any()
+    bound = nx.select(is_refuted, NO_BOUND, state.bound)
+    if model.space.penalty is None and lagrangian.objectives == 1:
+        # Every block may be flat, as on rows that a hinge loss separates. No point is then lower.
+        flat = Bound(new[0].values[0].sum() - best.rounding, 0.0)
+        bound = nx.select(~best.of_loss.slopes.any() & is_better, flat, bound)
+    after = state._replace(first=first, best=best, cuts=cuts, bound=bound, metric=metric)
+    after = after._replace(passes=state.passes + 1, epochs=state.epochs + 1)
+    wanted = wanted_gap(goal, after)
+    watch = watched(model, state, after, found, wanted)
+    after = after._replace(watch=watch._replace(avoids_faces=watch.avoids_faces | is_on_face))
+    if lagrangian.constraints:
+        # The margins must not move the answer by more than the search may leave it off.
+        gap = jnp.minimum(wanted, goal.standard_errors * metric.scale / lagrangian.rows**0.5)
+        # A price that only the damping has saturated would rise with it, and no step would ever get shorter.
+        may_rise = ((fall > 0) & (metric.damping <= 1)) | (state.trial.mixture.promise < wanted)
+        after = after._replace(prices=priced(lagrangian, after, gap, may_rise))
+    return _tested(model, after)
+
+
+def _judged(model: Model, goal: Goal, state: BundleState, found: Probe) -> tuple[Array, Array, Array]:
+    """How far the merit fell, whether the point becomes the best, and whether the search starts afresh from it."""
+    lagrangian, before = model.lagrangian, state.best
+
+    def added(probe: Probe) -> Any:
+        return cost(lagrangian, state.prices, probe.excesses) - model.discount(state.metric, probe.point)
+
+    fall = jnp.where(found.value < np.inf, before.value - found.value - (added(found) - added(before)), -np.inf)
+    was_infeasible = ~lagrangian.is_feasible(before)
+    # A start where every loss is 0 gives no scale by which to weigh the loss against a violation.
+    is_afresh = was_infeasible & ~before.of_loss.sizes.any() & (state.passes == 1) & (fall > -np.inf)
+    is_afresh |= (state.passes == 0) | (state.trial.tails.any() & (fall >= -before.rounding))
+    is_final = lagrangian.is_feasible(found) & (found.value < state.bound.value + wanted_gap(goal, state))
+    return fall, (fall > -before.rounding * model.sizes.is_wide) | is_afresh | (is_final & was_infeasible), is_afresh
+
+
+def _tested(model: Model, state: BundleState) -> tuple[BundleState, CuttingPlanes]:
+    """Reads the cuts at the best point, and ends the search if it has shown that there can be no proof."""
+    lagrangian, best, heights, are_refuted = model.lagrangian, state.best, [], []
+    for function, cuts, own, first in zip(
+        lagrangian.functions, state.cuts, best.tangents, state.first.tangents, strict=True
+    ):
+        found = own.values[None] if function.is_affine else cuts.heights(best.point)
+        are_refuted.append(is_contradicted(cuts, found, own, first, best.point, lagrangian.epsilon))
+        heights.append(jnp.minimum(found, own.values))
+    status = jnp.where(state.watch.escapes >= MOST_ESCAPES, Status.NO_MINIMUM, Status.RUNNING)
+    status = jnp.where(jnp.isfinite(best.value), fault_of(lagrangian, are_refuted, status), Status.NOT_FINITE)
+    return state._replace(status=status), CuttingPlanes(lagrangian, state.cuts, heights, best, state.prices)
+
+
+def _probed(
+    model: Model, before: Probe, points: list[Array], tangents: list[Tangents]
+) -> tuple[Probe, list[Cuts], Array]:
+    """What a pass found, its cuts, and whether only the point itself gave a NaN, as `x log x` does on a face."""
+    lagrangian, point = model.lagrangian, points[0][0, 0]
+    own = [Tangents(each.values[0], each.slopes[1], each.sizes[0]) for each in tangents]
+    new = list(map(Cuts.taken, points, tangents, before.tangents))
+    values, penalty = [each.values for each in own], model.space.penalty_at(point)
+    size = lagrangian.objective([each.sizes + jnp.abs(each.slopes) @ jnp.abs(point) for each in own]) + penalty
+    excesses, has_cuts = lagrangian.excesses(values), nx.all_finite([each.sizes[0] for each in new])
+    is_finite = nx.all_finite((size, excesses))
+    value = jnp.where(is_finite & has_cuts, lagrangian.objective(values) + penalty, np.inf)
+    found = Probe(point, value, rounding_share(model.lagrangian.epsilon) * size, excesses, points[0][1, 0], own)
+    return found, new, has_cuts & ~is_finite
+
+
+def _damped(model: Model, state: BundleState, metric: Any, fall: Array) -> Any:
+    """Adapts the damping to the share of its promise that the last step achieved."""
+    trial = state.trial
+    achieved, damping = fall / trial.mixture.promise, metric.damping
+    factor = jnp.asarray(_FACTORS)[jnp.sum(achieved > _SHARES)]
+    factor = jnp.where(metric.is_smooth & (achieved > _SHARES[-1]), _SMOOTH_FACTOR, factor)
+    shortened = _SHORTENING * (damping + model.curvature_along(metric, trial.mixture.step))
+    damping = jnp.where(achieved > _FAR_TOO_LONG, factor * damping, shortened)
+    damping = jnp.maximum(damping, LEAST_DAMPING)
+    is_blocked = (fall == -np.inf) & ~model.lagrangian.is_feasible(state.best)  # The watch shortens such a step.
+    is_telling = ~trial.is_jump & ~is_blocked & (trial.mixture.promise > state.best.rounding)
+    return nx.select(is_telling, metric._replace(damping=damping), metric)
+
+
+def _spread(model: Model, state: BundleState, new: list[Cuts], is_sound: Array) -> Array:
+    """The factor that would have made the scattered points rise as far above the trial's tangents as was meant."""
+
+    def rise(cuts: Cuts, factor: Any) -> Any:
+        rises = cuts.values[1:] - cuts.values[0] - (cuts.slopes[0] * (cuts.points[1:] - cuts.points[0])).sum(axis=-1)
+        return jnp.sum(factor * rises) / max(len(rises), 1)
+
+    # The simple kinks of a sum rise at once, which would keep the scattered points from spreading at all.
+    each = zip(new, model.lagrangian.by_block(state.trial.mixture.multipliers), model.lagrangian.functions, strict=True)
+    total = sum(rise(cuts, factor) for cuts, factor, function in each if not function.is_split)
+    change = jnp.where(is_sound, jnp.sqrt(state.trial.rise / jnp.maximum(total, 0)), 0)
+    return jnp.where(
+        state.passes == 0, 1, jnp.clip(state.metric.spread * jnp.clip(change, *_SPREAD_CHANGES), *_SPREADS)
+    )
