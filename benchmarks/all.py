@@ -7,6 +7,8 @@ from pathlib import Path
 COMMANDS = [
     "solve",
     "many_solves",
+    "constraints",
+    "width",
     "loop",
     "learners",
     "seeds",

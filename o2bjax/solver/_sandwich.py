@@ -26,7 +26,7 @@ _MOST_ADJUSTMENTS, _MISFIT = 40, 1.2  # The bandwidths are adjusted this often, 
 _MOST_GROWTH = 100  # One adjustment changes a bandwidth by at most this factor.
 _ROTATIONS = 4  # The differences are taken along this many sets of axes, which averages out their noise.
 _SMOOTH = 0.9  # A loss is smooth if its second derivative explains this share of each difference.
-_NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(4)
+_NODES = 4  # Gauss's rule integrates that derivative along a difference from this many points.
 
 
 class Sandwich(NamedTuple):
@@ -134,12 +134,10 @@ def _curvature(
     lengths, found, *_ = jax.lax.while_loop(lambda carry: ~carry[2] & (carry[-1] < _MOST_ADJUSTMENTS), adjusted, start)
     moves = lengths[:, None] * axes
 
+    nodes, weights = np.polynomial.legendre.leggauss(_NODES)
+
     def smooth_turn(move: Array) -> Array:
-        return (
-            jax.lax.map(lambda node: jax.jvp(gradient, (x + node * move,), (move,))[1] @ move, _NODES)
-            @ _NODE_WEIGHTS
-            / 2
-        )
+        return jax.lax.map(lambda node: jax.jvp(gradient, (x + node * move,), (move,))[1] @ move, nodes) @ weights / 2
 
     def by_differences() -> Array:
         def along_rotated(seed: Array) -> Array:

@@ -38,8 +38,8 @@ REASONS = {
         "{in_float64}"
     ),
     Status.TOO_WIDE: (
-        "past 1,024 dimensions, a proof needs an L2 penalty or a bounded domain on all but 64 coordinates. Pass one as "
-        "penalty= or domain=. For a linear model, one of o2bjax.losses needs neither"
+        "past 1,024 dimensions, a proof needs an L2 penalty or a bounded domain on all but a few coordinates. Pass one "
+        "as penalty= or domain=. For a linear model, one of o2bjax.losses needs neither"
     ),
     Status.VIOLATED: (
         "the point violates the constraints, so it may be below their minimum. The gap bounds only how far it is above"

@@ -9,7 +9,7 @@ from o2bjax.domains import Simplex
 from o2bjax.penalties import L2
 from o2bjax.solver._run import arithmetic
 from o2bjax.solver.bundle._bound import lower_bound
-from o2bjax.solver.bundle._state import Cuts, Mixture
+from o2bjax.solver.bundle._state import Cuts, Mixture, Plane
 from o2bjax.solver.problem import Shapes, Space
 
 
@@ -56,7 +56,9 @@ def test_senseless_weights_loosen_the_bound_and_cannot_falsify_it(domain):
     @jax.jit
     def bound(point, weights, norm_slope):
         space, centre = Space(Shapes.of(ZEROS), domain, penalty), np.full(6, 1 / 6)
-        return lower_bound(space, cuts, cuts.heights(centre), Mixture(point, weights, norm_slope, 0, 0, 0), centre, 0.0)
+        weights /= weights.sum(axis=0)
+        plane = Plane(jnp.sum(weights * cuts.heights(centre)), jnp.tensordot(weights, cuts.slopes), ZEROS)
+        return lower_bound(space, plane, Mixture(point, None, None, norm_slope, 0, Plane(0, 0, 0), 0, 0), centre, 0.0)
 
     with arithmetic():
         draws = [

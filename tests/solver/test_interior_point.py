@@ -7,15 +7,17 @@ from solver.problems import smooth_minimum
 
 from o2bjax.solver._run import arithmetic
 from o2bjax.solver.bundle._subproblem import Part, Subproblem, Target
-from o2bjax.solver.interior import Cones, Kinks
+from o2bjax.solver.interior import Cones, Excesses, Kinks, Maxima
 
 
 @jax.jit
 def minimiser(heights, slopes, linear, normals, tails):
     below_one = Part(Kinks(jnp.zeros(3), jnp.full(3, np.inf)), -jnp.ones(3), normals)
     discs = Part(Cones(2), jnp.tile(jnp.array([1.0, 0.3, 0]), (2, 1)), jnp.pad(-tails, [(0, 0), (1, 0), (0, 0)]))
+    cuts = Part(Maxima(heights.size), heights, slopes)
+    budget = Part(Excesses(jnp.full(1, 0.5), (3, 4, 1)), heights[::-1, :, None], -slopes[:, :, None])
     problem = Subproblem(
-        heights, slopes, [below_one, discs], jnp.eye(5), linear, jnp.eye(5), 0.0, lambda *_: 0.0, lambda _: True, False
+        [cuts, budget, below_one, discs], jnp.eye(5), linear, jnp.eye(5), 0.0, lambda *_: 0.0, lambda _: True, False
     )
     return problem.solve(Target(jnp.array(False), 1e-6))[0]
 
@@ -28,11 +30,15 @@ def test_it_agrees_with_sequential_quadratic_programming(seed):
         found = np.asarray(minimiser(heights, slopes, linear, normals, tails))
 
     def room(v):
-        z, tops = v[:5], v[5:]
+        z, tops, others, excess = v[:5], v[5:9], v[9:13], v[13]
         in_discs = 1 - np.sum(([0.3, 0] - tails @ z) ** 2, axis=1)
-        return np.concatenate([(tops - heights - slopes @ z).ravel(), 1 - normals @ z, in_discs])
+        in_budget = np.append(others - heights[::-1] + slopes @ z, [excess, excess - others.sum()])
+        return np.concatenate([(tops - heights - slopes @ z).ravel(), in_budget, 1 - normals @ z, in_discs])
 
     peer = smooth_minimum(
-        lambda v: v[:5] @ (v[:5] / 2 + linear) + v[5:].sum(), np.zeros(9), constraints={"type": "ineq", "fun": room}
+        lambda v: v[:5] @ (v[:5] / 2 + linear) + v[5:9].sum() + v[13] / 2,
+        np.zeros(14),
+        constraints={"type": "ineq", "fun": room},
     )
-    assert abs(found @ (found / 2 + linear) + (heights + slopes @ found).max(axis=0).sum() - peer) < 1e-4
+    excess = max((heights[::-1] - slopes @ found).max(axis=0).sum(), 0)
+    assert abs(found @ (found / 2 + linear) + excess / 2 + (heights + slopes @ found).max(axis=0).sum() - peer) < 1e-4

@@ -15,7 +15,7 @@ from o2bjax.solver.bundle._evidence import fault_of, is_contradicted
 from o2bjax.solver.bundle._prices import cost, priced
 from o2bjax.solver.bundle._state import NO_BOUND, Bound, BundleState, Cuts, Probe
 from o2bjax.solver.bundle._watch import MOST_ESCAPES, wanted_gap, watched
-from o2bjax.solver.bundle.models import LEAST_DAMPING, Model
+from o2bjax.solver.bundle.models import LEAST_DAMPING, BundleModel
 from o2bjax.solver.problem import Goal, Tangents, noise, rounding_share
 
 _WILD = 1e6  # A cut is dropped if its block has risen by this many times the scale of the losses.
@@ -28,7 +28,7 @@ _SHORTENING = 4  # by this factor.
 
 
 def absorbed(
-    model: Model, goal: Goal, state: BundleState, of_table: Sequence[Tangents]
+    model: BundleModel, goal: Goal, state: BundleState, of_table: Sequence[Tangents]
 ) -> tuple[BundleState, CuttingPlanes]:
     """The state with what a pass found, and the cutting planes at its best point."""
     lagrangian, before = model.lagrangian, state.best
@@ -72,7 +72,7 @@ def absorbed(
     return _tested(model, after)
 
 
-def _judged(model: Model, goal: Goal, state: BundleState, found: Probe) -> tuple[Array, Array, Array]:
+def _judged(model: BundleModel, goal: Goal, state: BundleState, found: Probe) -> tuple[Array, Array, Array]:
     """How far the merit fell, whether the point becomes the best, and whether the search starts afresh from it."""
     lagrangian, before = model.lagrangian, state.best
 
@@ -88,7 +88,7 @@ def _judged(model: Model, goal: Goal, state: BundleState, found: Probe) -> tuple
     return fall, (fall > -before.rounding * model.sizes.is_wide) | is_afresh | (is_final & was_infeasible), is_afresh
 
 
-def _tested(model: Model, state: BundleState) -> tuple[BundleState, CuttingPlanes]:
+def _tested(model: BundleModel, state: BundleState) -> tuple[BundleState, CuttingPlanes]:
     """Reads the cuts at the best point, and ends the search if it has shown that there can be no proof."""
     lagrangian, best, heights, are_refuted = model.lagrangian, state.best, [], []
     for function, cuts, own, first in zip(
@@ -103,7 +103,7 @@ def _tested(model: Model, state: BundleState) -> tuple[BundleState, CuttingPlane
 
 
 def _probed(
-    model: Model, before: Probe, points: list[Array], tangents: list[Tangents]
+    model: BundleModel, before: Probe, points: list[Array], tangents: list[Tangents]
 ) -> tuple[Probe, list[Cuts], Array]:
     """What a pass found, its cuts, and whether only the point itself gave a NaN, as `x log x` does on a face."""
     lagrangian, point = model.lagrangian, points[0][0, 0]
@@ -118,7 +118,7 @@ def _probed(
     return found, new, has_cuts & ~is_finite
 
 
-def _damped(model: Model, state: BundleState, metric: Any, fall: Array) -> Any:
+def _damped(model: BundleModel, state: BundleState, metric: Any, fall: Array) -> Any:
     """Adapts the damping to the share of its promise that the last step achieved."""
     trial = state.trial
     achieved, damping = fall / trial.mixture.promise, metric.damping
@@ -132,7 +132,7 @@ def _damped(model: Model, state: BundleState, metric: Any, fall: Array) -> Any:
     return nx.select(is_telling, metric._replace(damping=damping), metric)
 
 
-def _spread(model: Model, state: BundleState, new: list[Cuts], is_sound: Array) -> Array:
+def _spread(model: BundleModel, state: BundleState, new: list[Cuts], is_sound: Array) -> Array:
     """The factor that would have made the scattered points rise as far above the trial's tangents as was meant."""
 
     def rise(cuts: Cuts, factor: Any) -> Any:

@@ -15,7 +15,7 @@ from o2bjax.solver.bundle._prices import with_multipliers
 from o2bjax.solver.bundle._state import BundleState, Cuts, Mixture
 from o2bjax.solver.bundle._subproblem import Target
 from o2bjax.solver.bundle._watch import LEAST_GAP, is_last, wanted_gap
-from o2bjax.solver.bundle.models import LEAST_DAMPING, Model
+from o2bjax.solver.bundle.models import LEAST_DAMPING, BundleModel
 from o2bjax.solver.problem import Goal, Space, rounding_share
 
 _PROOF_PROMISE = 0.5  # A proof is tried once a step promises less than this share of the wanted gap.
@@ -42,7 +42,7 @@ class _Inner(NamedTuple):
 
 
 def solved(
-    model: Model, goal: Goal, state: BundleState, planes: CuttingPlanes
+    model: BundleModel, goal: Goal, state: BundleState, planes: CuttingPlanes
 ) -> tuple[BundleState, Mixture, Any, Any]:
     """Finds the next step and then, if that promises little, tries a proof. One loop compiles the solver once."""
     best, wanted, last = state.best, wanted_gap(goal, state), state.trial.mixture
@@ -96,7 +96,7 @@ def solved(
     return state, mixture, end.has_failed, end.is_settled
 
 
-def _proves_infeasible(model: Model, planes: CuttingPlanes, mixture: Mixture, units: Array) -> Array:
+def _proves_infeasible(model: BundleModel, planes: CuttingPlanes, mixture: Mixture, units: Array) -> Array:
     plane = planes.plane(mixture.weights, mixture.multipliers, has_objective=False)
     space = Space(model.space.shapes, model.space.domain, None)
     return proves_infeasible(space, plane, mixture, planes.best, units, rounding_share(model.lagrangian.epsilon))

@@ -6,7 +6,7 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax.solver.bundle._state import BundleState, Probe, Watch
-from o2bjax.solver.bundle.models import LEAST_DAMPING, Model
+from o2bjax.solver.bundle.models import LEAST_DAMPING, BundleModel
 from o2bjax.solver.problem import Goal, Space
 
 MOST_ESCAPES = 5
@@ -31,7 +31,7 @@ def is_last(goal: Goal, state: BundleState) -> Array:
     return state.epochs + 1 > goal.max_epochs
 
 
-def watched(model: Model, before: BundleState, after: BundleState, found: Probe, wanted: Array) -> Watch:
+def watched(model: BundleModel, before: BundleState, after: BundleState, found: Probe, wanted: Array) -> Watch:
     """The watch after a pass that `found` something."""
     space, lagrangian = model.space, model.lagrangian
     violation = jnp.max(lagrangian.violations(after.best.excesses) / lagrangian.tolerances, initial=0)

@@ -18,7 +18,7 @@ LEAST_DAMPING = 1e-14
 _REMEASURE_AFTER = 0.1  # The metric is out of date once the objective has changed by this share of its scale.
 
 
-class Model(abc.ABC):
+class BundleModel(abc.ABC):
     """Its state is a *metric*: a named tuple with at least `scale`, `units`, `measured_at`, `damping` and `is_smooth`.
 
     `DenseMetric` explains those.

@@ -17,7 +17,7 @@ from o2bjax.solver.bundle._bound import is_cancelled
 from o2bjax.solver.bundle._cutting_planes import CuttingPlanes
 from o2bjax.solver.bundle._state import BundleState, Mixture, Plane, Probe, TrialStep
 from o2bjax.solver.bundle._subproblem import ACCURACY, Subproblem, Target, cholesky
-from o2bjax.solver.bundle.models._base import LEAST_DAMPING, Model
+from o2bjax.solver.bundle.models._base import LEAST_DAMPING, BundleModel
 from o2bjax.solver.bundle.models._scales import FEW_ROWS, Scales, singular_directions
 from o2bjax.solver.bundle.models._structure import HalfSpaces, Structure
 from o2bjax.solver.interior import Kinks
@@ -77,7 +77,7 @@ def _resolved_by_hessian(metric: DenseMetric) -> DenseMetric:
     return metric._replace(root=metric.root @ axes, hessian=axes.T @ metric.hessian @ axes, is_unresolved=is_unresolved)
 
 
-class DenseModel(Model):
+class DenseModel(BundleModel):
     """Measures the metric, and solves the subproblems in it."""
 
     patience = 40

@@ -18,7 +18,7 @@ from o2bjax.solver.bundle._bound import lower_bound
 from o2bjax.solver.bundle._cutting_planes import CuttingPlanes
 from o2bjax.solver.bundle._state import BundleState, Mixture, Plane, Probe, TrialStep
 from o2bjax.solver.bundle._subproblem import Target, cholesky
-from o2bjax.solver.bundle.models._base import Model
+from o2bjax.solver.bundle.models._base import BundleModel
 from o2bjax.solver.bundle.models._scales import FEW_ROWS, Scales
 from o2bjax.solver.problem import FlatLoss, Shapes, noise
 
@@ -96,7 +96,7 @@ class _Moved(Settings):
         )  # type: ignore[no-any-return]
 
 
-class LimitedMemoryModel(Model):
+class LimitedMemoryModel(BundleModel):
     """It takes a product of intervals, a penalty with no groups, and no constraint."""
 
     patience = 20

@@ -18,7 +18,7 @@ _SKETCHED_BYTES = (
     1 << 25
 )  # In many dimensions this much of the table is read, since a small sample misses most columns.
 _SKETCH_ROWS, _SKETCH_ENTRIES = (16, 64), 1 << 22  # The rows are added up into so many sums, as far as memory allows.
-_JITTER = 100  # A loss that this many roundings of the point explain is really 0, and gives no scale.
+_FIRST_JITTER = 100  # A loss that a move of this many squared epsilons explains is 0 at the start, and gives no scale.
 _EQUAL = 1e-7  # Losses that differ by less than this share may differ only by rounding.
 
 
@@ -52,7 +52,7 @@ class Scales(NamedTuple):
         sizes = largest * jnp.linalg.norm(nx.divide(gradients, largest), axis=0)
         sizes = jnp.where((sizes > 0) & (rows >= FEW_ROWS), sizes, jnp.where(sizes.any(), sizes.max(), 1))
         size, deviation = sample.weights @ jnp.abs(losses), sample.weights @ jnp.abs(losses - sample.weights @ losses)
-        is_zero = size <= _JITTER * lagrangian.epsilon * sizes @ (jnp.abs(probe.point) + lagrangian.epsilon)
+        is_zero = ~probe.of_loss.sizes.any() | (size <= _FIRST_JITTER * lagrangian.epsilon**2 * sizes.sum())
         size = jnp.where(is_zero, sizes.max(), jnp.where(deviation > _EQUAL * size, deviation, size))
         return cls(gradients / sizes, sizes, size)
 

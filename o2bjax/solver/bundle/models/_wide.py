@@ -17,7 +17,7 @@ from o2bjax.solver.bundle._prices import cost, with_multipliers
 from o2bjax.solver.bundle._sizes import MOST_UNBOUNDED
 from o2bjax.solver.bundle._state import Mixture, Plane, Probe
 from o2bjax.solver.bundle._subproblem import ACCURACY, Subproblem, Target, cholesky
-from o2bjax.solver.bundle.models._base import Model
+from o2bjax.solver.bundle.models._base import BundleModel
 from o2bjax.solver.bundle.models._scales import Scales
 
 _LEAST_WEIGHT = 1e-12  # A subproblem starts with this weight on the cuts that the last one did not use.
@@ -42,7 +42,7 @@ class WideMetric(NamedTuple):
         return False
 
 
-class WideModel(Model):
+class WideModel(BundleModel):
     """It scatters nothing, since so few blocks cannot surround the minimum."""
 
     patience = 160
