@@ -26,6 +26,9 @@ _PROOF_DAMPING_AT_KINKS = 0.1  # With no L2 penalty it keeps this share, or Newt
 _MOST_NEWTON_STEPS = 12  # Any weights give a true bound, so a slow subproblem is cut short.
 _STEP_LENGTHS = 0.25 ** np.arange(6)  # A Newton step is tried at these lengths, since it may cross kinks.
 _MOST_TURNS = 30  # The penalty's map and the domain's take this many turns, as they may converge slowly.
+_CANCELLED = (
+    1e-13  # Taking out the sum of a simplex leaves rounding of this share, which must not make a matrix indefinite.
+)
 _STUCK_SHARE = 0.01  # A coordinate on a kink or a bound counts this much in the curvature, since it may come loose.
 
 
@@ -94,9 +97,20 @@ class WideModel(BundleModel):
             is_stuck = ((u == 0) & (space.l1 > 0)) | (u == space.lower) | (u == space.upper)
             # This is how far each coordinate moves for a unit of slope.
             give = jnp.where(is_free, 0, jnp.where(is_stuck, _STUCK_SHARE, 1) * steps / (1 + steps * space.l2))
-            tops = parted((offsets + rows @ (u - centre + give * (duals @ rows))) / unit)
+            moves = rows * give
+            if len(space.sums):
+                # On a simplex, what one coordinate gains the others lose.
+                moves -= (moves @ space.sums.T / (space.sums @ give)) @ space.sums * give
+            tops = parted((offsets + rows @ (u - centre + duals @ moves)) / unit)
             tops[: lagrangian.objectives] = [each - each.max(axis=0) for each in tops[: lagrangian.objectives]]
-            slopes = jnp.column_stack([cholesky((rows * give) @ rows.T / unit), of_free])
+            slopes = jnp.column_stack(
+                [
+                    cholesky(
+                        moves @ rows.T / unit, _CANCELLED * jnp.square(rows) @ give / unit * bool(len(space.sums))
+                    ),
+                    of_free,
+                ]
+            )
             is_held = np.arange(slopes.shape[1]) < len(rows)
             subproblem = Subproblem(
                 planes.parts(tops, parted(slopes)),
@@ -114,6 +128,9 @@ class WideModel(BundleModel):
             found = jax.vmap(response)(tried)
             tried, found = nx.row_of((tried, found), found[2].argmin())
             gains = shortfall - found[2] > ACCURACY * jnp.maximum(found[2], ACCURACY * unit) / 2
+            # Near the end the point must also be feasible, which takes more digits than its value does.
+            is_outside = jnp.any(planes.violations_at(found[0]) > lagrangian.tolerances / 2) & ~target.is_proof
+            gains |= is_outside & (found[2] < jnp.minimum(shortfall, wanted))
             return *nx.select(found[2] < shortfall, (tried, found), carry[:2]), number + 1, gains
 
         # It starts from the last multipliers. Those prove nothing, since they do not cancel along the free coordinates.
