@@ -1,6 +1,7 @@
 """Stochastic optimisation by online-to-batch conversion."""
 
-from o2bjax import certificates, constraints, domains, learners, losses, penalties, weights
+from o2bjax import certificates, constraints, domains, learners, losses, oracles, penalties, weights
+from o2bjax._settings import static
 from o2bjax.comparison import Comparison, compare
 from o2bjax.conversions import (
     Method,
@@ -69,6 +70,7 @@ __all__ = [
     "minimax",
     "minimize",
     "non_convex",
+    "oracles",
     "penalties",
     "play",
     "refresh_statistics",
@@ -78,6 +80,7 @@ __all__ = [
     "schedule_free_prodigy",
     "shard_rows",
     "solve",
+    "static",
     "sweep",
     "uncertainty",
     "weights",

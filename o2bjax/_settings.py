@@ -13,7 +13,17 @@ Scalar: TypeAlias = float | jax.Array
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """Declares a field that shapes the compiled program, and so is not a leaf."""
+    """Declares a setting that shapes the compiled program, and so is no leaf: `delay: int = static(default=3)`.
+
+    Such a setting stays a Python value under `jit`, so it can size an array. It must be hashable, and cannot be swept.
+
+    Examples:
+        >>> import jax, o2bjax as o2b
+        >>> class Restarting(o2b.learners.OGD):
+        ...     period: int = o2b.static(default=100)
+        >>> jax.tree.leaves(Restarting(0.5))
+        [0.5]
+    """
     return dataclasses.field(default=default, metadata={"static": True})
 
 

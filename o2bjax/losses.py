@@ -16,13 +16,25 @@ import numpy as np
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Scalar, Settings, is_traced, static
 
-__all__ = ["EpsilonInsensitive", "Hinge", "Huber", "Logistic", "Loss", "Quantile", "Squared", "SquaredHinge", "Tweedie"]
+__all__ = [
+    "EpsilonInsensitive",
+    "Hinge",
+    "Huber",
+    "Logistic",
+    "Loss",
+    "Multinomial",
+    "Quantile",
+    "Squared",
+    "SquaredHinge",
+    "Tweedie",
+]
 
 Values: TypeAlias = Any  # These are NumPy or JAX arrays.
 
 _FURTHEST = 100  # No step moves a score by this many times its size, so a search for a slope may stop there.
 _ROOT_STEPS = 60  # Newton's method needs fewer steps than this even where it gains only a little in each.
 _SHOWN_LABELS = 5
+_TINY = 1e-30  # This keeps a logarithm and a quotient finite when a probability, or its change, is 0.
 _OPEN_UNIT_INTERVAL = 1e-30, 1 - 1e-7  # A probability in this range has finite log-odds in float32.
 
 
@@ -389,3 +401,64 @@ class Tweedie(Loss):
             if xp is np and not np.any(step > np.finfo(u.dtype).eps ** 0.75 * u):
                 break
         return xp.where(slope > 0, u / rise, -u / fall)
+
+
+def _special() -> Any:
+    import scipy.special  # Importing o2bjax must not load SciPy.
+
+    return scipy.special
+
+
+class Multinomial(Loss):
+    """Softmax cross-entropy. The point is a matrix with a column for each class.
+
+    A label is a class's number, counted from 0, or a one-hot vector. Any other number makes the loss NaN. The
+    elementwise methods take one-hot labels, with the classes on the last axis. Values keep that axis, with length 1.
+    """
+
+    is_coupled = is_smooth = True
+
+    def __call__(self, x: PyTree, example: tuple[PyTree, Values]) -> jax.Array:
+        features, label = example
+        if jnp.ndim(x) != 2:
+            raise ValueError(f"Multinomial needs a point of the shape (features, classes), got {jnp.shape(x)}")
+        with nx.promoting():
+            if not jnp.ndim(label):
+                label = (is_class := label == jnp.arange(x.shape[1])) / is_class.sum().astype(x.dtype)
+            return self.value(jnp.matmul(features, x), label)[0]  # type: ignore[no-any-return]
+
+    def value(self, score: Values, label: Values) -> Values:
+        log_softmax = jax.nn.log_softmax if isinstance(score, jax.Array) else _special().log_softmax
+        return -(label * log_softmax(score, axis=-1)).sum(axis=-1, keepdims=True)
+
+    def derivative(self, score: Values, label: Values) -> Values:
+        softmax = jax.nn.softmax if isinstance(score, jax.Array) else _special().softmax
+        return softmax(score, axis=-1) - label
+
+    def curvature(self, score: Values, label: Values, slope: Values) -> Values:
+        """The diagonal of the Hessian."""
+        return (slope + label) * (1 - slope - label)
+
+    def conjugate(self, slope: Values, label: Values) -> Values:
+        """The negative entropy of `slope + label`, which the caller keeps summing to 1."""
+        return -_special().entr(slope + label).sum(axis=-1, keepdims=True)
+
+    def slope_range(self, label: Values) -> tuple[Values, Values]:
+        return -label, 1 - label
+
+    def damped_derivative(self, score: Values, label: Values, previous: Values, damping: Values) -> Values:
+        """Goes part of the way from `previous` to the derivative: the share `1/(1 + damping × curvature)`, or more.
+
+        The curvature is a bound for the whole way, which makes that share safe.
+        """
+        change = self.derivative(score, label) - previous
+        before = previous + label
+        # On the way, each class bends the loss most at the probability that is nearest to ½.
+        p = jnp.clip(0.5, before + jnp.minimum(change, 0), before + jnp.maximum(change, 0))
+        curvature = 2 * (p * (1 - p)).max(axis=-1, keepdims=True)
+        # A probability cannot fall below 0, so its change understates a score that is far too low. Its logarithm does
+        # not, and so the share is raised by what the logarithms of the falling probabilities show.
+        log_fall = jnp.log(jnp.maximum(p, _TINY)) - jax.nn.log_softmax(score)
+        weighted_fall = (jnp.maximum(-change, 0) * log_fall).sum(axis=-1, keepdims=True)
+        boost = jnp.maximum(curvature * weighted_fall / ((change**2).sum(axis=-1, keepdims=True) + _TINY), 1)
+        return previous + change * jnp.minimum(boost / (1 + damping * curvature), 1)

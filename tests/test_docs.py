@@ -22,12 +22,14 @@ QUICK_PAGES = "README", "extending"  # The other pages make runs of a realistic 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 MODULES = [
     "certificates",
+    "constraints",
     "datasets",
     "domains",
     "learners",
     "linear_model",
     "losses",
     "models",
+    "oracles",
     "penalties",
     "testing",
     "weights",

@@ -60,3 +60,11 @@ def test_a_label_of_no_class_makes_the_loss_nan(loss):
     for labels in np.array([2.0, 1, 0, -1]), np.array([2, 1, 0, -1]), jnp.array([2, 1, 0, -1]):
         assert np.isnan(loss.value(0.0, labels)).tolist() == [True, False, False, False]
     assert loss(0.5, (1.0, True)) == loss(0.5, (1.0, np.uint8(1))) == loss(-0.5, (1.0, False))
+
+
+def test_the_multinomial_loss_takes_a_classs_number_or_a_one_hot_vector():
+    rng = np.random.default_rng(0)
+    x, features, loss = rng.normal(size=(4, 3)).astype(np.float32), np.ones(4, np.float32), losses.Multinomial()
+    expected = np.log(np.exp(x.sum(axis=0)).sum()) - x.sum(axis=0)[2]
+    np.testing.assert_allclose([loss(x, (features, label)) for label in (2, np.eye(3)[2])], expected, rtol=1e-5)
+    assert np.isnan(loss(x, (features, 3)))

@@ -7,6 +7,8 @@ from o2bjax.certificates._duality_gap import descending as descending
 from o2bjax.certificates._gap import FromRegret, HighProbability, LowerModel
 from o2bjax.certificates._monitor import Monitor, Objective, Round, Snapshot, Tangent
 from o2bjax.certificates._monitor import is_monitor as is_monitor
+from o2bjax.certificates._random_scaling import PathSums as PathSums
+from o2bjax.certificates._random_scaling import require_averaged_sgd as require_averaged_sgd
 from o2bjax.certificates._regret import DynamicRegretTerms as DynamicRegretTerms
 from o2bjax.certificates._regret import Regret
 from o2bjax.certificates._regret import RegretMonitor as RegretMonitor

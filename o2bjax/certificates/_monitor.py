@@ -93,6 +93,7 @@ class Round(NamedTuple):
             tangent with each row weighted by the number of its epoch.
         corrected: Under variance reduction, a less noisy estimate of the mean loss's gradient.
         plane: Under a penalty, the plane below it whose slope the method gets.
+        from_oracle: Under an oracle, the gradient that the method gets in place of the true one.
     """
 
     query: PyTree
@@ -101,6 +102,7 @@ class Round(NamedTuple):
     by_epoch: Tangent | None = None
     corrected: PyTree = None
     plane: Minorant | None = None
+    from_oracle: PyTree = None
 
     @property
     def estimate(self) -> PyTree:
@@ -110,7 +112,15 @@ class Round(NamedTuple):
     @property
     def fed(self) -> PyTree:
         """The gradient that the method is given."""
-        return self.estimate if self.plane is None else nx.add_scaled(self.plane.slope, 1, self.estimate)
+        return self._with_plane(self.estimate if self.from_oracle is None else self.from_oracle)
+
+    @property
+    def unbiased(self) -> PyTree:
+        """What `fed` would be without an oracle. A bound on the objective must rest on this."""
+        return self._with_plane(self.estimate)
+
+    def _with_plane(self, grad: PyTree) -> PyTree:
+        return grad if self.plane is None else nx.add_scaled(self.plane.slope, 1, grad)
 
 
 class Monitor(Settings, abc.ABC):

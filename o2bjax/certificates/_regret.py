@@ -27,6 +27,7 @@ class Regret(NamedTuple):
         bound: The learner's bound on `bounded`, with whatever rounding has cost, or None if it has none for this run.
             It is infinite if a premise fails, as it does for a comparator outside the domain.
         bounded: What that bound controls. It is `linearised` unless the learner's documentation says otherwise.
+            Under an oracle it is of the oracle's gradients, while `linearised` is of the true ones.
     """
 
     linearised: Array
@@ -152,7 +153,7 @@ def theorem_terms(run: Snapshot, round_: Round) -> LinearLosses:
             "certificate. A method of your own that it does cover says so by writing theorem_weight."
         )
     iterate = run.method.learner.iterate(run.state.learner)
-    losses = LinearLosses.of_round(run.origin, iterate, round_.fed, weight)
+    losses = LinearLosses.of_round(run.origin, iterate, round_.unbiased, weight)
     if round_.plane is None:
         return losses
     # The two slopes cancel near the optimum, and their rounding does not.
@@ -182,13 +183,15 @@ class RegretMonitor(Monitor):
                 "In a method of your own, write theorem_weight."
             )
         learned = RegretTerms.of_round(method.learner, run.origin, *fed)
+        true = learned.losses
+        if round_.from_oracle is not None:
+            true = LinearLosses.of_round(run.origin, method.learner.iterate(fed.state), round_.unbiased, fed.weight)
         is_covered = method.theorem_weight(run.state) is not None
         # The keys are part of the checkpoint format.
-        terms: dict[str, Any] = {"regret": theorem_terms(run, round_) if is_covered else learned.losses}
+        terms: dict[str, Any] = {"regret": theorem_terms(run, round_) if is_covered else true}
         is_penalised = round_.plane is not None and method.charges_penalty_at_iterate(run.state)
         if is_penalised and not is_covered:
-            suffered = learned.losses.suffered + fed.weight * _penalty_excess(run, round_)
-            terms["regret"] = learned.losses._replace(suffered=suffered)
+            terms["regret"] = true._replace(suffered=true.suffered + fed.weight * _penalty_excess(run, round_))
         if method.learner.has_regret_bound and method.weights_reach_learner:
             terms |= {"learned": learned.losses, "bound": learned.bound}
             if is_penalised:

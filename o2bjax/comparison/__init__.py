@@ -1,6 +1,6 @@
 """Different methods and grids side by side. pandas, SciPy and Matplotlib load only when they are used."""
 
-from o2bjax.comparison._compare import compare
+from o2bjax.comparison._compare import columns_of, compare
 from o2bjax.comparison._runs import Run as Run
 from o2bjax.comparison._runs import runs_of as runs_of
 from o2bjax.comparison._runs import setting_label as setting_label
@@ -10,4 +10,4 @@ from o2bjax.comparison._table import figure_bytes as figure_bytes
 from o2bjax.comparison._table import frame_bytes as frame_bytes
 from o2bjax.comparison._table import side_by_side as side_by_side
 
-__all__ = ["Comparison", "compare"]
+__all__ = ["Comparison", "columns_of", "compare"]

@@ -1,5 +1,6 @@
 """`compare`: one sweep for each method, on the same seeds."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from jax import Array
 
 from o2bjax._settings import PyTree, Settings
 from o2bjax.certificates import is_certificate
+from o2bjax.comparison._entry import Entry
 from o2bjax.comparison._runs import Run, runs_of
 from o2bjax.comparison._table import Comparison
 from o2bjax.engine import (
@@ -17,15 +19,10 @@ from o2bjax.engine import (
     BatchLoss,
     LossFunction,
     SampledObjective,
-    SweepResult,
-    flatten_grid,
-    require_method,
     seed_numbers,
     sweep,
-    varied_settings,
 )
 from o2bjax.engine.data import as_source
-from o2bjax.optax_adapter import MethodLike, as_method
 from o2bjax.penalties import as_penalty
 
 _MOST_ENTRIES = 256  # A record with more numbers than this is a point and not a metric, and would flood the table.
@@ -55,7 +52,7 @@ def compare(
     loss: LossFunction | BatchLoss,
     x0: PyTree,
     data: PyTree | Callable[[Array], PyTree],
-    methods: Mapping[str, MethodLike | Sequence[Any]],
+    methods: Mapping[str, Any],
     *,
     steps: int,
     seeds: int | Sequence[int],
@@ -68,11 +65,14 @@ def compare(
         loss: As in `sweep`, like `x0`, `data`, `steps` and `seeds`.
         x0: The start of every run.
         data: The examples.
-        methods: For each name, one method or a grid of methods that differ only in their numbers.
+        methods: For each name, one method or a grid of methods that differ only in their numbers. It may be a
+            function of the number of steps that gives one, or a dict such as `{"method": grid, "batch_size": 32}`,
+            whose other keys replace `steps` and the `options` for that name alone.
         steps: Steps in each run.
         seeds: How many seeds, or the seeds themselves.
         record: A function of the answer that returns a number, or a dict of numbers. By default it is the objective,
-            if that can be evaluated. The metrics of a `BatchLoss`, regrets and certificates get columns too.
+            if that can be evaluated. The metrics of a `BatchLoss`, regrets, certificates and `record_state` get
+            columns too.
         **options: The other options of `sweep`, such as `batch_size`, `penalty` or `record_at`.
 
     Examples:
@@ -86,24 +86,24 @@ def compare(
     """
     if not isinstance(methods, Mapping) or not methods or not all(isinstance(name, str) for name in methods):
         raise TypeError('methods must be a dict from names to methods or grids, such as {"OGD": [first, second]}')
-    if "resume" in options:
-        raise TypeError("compare cannot resume. Each of its results can, in sweep.")
-    if "key" in options:
-        raise TypeError("compare takes seeds in place of a key")
-    if callable(record):
-        record = _InWrittenOrder(record)
-    elif record is None and not isinstance(loss, BatchLoss):
-        record = _objective_record(loss, data, options.get("penalty"))
-    if record is None and options.get("record_at") is None:
-        options["record_at"] = DEFAULT_RECORDS  # Without a record, a sweep keeps no history unless it is told when to.
-    grids = {name: _checked_grid(name, grid) for name, grid in methods.items()}
+    entries = {name: Entry.checked(name, given, options | {"steps": steps}) for name, given in methods.items()}
     runs: list[Run] = []
     results = {}
-    for name, grid in grids.items():
-        results[name] = sweep(loss, x0, data, grid, steps=steps, seeds=seeds, record=record, **options)
+    for name, entry in entries.items():
+        own = entry.options | {"seeds": seeds, "record": _record(record, loss, data, entry.options.get("penalty"))}
+        if own["record"] is None and own.get("record_at") is None:
+            own["record_at"] = DEFAULT_RECORDS  # Without a record, a sweep keeps no history unless it is told when to.
+        results[name], history, ok = entry.run(functools.partial(sweep, loss, x0, data), own)
         # Reading each result at once refuses an unusable record before the other methods have been waited for.
-        runs += _runs(name, varied_settings(grid), seed_numbers(seeds).tolist(), results[name])
+        found = _runs(name, entry.settings, seed_numbers(seeds).tolist(), history, ok)
+        runs += [run._replace(gradients=entry.gradients(run.step, data)) for run in found]
     return Comparison(runs, results)
+
+
+def _record(record: Any, loss: Any, data: PyTree, penalty: PyTree) -> Any:
+    if callable(record):
+        return _InWrittenOrder(record)
+    return _objective_record(loss, data, penalty) if record is None and not isinstance(loss, BatchLoss) else record
 
 
 def _objective_record(loss: LossFunction, data: PyTree, penalty: PyTree) -> _ObjectiveRecord:
@@ -112,23 +112,10 @@ def _objective_record(loss: LossFunction, data: PyTree, penalty: PyTree) -> _Obj
     return _ObjectiveRecord(SampledObjective(loss, as_source(data, 1, "sequential"), None, as_penalty(penalty)))
 
 
-def _checked_grid(name: str, grid: Any) -> list[Any]:
-    """The grid as a flat list. Every grid is checked before the first one runs."""
-    try:
-        flat = flatten_grid(as_method(grid))[0]
-        for method in flat:
-            require_method(method)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{name}: {error}") from None
-    return flat
-
-
-def _runs(name: str, settings: list[dict[str, Any]], seeds: list[int], result: SweepResult) -> list[Run]:
-    history: Any = jax.device_get(result.history)
+def _runs(name: str, settings: list[dict[str, Any]], seeds: list[int], history: Any, ok: np.ndarray) -> list[Run]:
     if history is None:
         raise ValueError("there is nothing to compare without a record: steps must be positive and record_at not empty")
-    metrics, ok = _metrics(history), np.asarray(result.ok)
-    if not metrics:
+    if not (metrics := _metrics(history)):
         raise ValueError("there is nothing to compare: pass record=, or let the BatchLoss return metrics")
     runs: list[Run] = []
     for place, setting in enumerate(settings):
@@ -142,16 +129,17 @@ def _metrics(history: Any) -> dict[str, np.ndarray]:
     gaps = jax.tree.map(lambda certificate: certificate.gap, history.certificate, is_leaf=is_certificate)
     regret = {} if history.regret is None else {"regret": history.regret.linearised}
     others = {
-        "training": _columns(getattr(history, "metrics", None), "metric", ""),
-        "built-in": _columns(gaps, "certificate", "certificate ") | regret,
+        "training": columns_of(getattr(history, "metrics", None), "metric", ""),
+        "built-in": columns_of(gaps, "certificate", "certificate ") | regret,
+        "state": columns_of(history.states, "state", ""),
     }
-    metrics = _columns(history.values, "value", "")
+    metrics = columns_of(history.values, "value", "")
     for word, columns in others.items():
         metrics |= {f"{word} {name}" if name in metrics else name: values for name, values in columns.items()}
     return metrics
 
 
-def _columns(tree: PyTree, unnamed: str, prefix: str) -> dict[str, np.ndarray]:
+def columns_of(tree: PyTree, unnamed: str, prefix: str) -> dict[str, np.ndarray]:
     """One array for each number in a record, by name. Its axes are the settings, the seeds and the records.
 
     A bare number is called `unnamed`, and so is one in a list, with its position. A dict's keys get `prefix` in front.

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class Panel(NamedTuple):
     best: dict[str, dict[str, Any]]
     against: str | None
     title: str = ""
+    counts_gradients: bool = False
 
 
 def panels_of(runs: Sequence[Run], best: dict[str, dict[str, Any]]) -> list[Panel]:
@@ -54,11 +56,12 @@ def draw(panels: list[Panel], metric: str, title: str) -> Figure:
 def _draw_panel(axes: Any, panel: Panel, metric: str) -> dict[str, Any]:
     """Draws a panel and returns each method's line. A method that does not vary the panel's number is a level."""
     places, means, lows, lines, name = [], [], [], {}, panel.against
+    cost = "gradients" if panel.counts_gradients else "step"
     for (method, setting), style in zip(panel.best.items(), line_styles(), strict=False):
         own = [run for run in panel.runs if run.method == method]
         is_level = name is not None and not np.isscalar(setting.get(name))
         if name is None or is_level:
-            x, band = _bands([run for run in own if run.setting == setting], metric, lambda run: run.step)
+            x, band = _bands([run for run in own if run.setting == setting], metric, attrgetter(cost))
         else:
             x, band = _against_setting(own, setting, name, metric)
         if is_level:
@@ -72,7 +75,7 @@ def _draw_panel(axes: Any, panel: Panel, metric: str) -> dict[str, Any]:
         lows += band[1].tolist()
     _set_scales(axes, places, means, lows)
     axes.set_title(panel.title, fontsize=10, parse_math=False)
-    axes.set_xlabel("step" if name is None else name, parse_math=False)
+    axes.set_xlabel(name or ("gradients evaluated" if panel.counts_gradients else "step"), parse_math=False)
     axes.set_ylabel(metric + ("" if name is None else " at the last step"), parse_math=False)
     tidy(axes)
     return lines

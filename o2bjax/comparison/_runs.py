@@ -7,7 +7,11 @@ import numpy as np
 
 
 class Run(NamedTuple):
-    """What one seed of one setting of a method had reached at one step."""
+    """What one seed of one setting of a method had reached at one step.
+
+    Attributes:
+        gradients: How many gradients of an example it had evaluated by then, if that is known.
+    """
 
     method: str
     setting: dict[str, Any]
@@ -15,6 +19,7 @@ class Run(NamedTuple):
     step: int
     ok: bool
     metrics: dict[str, float]
+    gradients: float | None = None
 
     @property
     def label(self) -> str:

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -68,6 +68,7 @@ class Comparison:
         """A row for each method, setting, seed and record.
 
         The columns are `method`, `setting` as text, each varied number, `seed`, `step`, `ok`, and the metrics.
+        If a step costs some methods more than others, a last column counts the `gradients evaluated`.
         """
         import pandas as pd
 
@@ -78,7 +79,10 @@ class Comparison:
             + [run.metrics.get(name, np.nan) for name in self.metrics]
             for run in self._runs
         ]
-        return pd.DataFrame(rows, columns=columns)
+        frame = pd.DataFrame(rows, columns=columns)
+        if len({run.gradients / run.step for run in self._runs if run.gradients}) > 1:
+            frame["gradients evaluated"] = [run.gradients for run in self._runs]
+        return frame
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Writes `to_frame()` to a file in which no name can pass for a spreadsheet's formula."""
@@ -159,6 +163,7 @@ class Comparison:
         *,
         maximize: bool | None = None,
         title: str = "",
+        against: Literal["steps", "gradients"] = "steps",
     ) -> "Figure":
         """Draws each method's best setting against the steps, and the last record against each varied number.
 
@@ -167,6 +172,8 @@ class Comparison:
             metric: The column to draw and to judge by.
             maximize: As in `best`.
             title: A line above the figure.
+            against: `"gradients"` draws the curves against the gradients of examples that were evaluated, which is the
+                fair cost where the batch sizes differ. A value that `TwoPoint` takes counts as one.
         """
         from o2bjax.comparison._figure import draw, panels_of
 
@@ -174,7 +181,12 @@ class Comparison:
         if suffix is not None and suffix not in FIGURE_FORMATS:
             raise ValueError(f"a figure's file must end in .png, .pdf or .svg, and {path} does not")
         metric = self._metric(metric)
-        figure = draw(panels_of(*self._runs_and_best(metric, _is_maximized(metric, maximize))), metric, title)
+        if against not in ("steps", "gradients"):
+            raise ValueError(f'against must be "steps" or "gradients", got {against!r}')
+        if against == "gradients" and self._runs[0].gradients is None:
+            raise ValueError("this comparison has not counted its gradients; make it again with compare")
+        panels = panels_of(*self._runs_and_best(metric, _is_maximized(metric, maximize)))
+        figure = draw([panel._replace(counts_gradients=against == "gradients") for panel in panels], metric, title)
         if path is not None and suffix is not None:
             write_atomically(path, figure_bytes(figure, suffix))
         return figure

@@ -12,7 +12,7 @@ from o2bjax._numerics import PERIOD
 from o2bjax._settings import PyTree, Scalar, Settings
 from o2bjax.conversions._average import is_cheap_to_copy
 from o2bjax.domains import Domain
-from o2bjax.learners import Learner
+from o2bjax.learners import Learner, has_value_parameter
 
 
 class Feedback(NamedTuple):
@@ -58,7 +58,10 @@ class Method(Settings, abc.ABC):
 
     @abc.abstractmethod
     def update(self, state: Any, grad: PyTree) -> Any:
-        """The state after a gradient taken at `query(state)`."""
+        """The state after a gradient taken at `query(state)`.
+
+        To serve a learner that takes the loss's value, add a parameter named `value`, and pass it on.
+        """
 
     @abc.abstractmethod
     def average(self, state: Any) -> PyTree:
@@ -91,15 +94,25 @@ class Method(Settings, abc.ABC):
         """Whether the learner gets the theorem's weights, so that its bound speaks of the theorem's regret."""
         return True
 
-    def advance(self, state: Any, grad: PyTree) -> Any:
+    @property
+    def takes_value(self) -> bool:
+        """Whether `update` and `advance` are given the loss at the query point, as `value=`."""
+        return self.learner.takes_value and all(map(has_value_parameter, (self.update, self.advance)))
+
+    def advance(self, state: Any, grad: PyTree, value: Scalar | None = None) -> Any:
         """The part of `update` that the loop runs at every step: by default, all of it."""
-        state = self.update(state, grad)
+        state = self.update(state, grad, **as_keyword(value))
         require_points_like(self, state, grad)
         return state
 
     def settle(self, state: Any) -> Any:
         """The rest of `update`, which the loop runs only between its blocks of steps."""
         return state
+
+
+def as_keyword(value: Scalar | None) -> dict[str, Any]:
+    """The loss's value as an argument that is left out if it is None, since not every method has the parameter."""
+    return {} if value is None else {"value": value}
 
 
 def require_points_like(method: Method, state: Any, point: PyTree) -> None:
@@ -115,12 +128,12 @@ class Conversion(Method):
     Their states are NamedTuples with the fields `step`, `learner`, `average` and `dtypes`.
     """
 
-    def update(self, state: Any, grad: PyTree) -> Any:
+    def update(self, state: Any, grad: PyTree, value: Scalar | None = None) -> Any:
         require_shaped_like("grad", grad, state.average.anchor)
-        return self.settle(self.advance(state, grad))
+        return self.settle(self.advance(state, grad, **as_keyword(value)))
 
     @abc.abstractmethod
-    def advance(self, state: Any, grad: PyTree) -> Any:
+    def advance(self, state: Any, grad: PyTree, value: Scalar | None = None) -> Any:
         """The part of `update` that every step needs."""
 
     def restarted(self, state: Any, x0: PyTree) -> Any:

@@ -114,33 +114,38 @@ class Interpolated(Conversion):
             grad = self.learner.moved_gradient(grad, self.learner.iterate(state.learner), self.wide_query(state))
         return Feedback(state.learner, grad, self._learner_weight(state))
 
-    def advance(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
-        return self._advance(state, grad, computed_first)
+    def advance(self, state: InterpolatedState, grad: PyTree, value: Scalar | None = None) -> InterpolatedState:
+        return self._advance(state, grad, value, computed_first)
 
-    def update(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
-        return self.settle(self._advance_alone(state, grad))
+    def update(self, state: InterpolatedState, grad: PyTree, value: Scalar | None = None) -> InterpolatedState:
+        return self.settle(self._advance_alone(state, grad, value))
 
     def update_keeping_anchor(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
         """`update` for a caller that anchors the average anew in every step. It takes no branch."""
         state = self._advance_alone(state, grad)
         return state._replace(average=state.average.rescaled(self._unit_ratio(state)))
 
-    def _advance_alone(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
+    def _advance_alone(self, state: InterpolatedState, grad: PyTree, value: Scalar | None = None) -> InterpolatedState:
         """`advance` outside the scan, where fixing the order of the work would make XLA store what it could fuse."""
         require_shaped_like("grad", grad, state.average.anchor)
-        return self._advance(state, grad, lambda tree: tree)
+        return self._advance(state, grad, value, lambda tree: tree)
 
-    def _advance(self, state: InterpolatedState, grad: PyTree, first: Callable[[PyTree], PyTree]) -> InterpolatedState:
+    def _advance(
+        self, state: InterpolatedState, grad: PyTree, value: Scalar | None, first: Callable[[PyTree], PyTree]
+    ) -> InterpolatedState:
         """Adds the iterate to the average and updates the learner. `first` may fix the order of that work."""
         grad = first(grad)
         played = nx.widen(self.learner.iterate(state.learner))
+        if value is not None and self._interpolation(state) is not None:
+            with nx.promoting():
+                value = value + nx.dot(grad, nx.subtract(played, self.wide_query(state)))
         if self.learner.hides_non_finite:
             # Adding 0 × grad marks the average with a non-finite gradient, which a projection would erase.
             played = nx.add_scaled(played, 0.0, grad)
         average = state.average.add(played, self._average_weight(state))
         fed = self.feedback(state, grad)
         average, learner_state = first((average, fed.state))
-        learner_state = checked_update(self.learner, learner_state, fed.grad, fed.weight)
+        learner_state = checked_update(self.learner, learner_state, fed.grad, fed.weight, value)
         state = state._replace(step=state.step + 1, learner=learner_state, average=average)
         if not self.hint:
             return state

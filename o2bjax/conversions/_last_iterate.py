@@ -6,7 +6,7 @@ from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax._inputs import require_shaped_like
-from o2bjax._settings import PyTree
+from o2bjax._settings import PyTree, Scalar
 from o2bjax.conversions._base import Feedback, Method
 from o2bjax.learners import Learner, checked_init, checked_update
 
@@ -41,11 +41,11 @@ class LastIterate(Method):
     def charges_penalty_at_iterate(self, state: LastIterateState) -> bool:
         return True
 
-    def update(self, state: LastIterateState, grad: PyTree) -> LastIterateState:
+    def update(self, state: LastIterateState, grad: PyTree, value: Scalar | None = None) -> LastIterateState:
         require_shaped_like("grad", grad, self.query(state))
         if self.learner.hides_non_finite:
             state = state._replace(spoiled=nx.add_scaled(state.spoiled, 1, nx.sum_all(nx.scale(0.0, grad))))
-        return state._replace(learner=checked_update(self.learner, state.learner, grad))
+        return state._replace(learner=checked_update(self.learner, state.learner, grad, value=value))
 
 
 def last_iterate(learner: Learner) -> Method:

@@ -16,7 +16,7 @@ from o2bjax._settings import PyTree, Scalar, is_traced, require_count, static
 from o2bjax.conversions._average import Average
 from o2bjax.conversions._base import Conversion, Feedback, Method
 from o2bjax.domains import Domain, Unconstrained
-from o2bjax.learners import OGD, Learner, checked_init, step_size_at
+from o2bjax.learners import OGD, Learner, checked_init, checked_update, step_size_at
 
 Output: TypeAlias = Literal["latest", "random"]
 
@@ -104,8 +104,8 @@ class NonConvex(Conversion):
         fresh = Average.empty(_tally.totals(state.position))
         return self.learner.iterate(state.learner), nx.select(state.step % self.block == 0, fresh, state.average)
 
-    def _learn(self, state: NonConvexState, grad: PyTree) -> Any:
-        learned = self.learner.update(*self.feedback(state, grad))
+    def _learn(self, state: NonConvexState, grad: PyTree, value: Scalar | None) -> Any:
+        learned = checked_update(self.learner, *self.feedback(state, grad), value)
         return nx.select((state.step + 1) % self.block == 0, self.learner.init(nx.zeros_like(grad)), learned)
 
     def feedback(self, state: NonConvexState, grad: PyTree) -> Feedback:
@@ -115,7 +115,7 @@ class NonConvex(Conversion):
     def weights_reach_learner(self) -> bool:
         return False
 
-    def advance(self, state: NonConvexState, grad: PyTree) -> NonConvexState:
+    def advance(self, state: NonConvexState, grad: PyTree, value: Scalar | None = None) -> NonConvexState:
         move, average = self._prepare(state)
         # Adding 0 × grad marks the state with a non-finite gradient that a restart would hide.
         position = _tally.add(state.position, nx.add_scaled(nx.widen(move), 0.0, grad))
@@ -124,7 +124,7 @@ class NonConvex(Conversion):
             # Block k replaces the choice with probability 1/k, which leaves all blocks equally likely.
             replaces = (step % self.block == 0) & (_draws_now(state)[1] * (step // self.block).astype(jnp.float32) < 1)
             chosen = nx.select(replaces, average.mean(chosen), chosen)
-        learner = self._learn(state, grad)
+        learner = self._learn(state, grad, value)
         return state._replace(step=step, learner=learner, position=position, average=average, chosen=chosen)
 
     def recentring(self, state: NonConvexState) -> Partial:
@@ -151,8 +151,8 @@ class Exponentiated(NonConvex):
         move = nx.scale(self._fraction(state), self.learner.iterate(state.learner))
         return move, state.average.recentre(self.discount)
 
-    def _learn(self, state: NonConvexState, grad: PyTree) -> Any:
-        return self.learner.update(*self.feedback(state, grad))
+    def _learn(self, state: NonConvexState, grad: PyTree, value: Scalar | None) -> Any:
+        return checked_update(self.learner, *self.feedback(state, grad), value)
 
 
 class DiscountedOGD(OGD):

@@ -19,6 +19,8 @@ VERSION = 4
 
 # Version 2 added the tensors with these names.
 _NEW_PROGRESS = re.compile(r"progress\.(landmark|tallies.*\.(sizes|tangents|lowest_seen)\b.*)")
+# A run whose file does not name one of these options was begun before it existed, and so did not use it.
+_LATER_OPTIONS = "penalty", "variance_reduction", "oracle", "record_state", "interval", "starts"
 _DELETE_OR_MOVE = "Delete it to start over, or choose another path."
 _MOVE = "To start over, choose another path."  # This is for a file that may be valuable to something else.
 
@@ -66,8 +68,7 @@ class Checkpoint(NamedTuple):
         if not self.path.exists():
             return None
         metadata, tensors = self._open()
-        # A run that 0.1.0 began had neither of these options.
-        theirs = dict.fromkeys(("penalty", "variance_reduction"), digest(None)) | json.loads(metadata["run"])
+        theirs = dict.fromkeys(_LATER_OPTIONS, digest(None)) | json.loads(metadata["run"])
         differing = {
             argument_in(name) for name, ours in self.fingerprint.items() if not agrees(theirs.get(name, ours), ours)
         }

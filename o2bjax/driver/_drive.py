@@ -24,6 +24,7 @@ from o2bjax.engine import (
     Options,
     RecordAt,
     Result,
+    is_start_function,
     plan_run,
     plan_sweep,
     seed_numbers,
@@ -31,6 +32,7 @@ from o2bjax.engine import (
 from o2bjax.engine.data import Sampling, as_source, require_sampling
 from o2bjax.engine.loop import MEMORY_BUDGET, Loop, under_transformation
 from o2bjax.optax_adapter import MethodLike, as_method
+from o2bjax.oracles import Oracle
 
 
 def drive(
@@ -46,10 +48,13 @@ def drive(
     sampling: Sampling | None = None,
     penalty: PyTree = None,
     variance_reduction: bool = False,
+    oracle: Oracle | Sequence[Oracle] | None = None,
     record: Callable[..., PyTree] | None = None,
     record_at: RecordAt = None,
+    record_state: Callable[[Any], PyTree] | None = None,
     regret: PyTree = None,
     certificate: Any = None,
+    interval: float | None = None,
     resume: Result | None = None,
     loop: Loop = "auto",
     memory_budget: int = MEMORY_BUDGET,
@@ -66,7 +71,7 @@ def drive(
 
     Args:
         loss: As in `minimize` and `sweep`, like every argument that is not described here.
-        x0: The start.
+        x0: The start, or a function of a key.
         data: Whatever `minimize` takes, or a stream: an iterator of batches, each a pytree of arrays with any
             number of rows, or arrays among which is an `np.memmap`. A stream is read in constant memory.
         method: One method, or with `seeds` a grid of them.
@@ -77,10 +82,13 @@ def drive(
         sampling: By default `"iid"`. An iterator's rows are always taken in order.
         penalty: What to add to the mean loss.
         variance_reduction: Whether to correct the gradients by a pass in each epoch. A stream does not allow it.
+        oracle: How a gradient is got.
         record: A function of the answer.
         record_at: When to record.
+        record_state: A function of the method's state.
         regret: The comparator.
         certificate: The certificates.
+        interval: The level of a confidence interval.
         resume: An earlier result to go on from.
         loop: The hardware to shape the loop for.
         memory_budget: The bytes for the temporaries of a sweep.
@@ -130,11 +138,16 @@ def drive(
         variance_reduction,
         loop,
         memory_budget,
+        oracle,
+        record_state,
+        interval,
     )
     reader: Reader
     if is_iterator(data):
-        _refuse_for_iterator(None if isinstance(loss, BatchLoss) else key, sampling, options)
-        repeats_rows = not jax.tree.leaves(certificate, is_monitor)  # A certificate needs every row to be fresh.
+        uses_key = isinstance(loss, BatchLoss) or oracle is not None or is_start_function(x0)
+        _refuse_for_iterator(None if uses_key else key, sampling, options)
+        # A certificate and an interval need every row to be fresh.
+        repeats_rows = interval is None and not jax.tree.leaves(certificate, is_monitor)
         sampling = "sequential"
         reader = IteratorReader(data, batch_size, to_the_end=steps is None, repeats_rows=repeats_rows)
     elif steps is None:
@@ -152,8 +165,11 @@ def drive(
     file = None
     if checkpoint is not None:
         keys = {"key": None, "seeds": None} | {"key" if seeds is None else "seeds": plan.progress.key_data}
-        resumed, point = (None, x0) if resume is None else (resume.progress, _one_point(resume))
-        digests = fingerprint(plan.program, method, point, reader.digest(), sampling=sampling, resume=resumed, **keys)
+        resumed, point = (None, plan.x0) if resume is None else (resume.progress, _one_point(resume))
+        shaping = keys | {"sampling": sampling, "resume": resumed, "oracle": oracle}
+        if plan.has_several_starts:
+            shaping["starts"], point = point, jax.tree.map(lambda leaf: leaf[0], point)
+        digests = fingerprint(plan.program, method, point, reader.digest(), **{"starts": None} | shaping)
         file = Checkpoint(Path(checkpoint), digests)
     chunks = ChunkLoop(plan, reader, tolerance, file, checkpoint_every, callbacks)
     result = chunks.finish(progress, steps)
@@ -174,8 +190,7 @@ def _refuse_for_iterator(key: Array | None, sampling: Sampling | None, options: 
             "certificate= needs rows that are sampled at random or can be read again, and an iterator's are neither. "
             "If they are independent draws, use HighProbability(..., fresh_rows=True). regret= works on any stream."
         )
-    is_recorded = options.record is not None or options.record_at is not None
-    if options.steps is UNTIL_THE_DATA_ENDS and is_recorded and np.asarray(options.record_at).ndim == 0:
+    if options.steps is UNTIL_THE_DATA_ENDS and options.has_records and np.asarray(options.record_at).ndim == 0:
         raise ValueError("record_at must list the steps to record at, since without steps= the run has no known length")
 
 

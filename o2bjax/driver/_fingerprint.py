@@ -20,7 +20,7 @@ from o2bjax.tracing import Call, Operation, tokens, users_code
 # These parameters of an operation name it or place it, and a run may carry on under other names and on other devices.
 _INCIDENTAL = re.compile(r"name|.*(sharding|layout|mesh|device).*")
 _BEFORE_RELEASES = " @ "  # The name of a digest of code is the argument, this mark, and the releases that traced it.
-_ONLY_KNOWN_AS_CODE = "loss", "record", "data"  # No other digest has the numbers that these hold.
+_ONLY_KNOWN_AS_CODE = "loss", "record", "record_state", "data"  # No other digest has the numbers that these hold.
 
 
 def digest(tree: PyTree) -> str:
@@ -39,6 +39,8 @@ def fingerprint(program: Program, methods: Any, x0: PyTree, data: str, **argumen
         "regret": regret,
         "certificate": certificate,
         "penalty": program.penalty,
+        "record_state": program.record_state,
+        "interval": None if program.interval is None else True,
         "variance_reduction": program.anchor_every,
     }
     if isinstance(program.loss, BatchLoss):

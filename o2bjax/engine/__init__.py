@@ -7,7 +7,7 @@ from o2bjax.engine._minimax import MinimaxResult, minimax
 from o2bjax.engine._minimize import minimize, plan_run
 from o2bjax.engine._objective import LossFunction, SampledObjective, example_loss, require_loss
 from o2bjax.engine._options import DEFAULT_RECORDS, UNTIL_THE_DATA_ENDS, Options, RecordAt
-from o2bjax.engine._plan import Plan, require_method
+from o2bjax.engine._plan import Plan, is_start_function, require_method
 from o2bjax.engine._play import PlayResult, play
 from o2bjax.engine._program import Program, Stops
 from o2bjax.engine._result import History, Progress, Result
@@ -34,6 +34,7 @@ __all__ = [
     "SweepResult",
     "example_loss",
     "flatten_grid",
+    "is_start_function",
     "learner_calls",
     "like_point",
     "method_calls",

@@ -13,14 +13,15 @@ from o2bjax import _numerics as nx
 from o2bjax import _tally
 from o2bjax._settings import PyTree
 from o2bjax.certificates import Round, Snapshot, Tangent, is_monitor
-from o2bjax.conversions import Conversion, Method
+from o2bjax.conversions import Conversion, Method, as_keyword
 from o2bjax.domains import Domain
 from o2bjax.engine._batch_loss import BatchLoss
 from o2bjax.engine._objective import example_loss
 from o2bjax.engine._program import Program
 from o2bjax.engine.data import Sampler
-from o2bjax.learners import Learner, StepSize, step_size_at
+from o2bjax.learners import Learner, StepSize, checked_update, step_size_at
 from o2bjax.optax_adapter import OptaxLearner
+from o2bjax.oracles import Minibatch, Oracle
 from o2bjax.penalties import Penalty
 from o2bjax.tracing import Call, is_users_class, traced, users_code
 from o2bjax.weights import Weights
@@ -63,13 +64,13 @@ def _use_learner(learner: Learner, x: PyTree, weight: Array) -> Any:
     state, weight = learner.init(x), weight.astype(nx.wide_dtype(x))
     hinted = learner.hint(state, x) if learner.takes_hints else None
     extras = hinted, learner.step_length(state, x, weight), learner.moved_gradient(x, x, x)
-    return learner.update(state, x, weight), learner.iterate(state), extras
+    return checked_update(learner, state, x, weight, weight), learner.iterate(state), extras
 
 
 def _use_optimiser(learner: OptaxLearner, x: PyTree) -> Any:
     optimiser, x = learner.optimiser, nx.widen(x)
     with nx.promoting():
-        return optimiser.update(x, optimiser.init(x), x)
+        return optimiser.update(x, optimiser.init(x), x, **as_keyword(nx.sum_all(x) if learner.takes_value else None))
 
 
 def _totals_of_one(terms: PyTree) -> PyTree:
@@ -94,7 +95,7 @@ def _use_weights(weights: Weights, count: Array) -> Any:
 
 def _use_method(method: Method, x: PyTree) -> Any:
     state = method.init(x)
-    advanced = method.advance(state, x)
+    advanced = method.advance(state, x, **as_keyword(nx.sum_all(x) if method.takes_value else None))
     # A built-in conversion's `settle` runs none of the user's code that the other calls miss.
     advanced = advanced if isinstance(method, Conversion) else method.settle(advanced)
     return advanced, method.query(state), method.average(state), method.theorem_weight(state), method.feedback(state, x)
@@ -119,6 +120,17 @@ def method_calls(method: Method, x: PyTree, is_monitored: bool) -> list[Call]:
     return calls
 
 
+def _use_oracle(oracle: Oracle, x: PyTree, examples: PyTree, key: Array, step: Array) -> Any:
+    """What the oracle makes of a made-up loss."""
+    size = next((len(leaf) for leaf in jax.tree.leaves(examples)), 1)
+    batch = Minibatch(lambda x: nx.dot(x, x), lambda x, _: nx.dot(x, x), examples, size, step)
+    return oracle.estimate(batch, x, oracle.draw(key, x), oracle.init(x))
+
+
+def _use_record_state(record_state: Any, method: Method, x: PyTree) -> Any:
+    return record_state(method.init(x))
+
+
 def _use_certificates(program: Program, method: Method, x: PyTree, key: Array) -> Any:
     """What the user's own certificates report after a made-up round."""
     objective, value = program.objective(jax.random.key_data(key)), nx.sum_all(x)
@@ -140,14 +152,18 @@ def program_calls(program: Program, method: Method, x: PyTree) -> dict[str, list
         example = traced(*calls["data"][0])[1]
     else:
         example = like_row(getattr(source, "arrays", None))
+    batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((source.batch_size, *leaf.shape), leaf.dtype), example)
     if isinstance(loss, BatchLoss):
-        batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((source.batch_size, *leaf.shape), leaf.dtype), example)
         calls["loss"] = [(_use_batch_loss, loss, x, batch, key)]
     else:
         calls["loss"] = [(example_loss, loss, x, example)]
     states = [loss.state] if isinstance(loss, BatchLoss) and loss.state is not None else []
     calls["record"] = [(operator.call, program.record, x, *states)]
     calls["penalty"] = [(use_penalty, program.penalty, x)]
+    if program.oracle is not None:
+        calls["oracle"] = [(_use_oracle, program.oracle, x, batch, key, _COUNT)]
+    if program.record_state is not None:
+        calls["record_state"] = [(_use_record_state, program.record_state, method, x)]
     if any(users_code(program.monitors[1])):
         calls["certificate"] = [(_use_certificates, program.replace(code=None), method, x, key)]
     return calls

@@ -1,7 +1,7 @@
 """Grids of methods, and the settings in which their members differ."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,18 +16,20 @@ Path = tuple[str, ...]
 _AS_WRITTEN = {"rate": "learning_rate", "tx": "optimiser"}
 
 
-def flatten_grid(grid: Method | Sequence[Any]) -> tuple[list[Method], tuple[int, ...]]:
-    """The methods of a grid in order, and its shape."""
+def flatten_grid(grid: Any, kind: str = "methods") -> tuple[list[Any], tuple[int, ...]]:
+    """The methods or the oracles of a grid in order, and its shape."""
     if not isinstance(grid, list | tuple):
-        return [grid], ()  # type: ignore[list-item]
-    parts = [flatten_grid(part) for part in grid]
+        return [grid], ()
+    parts = [flatten_grid(part, kind) for part in grid]
     if len({shape for _, shape in parts}) != 1:
-        raise ValueError("a grid of methods must be a non-empty list, and nested lists must have equal lengths")
+        raise ValueError(f"a grid of {kind} must be a non-empty list, and nested lists must have equal lengths")
     methods = [method for part, _ in parts for method in part]
     for other in methods:
-        if isinstance(other, Method) and (difference := next(_differences_in_kind(methods[0], other), None)):
+        if isinstance(other, Method if kind == "methods" else object) and (
+            difference := next(_differences_in_kind(methods[0], other), None)
+        ):
             raise ValueError(
-                f"the methods of a grid may differ only in their numbers, but {difference}. Sweep each kind on its own."
+                f"the {kind} of a grid may differ only in their numbers, but {difference}. Sweep each kind on its own."
             )
     return methods, (len(parts), *parts[0][1])
 
@@ -88,7 +90,7 @@ def _sentence(path: Path, first: Any, second: Any) -> str:
     return f"{name} is {one} in one and {other} in another"
 
 
-def varied_settings(methods: list[Method]) -> list[dict[str, Any]]:
+def varied_settings(methods: list[Any]) -> list[dict[str, Any]]:
     """For each method of a grid, its numbers that are not the same in all, under the shortest names that tell them."""
     numbers = [dict(_numbers(method, ())) for method in methods]
     varied = [path for path, value in numbers[0].items() if not all(np.array_equal(value, n[path]) for n in numbers)]

@@ -20,7 +20,8 @@ from o2bjax.learners import Learner, PerBlock
 class DescentAscent(Interpolated):
     """The classic conversion on a pair, whose second part climbs."""
 
-    def advance(self, state: Any, grad: PyTree) -> Any:
+    def advance(self, state: Any, grad: PyTree, value: Any = None) -> Any:
+        # Neither player has a floor under the value of a game, so it is not passed on.
         return super().advance(state, descending(grad))
 
 

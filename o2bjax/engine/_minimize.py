@@ -12,12 +12,13 @@ from o2bjax.conversions import Method
 from o2bjax.engine._batch_loss import BatchLoss
 from o2bjax.engine._objective import LossFunction
 from o2bjax.engine._options import Options, RecordAt
-from o2bjax.engine._plan import Plan, prepare
+from o2bjax.engine._plan import Plan, is_start_function, prepare, start_for
 from o2bjax.engine._program import Program
 from o2bjax.engine._result import Progress, Result
 from o2bjax.engine.data import Sampling, Source, as_source
 from o2bjax.engine.loop import Loop
 from o2bjax.optax_adapter import MethodLike, as_method
+from o2bjax.oracles import Oracle
 
 
 def minimize(
@@ -32,10 +33,13 @@ def minimize(
     sampling: Sampling = "iid",
     penalty: PyTree = None,
     variance_reduction: bool = False,
+    oracle: Oracle | None = None,
     record: Callable[..., PyTree] | None = None,
     record_at: RecordAt = None,
+    record_state: Callable[[Any], PyTree] | None = None,
     regret: PyTree = None,
     certificate: Any = None,
+    interval: float | None = None,
     resume: Result | None = None,
     loop: Loop = "auto",
 ) -> Result:
@@ -47,7 +51,7 @@ def minimize(
 
     Args:
         loss: A differentiable function of a point and one example, or a `BatchLoss`.
-        x0: The start: any pytree of arrays.
+        x0: The start: any pytree of arrays, or a function that makes one from a key, which comes from `key`.
         data: A pytree of arrays with one row an example, a function from a key to an example, or None for a
             deterministic objective.
         method: A learner inside a conversion, such as `classic(OGD(0.1))`, or one of o2bjax's Optax optimisers.
@@ -61,12 +65,16 @@ def minimize(
             the certificates then include it, and the answer under a sparse one has exact zeros.
         variance_reduction: Correct each gradient by a pass over the rows that is made once an epoch (SVRG). The
             iterates then converge linearly on a smooth, strongly convex problem, and so does a `Suffix` average.
+        oracle: One of `o2bjax.oracles`, which says how a gradient is got. By default it is the true one.
         record: A function of the answer, whose values go to `result.history`. If the loss has a state, that is
             its second argument.
         record_at: How many log-spaced records to make (16 by default), or the steps of this call to make them at.
+        record_state: A function of the method's state, such as `method.query`, whose values go to `history.states`.
         regret: A point to measure the linearised regret against, shaped like `x0`, or True for the best point
             of the domain.
         certificate: One of `o2bjax.certificates`, or a list or dict of them.
+        interval: A level, such as 0.95, for a confidence interval around the answer, in `result.interval`. It needs
+            `classic(OGD(...))` with a step size that falls as a power of t between ½ and 1, and fresh rows.
         resume: An earlier result to go on from, as if the run had not stopped. `x0` is then unused, and
             `key` defaults to that run's.
         loop: The hardware to shape the loop for: `"cpu"`, `"accelerator"`, or by default whichever runs it. Either
@@ -80,7 +88,20 @@ def minimize(
         >>> round(float(result.x), 1)
         2.0
     """
-    options = Options(steps, record, record_at, regret, certificate, resume, penalty, variance_reduction, loop)
+    options = Options(
+        steps,
+        record,
+        record_at,
+        regret,
+        certificate,
+        resume,
+        penalty,
+        variance_reduction,
+        loop,
+        oracle=oracle,
+        record_state=record_state,
+        interval=interval,
+    )
     return plan_run(loss, x0, as_source(data, batch_size, sampling), as_method(method), key, options).finish()
 
 
@@ -92,6 +113,10 @@ def plan_run(
     if key is None and resume is None and source.needs_key:
         raise ValueError('random sampling needs a key: pass key=jax.random.key(0), or sampling="sequential"')
     key_data, key_type = key_parts(key)
+    if resume is None and is_start_function(x0):
+        if key is None:
+            raise ValueError("x0 is a function of a key, so the run needs one: pass key=jax.random.key(0)")
+        x0 = start_for(x0, key_data, key_type)
     program, start, offsets = prepare(loss, x0, source, [method], key_type, options)
     if resume is None:
         progress = program.begin(method, x0, key_data)
@@ -105,7 +130,7 @@ def plan_run(
     def advance(program: Program, progress: Progress, *span: PyTree) -> Result:
         return program.advance(method, source.beside(progress), *span)
 
-    return Plan(advance, program, progress, start, offsets)
+    return Plan(advance, program, progress, start, offsets, x0)
 
 
 def _reshuffles(source: Source, key_data: Array, earlier: Array) -> bool:

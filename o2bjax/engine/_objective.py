@@ -11,8 +11,9 @@ from o2bjax import _numerics as nx
 from o2bjax import _tally
 from o2bjax._settings import PyTree, Settings
 from o2bjax.certificates import Tangent
-from o2bjax.engine._batch_loss import BatchLoss
+from o2bjax.engine._batch_loss import BatchLoss, step_key
 from o2bjax.engine.data import NoData, Regime, Rows, Source, first_position, positions
+from o2bjax.oracles import Minibatch
 from o2bjax.penalties import Penalty
 from o2bjax.tracing import resolution
 
@@ -72,6 +73,20 @@ class SampledObjective(Settings):
 
     def mean_loss(self, x: PyTree, batch: PyTree) -> Array:
         return self.example_loss(x, batch) if self.source.batch_size == 1 else self._each(x, batch).mean()
+
+    def for_oracle(self, batch: PyTree, step: Array, loss_state: PyTree) -> Minibatch:
+        """The batch as an oracle sees it. A `BatchLoss` sees one example as a batch of one."""
+        examples, size = self.source.whole(batch), self.source.batch_size
+        if not isinstance(self.loss, BatchLoss):
+            return Minibatch(lambda x: self.mean_loss(x, batch), self.example_loss, examples, size, step)
+        key = step_key(jax.random.clone(self.key), step)
+
+        def of_batch(x: PyTree, examples: PyTree = examples) -> Array:
+            return self.loss.evaluate(x, examples, jax.random.clone(key), loss_state)[0]  # type: ignore[no-any-return]
+
+        return Minibatch(
+            of_batch, lambda x, one: of_batch(x, jax.tree.map(lambda leaf: leaf[None], one)), examples, size, step
+        )
 
     def probe_losses(self, x: PyTree) -> Array:
         if isinstance(self.source, NoData):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from o2bjax._inputs import checked_arrays
-from o2bjax._settings import PyTree, require_count
+from o2bjax._settings import PyTree, is_traced, require_count
 from o2bjax.certificates import Monitor, RegretMonitor, is_monitor
 from o2bjax.engine._result import Result
 from o2bjax.engine.loop import MEMORY_BUDGET, Loop, checked_loop
@@ -36,6 +36,9 @@ class Options:
     variance_reduction: bool = False
     loop: Loop = "auto"
     memory_budget: int = MEMORY_BUDGET
+    oracle: Any = None
+    record_state: Callable[[Any], PyTree] | None = None
+    interval: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "loop", checked_loop(self.loop))
@@ -47,6 +50,11 @@ class Options:
             raise TypeError(
                 f"record must be a function of the average, got {self.record!r}; record_at chooses the steps"
             )
+        if self.record_state is not None and not callable(self.record_state):
+            raise TypeError(f"record_state must be a function of the method's state, got {self.record_state!r}")
+        is_level = isinstance(self.interval, float | np.floating | jax.Array) and not np.ndim(self.interval)
+        if self.interval is not None and not (is_level and (is_traced(self.interval) or 0 < self.interval < 1)):
+            raise ValueError(f"interval must be a level between 0 and 1, such as 0.95; got {self.interval!r}")
         if not all(map(is_monitor, jax.tree.leaves(self.certificate, is_monitor))):
             raise TypeError(
                 f"certificate must come from o2bjax.certificates, such as LowerModel(); got {self.certificate!r}"
@@ -62,10 +70,14 @@ class Options:
             return None, self.certificate
         return RegretMonitor(None if self.regret is True else self.regret), self.certificate
 
+    @property
+    def has_records(self) -> bool:
+        return any(each is not None for each in (self.record, self.record_state, self.record_at))
+
     def record_offsets(self, steps: int) -> np.ndarray:
         """The steps to record at, counted from the start of a call that makes `steps` of them."""
         if self.record_at is None:
-            return _log_spaced(steps, 0 if self.record is None else DEFAULT_RECORDS)
+            return _log_spaced(steps, DEFAULT_RECORDS if self.has_records else 0)
         if np.ndim(self.record_at) == 0:
             return _log_spaced(steps, require_count("record_at", self.record_at))
         offsets = np.array([require_count("each of record_at", at, 0) for at in np.asarray(self.record_at)], np.int64)

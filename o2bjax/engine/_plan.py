@@ -10,7 +10,7 @@ from jax import Array
 
 from o2bjax._inputs import require_start
 from o2bjax._settings import PyTree, is_traced, require_count
-from o2bjax.certificates import is_certificate, is_monitor, refuse_hidden_penalty
+from o2bjax.certificates import is_certificate, is_monitor, refuse_hidden_penalty, require_averaged_sgd
 from o2bjax.conversions import Method
 from o2bjax.engine._batch_loss import BatchLoss
 from o2bjax.engine._calls import like_point, program_calls
@@ -22,7 +22,10 @@ from o2bjax.engine._variance_reduction import steps_between_anchors
 from o2bjax.engine.data import Source
 from o2bjax.engine.loop import under_transformation, unwrap_keys
 from o2bjax.losses import require_labels
+from o2bjax.oracles import Oracle
 from o2bjax.tracing import code_of
+
+_START_STREAM = np.uint32(2**32 - 5)  # A sampler folds the step's number into the run's key, and no step has this one.
 
 
 class Plan(NamedTuple):
@@ -34,6 +37,7 @@ class Plan(NamedTuple):
         progress: Where the runs stand before the first step of this call.
         start: The number of steps that they have made by then.
         offsets: The steps at which to stop, counted from `start`: one for each record, and the last step.
+        x0: The start, or if `has_several_starts` those of all the seeds.
     """
 
     advance: Callable[..., Result]
@@ -41,6 +45,8 @@ class Plan(NamedTuple):
     progress: Progress
     start: Array | np.ndarray
     offsets: np.ndarray
+    x0: PyTree
+    has_several_starts: bool = False
 
     def finish(self) -> Any:
         """Makes all the steps in one call."""
@@ -51,6 +57,15 @@ class Plan(NamedTuple):
     def with_premises(self, result: Result) -> Any:
         """Notes on `result` what its certificates assumed, which a run that resumes from it must keep."""
         return result.replace(_premises=_premises(self.program))
+
+
+def is_start_function(x0: Any) -> bool:
+    """Whether `x0` makes a start from a key. A model that can be called is a pytree, and so is a point."""
+    return callable(x0) and (isinstance(x0, jax.tree_util.Partial) or jax.tree_util.all_leaves([x0]))
+
+
+def start_for(function: Callable[[Array], PyTree], key_data: Array, key_type: Any) -> PyTree:
+    return function(jax.random.fold_in(jax.random.wrap_key_data(key_data, impl=key_type), _START_STREAM))
 
 
 def prepare(
@@ -64,6 +79,13 @@ def prepare(
         raise ValueError("certificate= and variance_reduction= need a loss of one example, and not a BatchLoss")
     if options.resume is None:
         require_start(x0)
+    if options.oracle is not None and not isinstance(options.oracle, Oracle):
+        raise TypeError(
+            f"oracle must be one of o2bjax.oracles, such as TwoPoint(0.01), or in a sweep a list of them; "
+            f"got {options.oracle!r}"
+        )
+    if options.oracle is not None and options.variance_reduction:
+        raise ValueError("variance_reduction corrects the true gradient, so it cannot go with oracle=")
     monitors = options.monitors
     for method in methods:
         require_method(method)
@@ -88,19 +110,22 @@ def prepare(
             f"steps would take the run past {np.iinfo(count_type).max:,}, the limit of its {count_type} counter. "
             "Raise batch_size, or enable jax_enable_x64."
         )
+    if options.interval is not None:
+        is_known = options.steps is not UNTIL_THE_DATA_ENDS and not is_traced(start)
+        _require_valid_interval(loss, source, methods, options, int(start) + steps if is_known else 0)
     recorded = options.record_offsets(steps)
     offsets = recorded if steps in recorded else np.append(recorded, steps)
     max_steps = steps if under_transformation() else None
     anchor_every = steps_between_anchors(source) if options.variance_reduction else None
     program = Program(
         loss, source, monitors, options.record, len(recorded), key_type, max_steps, options.penalty, anchor_every
-    ).replace(loop=options.loop)
+    ).replace(loop=options.loop, oracle=options.oracle, record_state=options.record_state, interval=options.interval)
     x = like_point(x0) if options.resume is None else like_point(options.resume.x, options.resume.ok.ndim)
     program = program.replace(
         code={name: code_of(each) for name, each in program_calls(program, methods[0], x).items()}
     )
     if options.resume is not None:
-        _require_resumable(options.resume, program)
+        _require_resumable(options.resume, program, x)
     return program, start, offsets.astype(count_type)
 
 
@@ -109,6 +134,24 @@ def require_method(method: Any) -> None:
         remedy = f". Call it, as in {method.__name__}(...)" if inspect.isfunction(method) else ""
         raise TypeError(
             f"method must be a learner inside a conversion, such as classic(learner); got {method!r}{remedy}"
+        )
+
+
+def _require_valid_interval(loss: Any, source: Source, methods: list[Method], options: Options, last_step: int) -> None:
+    for method in methods:
+        require_averaged_sgd(method)
+    if isinstance(loss, BatchLoss) or options.oracle is not None or options.variance_reduction:
+        raise ValueError(
+            "interval= needs the plain gradients of a convex loss, so no BatchLoss, oracle or variance_reduction"
+        )
+    if options.penalty is not None and options.penalty.makes_zeros:
+        raise ValueError("interval= takes no sparse penalty, since at its zeros the answer is not normally distributed")
+    if source.regime == "exact":
+        raise ValueError("interval= measures the noise of sampling, and this run's gradients are exact")
+    if source.regime == "epochs" and last_step > source.steps_in_first_pass:
+        raise ValueError(
+            f"interval= needs fresh rows, and one pass has {source.steps_in_first_pass:,} steps. Make no more. "
+            "For an interval after several passes, use solve and uncertainty."
         )
 
 
@@ -131,7 +174,7 @@ def _numbers(settings: PyTree) -> tuple[bytes, ...] | None:
     return None if is_traced(numbers) else tuple(np.asarray(number).tobytes() for number in numbers)
 
 
-def _require_resumable(resume: Result, program: Program) -> None:
+def _require_resumable(resume: Result, program: Program, x: PyTree) -> None:
     """Refuses to go on from a result that lacks what `program` carries from step to step, or that assumed otherwise."""
     counts = [len(jax.tree.leaves(part, is_monitor)) for part in program.monitors]
     earlier = [int(resume.regret is not None), len(jax.tree.leaves(resume.certificate, is_certificate))]
@@ -143,6 +186,11 @@ def _require_resumable(resume: Result, program: Program) -> None:
         raise ValueError("the loss must be a BatchLoss in both the resumed run and this one, or in neither")
     if (resume.progress.zeros is not None) != program.finds_zeros:
         raise ValueError("a sparse penalty finds its zeros from every step, so resume with the same kind of penalty")
+    if (resume.progress.path_sums is None) != (program.interval is None):
+        raise ValueError("interval= needs every step, so it must be in both the resumed run and this one, or neither")
+    kept = jax.tree.map(lambda leaf: leaf.shape[resume.ok.ndim :], resume.progress.oracle_state)
+    if kept != (program.oracle and jax.tree.map(np.shape, jax.eval_shape(program.oracle.init, x))):
+        raise ValueError("the oracle must keep the same kind of state as that of the resumed run")
     premises = _premises(program)
     if resume._premises and premises and not resume._premises.agree_with(premises):
         raise ValueError(

@@ -71,7 +71,7 @@ class _Game(Settings):
             "true": None if u is None else value - self.loss(u, example),
             "dynamic": self._moving_terms(x, grad, t) if self.is_dynamic else None,
         }
-        state = checked_update(learner, state, grad)
+        state = checked_update(learner, state, grad, value=value)
         if self.hint is not None:
             require_shaped_like("a hint", guess := self.hint(grad), grad)
             state = learner.hint(state, guess)

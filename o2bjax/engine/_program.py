@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax import _tally
+from o2bjax._inputs import require_shaped_like
 from o2bjax._numerics import row_of
-from o2bjax._settings import PyTree, Settings, static
+from o2bjax._settings import PyTree, Scalar, Settings, static
 from o2bjax.certificates import (
     Monitor,
+    PathSums,
     Round,
     Snapshot,
     first_landmark,
@@ -23,16 +26,19 @@ from o2bjax.certificates import (
     vetted,
     void_if_refuted,
 )
-from o2bjax.conversions import Conversion, Interpolated, Method, require_points_like, reseeded
+from o2bjax.conversions import Conversion, Interpolated, Method, as_keyword, require_points_like, reseeded
 from o2bjax.engine._batch_loss import BatchLoss, Carried, step_key
 from o2bjax.engine._objective import LossFunction, SampledObjective
-from o2bjax.engine._result import History, HistoryWithMetrics, Progress, Result
+from o2bjax.engine._result import History, HistoryWithMetrics, HistoryWithStates, Progress, Result
 from o2bjax.engine._variance_reduction import Anchor
 from o2bjax.engine.data import Source
-from o2bjax.engine.loop import Loop, gains_from_lanes, scan
+from o2bjax.engine.loop import Loop, gains_from_lanes, scan, unwrap_keys, wrap_keys
 from o2bjax.learners import OGD
+from o2bjax.oracles import Oracle
 from o2bjax.penalties import Minorant, Penalty, ZeroEvidence
 from o2bjax.tracing import Code, jit_by_code
+
+_ORACLE_STREAM = np.uint32(2**32 - 4)  # A sampler folds the step's number into the run's key, and no step has this one.
 
 
 def _only_if(condition: Array, function: Callable[[Progress], PyTree], progress: Progress) -> PyTree:
@@ -55,6 +61,14 @@ def _penalty_plane(penalty: Penalty, method: Method, state: Any, round_: Round) 
         # A projection after a proximal step is the right step only on a product of intervals.
         length = learner.step_length(*fed) if learner.feasible_set.separable else None
     return penalty.minorant(learner.iterate(fed.state), fed.grad, length)
+
+
+def _height(penalty: Penalty | None, round_: Round) -> Array:
+    """The height at the query point of the tangent whose slope the method gets."""
+    if penalty is None or round_.plane is None:
+        return round_.value
+    with nx.promoting():
+        return round_.value + penalty.value(round_.query) - penalty.height_above(round_.plane, round_.query)
 
 
 def _remembering_refutations(progress: Progress, certificate: Any) -> tuple[Progress, Any]:
@@ -90,6 +104,7 @@ class Program(Settings):
         side_by_side: How many runs one device makes at once.
         in_lanes: Whether a CPU makes them in the lanes of its vector registers.
         code: What the user's code in this program and in its method computes, by the name of its argument.
+        interval: The level of the confidence interval, or None.
     """
 
     loss: LossFunction | BatchLoss
@@ -105,6 +120,9 @@ class Program(Settings):
     side_by_side: int = static(default=1)
     in_lanes: bool = static(default=False)
     code: dict[str, Code] | None = None
+    oracle: Oracle | None = None
+    record_state: Callable[[Any], PyTree] | None = None
+    interval: Scalar | None = None
 
     @property
     def finds_zeros(self) -> bool:
@@ -121,6 +139,7 @@ class Program(Settings):
     def _is_short(self, method: Method) -> bool:
         """Whether a step is no more than a gradient, a subtraction and the average."""
         is_plain = type(method) is Interpolated and method.interpolation is None and self.penalty is None
+        is_plain &= self.oracle is None and self.interval is None
         learner = getattr(method, "learner", None)
         return (
             is_plain
@@ -135,33 +154,64 @@ class Program(Settings):
             return None
         return self.record(answer) if loss_state is None else self.record(answer, loss_state)
 
-    def _first_ticket(self, progress: Progress) -> PyTree:
-        return row_of(self.source.draw(self.objective(progress.key_data).key, progress.step[None]), progress.step)
+    def _draw(self, method: Method, progress: Progress, steps: Array) -> tuple[PyTree, PyTree]:
+        """The tickets of these steps: the source's, and the oracle's random numbers."""
+        # Each use wraps the key anew. One that nested loops captured would look reused to JAX's checker.
+        tickets = self.source.draw(self.objective(progress.key_data).key, steps)
+        if (oracle := self.oracle) is None:
+            return tickets, None
+        key = jax.random.fold_in(self.objective(progress.key_data).key, _ORACLE_STREAM)
+        like = jax.tree.map(jnp.zeros_like, jax.eval_shape(method.query, progress.state))
+        return tickets, jax.vmap(lambda step: unwrap_keys(oracle.draw(jax.random.fold_in(key, step), like)))(steps)
+
+    def _first_ticket(self, method: Method, progress: Progress) -> PyTree:
+        return row_of(self._draw(method, progress, progress.step[None]), progress.step)
 
     def _evaluate_batch_loss(self, x: PyTree, batch: PyTree, progress: Progress, state: PyTree) -> tuple[Array, PyTree]:
         assert isinstance(self.loss, BatchLoss)
         key = step_key(self.objective(progress.key_data).key, progress.step)
         return self.loss.evaluate(x, self.source.whole(batch), key, state)
 
-    def _first_carried(self, loss: BatchLoss, query: PyTree, progress: Progress) -> Carried:
+    def _first_carried(self, loss: BatchLoss, method: Method, progress: Progress) -> Carried:
         def first_metrics() -> PyTree:
-            batch = self.source.fetch(self._first_ticket(progress))
-            return self._evaluate_batch_loss(query, batch, progress, loss.state)[1][1]
+            batch = self.source.fetch(self._first_ticket(method, progress)[0])
+            return self._evaluate_batch_loss(method.query(progress.state), batch, progress, loss.state)[1][1]
 
         return Carried.first(loss.state, jax.eval_shape(first_metrics))
 
+    def _differentiated(
+        self, objective: SampledObjective, progress: Progress, query: PyTree, batch: PyTree
+    ) -> tuple[Round, Progress]:
+        if (carried := progress.carried) is None:
+            return Round(query, *jax.value_and_grad(objective.mean_loss)(query, batch)), progress
+        differentiated = jax.value_and_grad(self._evaluate_batch_loss, has_aux=True)
+        (value, returned), grad = differentiated(query, batch, progress, carried.state)
+        return Round(query, value, grad), progress._replace(carried=carried.after(*returned))
+
+    def _estimated(
+        self, objective: SampledObjective, progress: Progress, query: PyTree, batch: PyTree, drawn: PyTree
+    ) -> tuple[Round, Progress]:
+        """What the oracle makes of the batch."""
+        assert self.oracle is not None
+        examples, carried = objective.for_oracle(batch, progress.step, progress.loss_state), progress.carried
+        value, grad, state = self.oracle.estimate(examples, query, wrap_keys(drawn), progress.oracle_state)
+        require_shaped_like(f"the gradient of {self.oracle._title}", grad, query)
+        if carried is not None:
+            carried = carried.after(*self._evaluate_batch_loss(query, batch, progress, carried.state)[1])
+        return Round(query, value, nx.cast_like(grad, nx.zeros_like(query))), progress._replace(
+            oracle_state=state, carried=carried
+        )
+
     def _observe(
         self, method: Method, objective: SampledObjective, progress: Progress, ticket: PyTree
-    ) -> tuple[Round, PyTree, Carried | None]:
-        """Takes a gradient, and works out the monitors' terms and what a batch loss carries on."""
+    ) -> tuple[Round, PyTree, Progress]:
+        """Takes a gradient. It also gives the monitors' terms, and the progress with the loss's and oracle's states."""
         run = Snapshot(method, objective, progress.origin, progress.state, progress.step, progress.zeros)
-        query, batch = method.query(run.state), self.source.fetch_for_step(ticket, self._is_short(method))
-        if (carried := progress.carried) is None:
-            round_ = Round(query, *jax.value_and_grad(objective.mean_loss)(query, batch))
+        query, batch = method.query(run.state), self.source.fetch_for_step(ticket[0], self._is_short(method))
+        if self.oracle is None:
+            round_, after = self._differentiated(objective, progress, query, batch)
         else:
-            differentiated = jax.value_and_grad(self._evaluate_batch_loss, has_aux=True)
-            (value, returned), grad = differentiated(query, batch, progress, carried.state)
-            round_, carried = Round(query, value, grad), carried.after(*returned)
+            round_, after = self._estimated(objective, progress, query, batch, ticket[1])
         if progress.anchor is not None:
             round_ = round_._replace(corrected=progress.anchor.corrected(round_.grad, objective, batch))
         if self.penalty is not None:
@@ -169,12 +219,15 @@ class Program(Settings):
 
         def terms(monitor: Monitor) -> PyTree:
             seen = round_
+            if self.oracle is not None:
+                true = self._differentiated(objective, progress, query, batch)[0]
+                seen = round_._replace(value=true.value, grad=true.grad, from_oracle=round_.grad)
             if monitor.needs_epochs and objective.regime == "epochs":
-                seen = round_._replace(by_epoch=objective.by_epoch(query, batch, run.step, seen.value, seen.grad))
+                seen = seen._replace(by_epoch=objective.by_epoch(query, batch, run.step, seen.value, seen.grad))
             return monitor.terms(run, seen)
 
         with nx.promoting():  # The weights and their totals may be wider than the point.
-            return round_, jax.tree.map(terms, self.monitors, is_leaf=is_monitor), carried
+            return round_, jax.tree.map(terms, self.monitors, is_leaf=is_monitor), after
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         """What a monitor measures would be false if an accelerator rounded the operands of products."""
@@ -190,9 +243,14 @@ class Program(Settings):
             require_points_like(method, state, x0)
             progress = Progress(state, jnp.array(True), self.monitors, None, key_data, steps_made)
             if isinstance(self.loss, BatchLoss):
-                progress = progress._replace(carried=self._first_carried(self.loss, method.query(state), progress))
+                progress = progress._replace(carried=self._first_carried(self.loss, method, progress))
             if self.anchor_every is not None:
                 progress = progress._replace(anchor=Anchor.unset(method.query(state)))
+            if self.oracle is not None:
+                oracle_state = jax.tree.map(jnp.asarray, self.oracle.init(method.query(state)))
+                progress = progress._replace(oracle_state=reseeded(oracle_state, key_data, self.key_type))
+            if self.interval is not None:
+                progress = progress._replace(path_sums=PathSums.empty(method.query(state)))
             if self.finds_zeros:
                 progress = progress._replace(zeros=ZeroEvidence.empty(method.query(state)))
             if not jax.tree.leaves(self.monitors, is_monitor):
@@ -216,22 +274,26 @@ class Program(Settings):
     @jit_by_code
     def _blank_monitors(self, method: Method, progress: Progress) -> tuple[PyTree, Array | None]:
         objective, run = self.objective(progress.key_data), self._snapshot(method, progress)
-        terms = jax.eval_shape(lambda: self._observe(method, objective, progress, self._first_ticket(progress))[1])
+        terms = jax.eval_shape(
+            lambda: self._observe(method, objective, progress, self._first_ticket(method, progress))[1]
+        )
         blank = _tally.empty(terms)
         certificates = jax.tree.leaves(self.monitors[1], is_monitor)
         return blank, first_landmark(run, certificates) if certificates else None
 
     def _step(self, method: Method, objective: SampledObjective, progress: Progress, ticket: PyTree) -> Progress:
-        round_, terms, carried = self._observe(method, objective, progress, ticket)
+        round_, terms, progress = self._observe(method, objective, progress, ticket)
         if progress.zeros is not None and round_.plane is not None:
             zeros = progress.zeros.add(progress.step, round_.query, round_.estimate, round_.plane)
             progress = progress._replace(zeros=zeros)
+        if progress.path_sums is not None:
+            progress = progress._replace(path_sums=progress.path_sums.add(method, progress.state))
+        value = _height(self.penalty, round_) if method.takes_value else None
         return progress._replace(
-            state=method.advance(progress.state, round_.fed),
+            state=method.advance(progress.state, round_.fed, **as_keyword(value)),
             ok=progress.ok & jnp.isfinite(round_.value),
             tallies=_tally.add(progress.tallies, terms),
             steps_made=None if progress.steps_made is None else progress.steps_made + 1,
-            carried=carried,
         )
 
     def suits_lanes(self, method: Method, progress: Progress) -> bool:
@@ -242,19 +304,20 @@ class Program(Settings):
     def _something_if_it_suits_lanes(self, method: Method, progress: Progress) -> bool | None:
         # The verdict is in the structure of the result, so that it is cached with the trace.
         progress, objective = self._with_monitors(method, progress), self.objective(progress.key_data)
-        step = jax.make_jaxpr(functools.partial(self._step, method, objective))(progress, self._first_ticket(progress))
+        step = jax.make_jaxpr(functools.partial(self._step, method, objective))(
+            progress, self._first_ticket(method, progress)
+        )
         record = jax.make_jaxpr(self.recorded)(method.average(progress.state), progress.loss_state)
         return gains_from_lanes(step, record) or None
 
     def _run(self, method: Method, progress: Progress, start: Array, stop: Array) -> Progress:
-        key_data, objective = progress.key_data, self.objective(progress.key_data)
+        objective = self.objective(progress.key_data)
         progress = scan(
             functools.partial(self._step, method, objective),
             progress,
             start,
             stop,
-            # A key that the nested loops of variance reduction captured would look reused to JAX's checker.
-            draw=lambda steps: self.source.draw(self.objective(key_data).key, steps),
+            draw=functools.partial(self._draw, method, progress),
             settle=lambda progress: progress._replace(state=method.settle(progress.state)),
             max_steps=self.max_steps,
             period=self.anchor_every,
@@ -286,25 +349,36 @@ class Program(Settings):
             progress = self._run(method, progress, start, ends[-1])
             regret, certificate = _only_if(stops.is_read[-1], functools.partial(self._reports, method), progress)
             progress, certificate = _remembering_refutations(progress, certificate)
-            return Result(self._snapshot(method, progress).answer, None, regret, certificate, progress)
+            return self._result(method, progress, None, regret, certificate)
 
-        def read(progress: Progress) -> tuple[PyTree, Any, Any]:
+        def read(progress: Progress) -> tuple[PyTree, PyTree, Any, Any]:
             values = self.recorded(self._snapshot(method, progress).answer, progress.loss_state)
-            return values, *self._reports(method, progress)
+            states = None if self.record_state is None else self.record_state(progress.state)
+            return values, states, *self._reports(method, progress)
 
         def leg(progress: Progress, plan: tuple[Array, ...]) -> tuple[Progress, Any]:
             first, end, is_read, is_record = plan
             progress = self._run(method, progress, first, end)
-            values, regret, certificate = _only_if(is_read, read, progress)
+            values, states, regret, certificate = _only_if(is_read, read, progress)
             progress, certificate = _remembering_refutations(progress, certificate)
             entry = progress.step, values, regret, certificate
-            if (carried := progress.carried) is None:
-                return progress, History(*entry)
-            progress = progress._replace(carried=carried.restarted_if(is_record))
-            return progress, HistoryWithMetrics._make((*entry, carried.mean_metrics()))
+            if (carried := progress.carried) is not None:
+                progress = progress._replace(carried=carried.restarted_if(is_record))
+            metrics = None if carried is None else carried.mean_metrics()
+            if self.record_state is not None:
+                return progress, HistoryWithStates(*entry, metrics, states)
+            return progress, History(*entry) if carried is None else HistoryWithMetrics(*entry, metrics)
 
         plans = jnp.append(start, ends[:-1]), ends, stops.is_read, stops.is_record
         progress, legs = jax.lax.scan(leg, progress, plans)
         regret, certificate = jax.tree.map(lambda leaf: leaf[-1], (legs.regret, legs.certificate))
         history = jax.tree.map(lambda leaf: leaf[: self.records], legs)
-        return Result(self._snapshot(method, progress).answer, history, regret, certificate, progress)
+        return self._result(method, progress, history, regret, certificate)
+
+    def _result(self, method: Method, progress: Progress, history: Any, regret: Any, certificate: Any) -> Result:
+        answer, interval = self._snapshot(method, progress).answer, None
+        if self.interval is not None and progress.path_sums is not None:
+            # A row that comes up again in a second pass is no fresh sample.
+            is_fresh = self.source.regime == "iid" or progress.step <= min(self.source.steps_in_first_pass, 2**31 - 1)
+            interval = progress.path_sums.interval(answer, progress.state, self.interval, progress.ok & is_fresh)
+        return Result(answer, history, regret, certificate, progress, interval=interval)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from o2bjax._settings import PyTree, Settings, static
-from o2bjax.certificates import Regret
+from o2bjax.certificates import PathSums, Regret
 from o2bjax.engine._batch_loss import Carried
 from o2bjax.engine._variance_reduction import Anchor
 from o2bjax.penalties import ZeroEvidence
@@ -26,6 +26,11 @@ class History(NamedTuple):
     regret: Regret | None
     certificate: Any
 
+    @property
+    def states(self) -> PyTree:
+        """What `record_state` returned for the method's state, if that was given."""
+        return None
+
 
 class HistoryWithMetrics(NamedTuple):
     """The `History` of a run on a `BatchLoss`.
@@ -39,6 +44,21 @@ class HistoryWithMetrics(NamedTuple):
     regret: Regret | None
     certificate: Any
     metrics: PyTree
+
+    @property
+    def states(self) -> PyTree:
+        return None
+
+
+class HistoryWithStates(NamedTuple):
+    """The `History` of a run with `record_state`. Its `metrics` are None unless the loss is a `BatchLoss`."""
+
+    steps: Array
+    values: PyTree
+    regret: Regret | None
+    certificate: Any
+    metrics: PyTree
+    states: PyTree
 
 
 class Progress(NamedTuple):
@@ -56,6 +76,8 @@ class Progress(NamedTuple):
         zeros: Under a sparse penalty, what the answer's zeros are found from.
         carried: The state and the metrics of a `BatchLoss`.
         refuted: For each certificate, whether one of its readings has shown that the loss is not convex.
+        oracle_state: The state of the oracle.
+        path_sums: What the confidence interval is read from.
     """
 
     state: Any
@@ -69,6 +91,8 @@ class Progress(NamedTuple):
     zeros: ZeroEvidence | None = None
     carried: Carried | None = None
     refuted: PyTree = None
+    oracle_state: PyTree = None
+    path_sums: PathSums | None = None
 
     @property
     def step(self) -> Array:
@@ -112,14 +136,16 @@ class Result(Settings):
         history: The records, if any were asked for.
         regret: The measured `Regret`, if it was asked for.
         certificate: A `Certificate` for each one that was asked for, in the same container.
+        interval: The ends `(low, high)` of a confidence interval for each entry of the minimiser, if it was asked for.
     """
 
     x: PyTree
-    history: History | HistoryWithMetrics | None
+    history: History | HistoryWithMetrics | HistoryWithStates | None
     regret: Regret | None
     certificate: Any
     progress: Progress
     _premises: Premises | None = static(default=None)
+    interval: tuple[PyTree, PyTree] | None = None
 
     @property
     def ok(self) -> Array:
@@ -147,6 +173,6 @@ class Result(Settings):
         return None if self.progress.carried is None else self.progress.carried.metrics
 
     def __repr__(self) -> str:
-        shown = ("x", "ok", "step", "metrics", "history", "regret", "certificate")
+        shown = ("x", "interval", "ok", "step", "metrics", "history", "regret", "certificate")
         fields = (f"{name}={getattr(self, name)!r}" for name in shown if getattr(self, name) is not None)
         return f"{type(self).__name__}({', '.join(fields)})"

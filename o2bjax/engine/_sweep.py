@@ -1,6 +1,8 @@
 """Many seeds, crossed with a grid of settings."""
 
+import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +21,7 @@ from o2bjax.engine._batch_loss import BatchLoss
 from o2bjax.engine._grid import flatten_grid
 from o2bjax.engine._objective import LossFunction
 from o2bjax.engine._options import Options, RecordAt
-from o2bjax.engine._plan import Plan, prepare
+from o2bjax.engine._plan import Plan, is_start_function, prepare, start_for
 from o2bjax.engine._program import Program
 from o2bjax.engine._result import Progress, Result
 from o2bjax.engine.data import Sampling, Source, as_source
@@ -35,6 +37,7 @@ from o2bjax.engine.loop import (
     wrap_keys,
 )
 from o2bjax.optax_adapter import MethodLike, as_method
+from o2bjax.oracles import Oracle
 from o2bjax.tracing import jit_by_code
 
 
@@ -87,10 +90,13 @@ def sweep(
     sampling: Sampling = "iid",
     penalty: PyTree = None,
     variance_reduction: bool = False,
+    oracle: Oracle | Sequence[Oracle] | None = None,
     record: Callable[..., PyTree] | None = None,
     record_at: RecordAt = None,
+    record_state: Callable[[Any], PyTree] | None = None,
     regret: PyTree = None,
     certificate: Any = None,
+    interval: float | None = None,
     resume: SweepResult | None = None,
     loop: Loop = "auto",
     memory_budget: int = MEMORY_BUDGET,
@@ -101,7 +107,7 @@ def sweep(
 
     Args:
         loss: As in `minimize`, like every argument that is not described here.
-        x0: The start of every run.
+        x0: The start of every run, or a function of a key, which gives each seed a start of its own.
         data: The examples.
         method: One method, or a grid: a list (or nested lists) of methods that differ only in their numbers.
         steps: Steps in each run.
@@ -110,10 +116,13 @@ def sweep(
         sampling: How rows are drawn.
         penalty: What to add to the mean loss.
         variance_reduction: Whether to correct the gradients by a pass in each epoch.
+        oracle: One oracle, or a list of them that differ only in their numbers. Its axis comes before the grid's.
         record: A function of the answer.
         record_at: When to record.
+        record_state: A function of the method's state.
         regret: The comparator.
         certificate: The certificates.
+        interval: The level of the confidence intervals.
         resume: An earlier sweep over the same grid and seeds.
         loop: The hardware to shape the loop for. `"accelerator"` and `"kernel"` make the runs side by side.
         memory_budget: The bytes that the temporaries of such runs may take on each device, 512 MiB by default. A sweep
@@ -128,7 +137,19 @@ def sweep(
         ((2, 4), [2.0, 2.0])
     """
     options = Options(
-        steps, record, record_at, regret, certificate, resume, penalty, variance_reduction, loop, memory_budget
+        steps,
+        record,
+        record_at,
+        regret,
+        certificate,
+        resume,
+        penalty,
+        variance_reduction,
+        loop,
+        memory_budget,
+        oracle,
+        record_state,
+        interval,
     )
     return plan_sweep(loss, x0, as_source(data, batch_size, sampling), as_method(method), seeds, options).finish()
 
@@ -143,17 +164,22 @@ def plan_sweep(
 ) -> Plan:
     """The plan of the runs that `sweep` makes."""
     resume = options.resume
-    methods, grid_shape = flatten_grid(grid)
-    keys = _keys(seed_numbers(seeds))
-    shape = (*grid_shape, len(keys))
-    program, start, offsets = prepare(loss, x0, source, methods, jax.random.key_impl(keys), options)
+    (methods, of_methods), (oracles, of_oracles) = flatten_grid(grid), flatten_grid(options.oracle, "oracles")
+    keys, grid_shape = _keys(seed_numbers(seeds)), (*of_oracles, *of_methods)
+    shape, key_type, first = (*grid_shape, len(keys)), jax.random.key_impl(keys), x0
+    if has_several_starts := resume is None and is_start_function(x0):
+        x0 = jax.vmap(functools.partial(start_for, x0, key_type=key_type))(jax.random.key_data(keys))
+        first = jax.tree.map(lambda leaf: leaf[0], x0)
+    program, start, offsets = prepare(
+        loss, first, source, methods, key_type, dataclasses.replace(options, oracle=oracles[0])
+    )
     program = program.replace(side_by_side=runs_side_by_side(math.prod(shape), program, options.loop))
     # NumPy does the host's bookkeeping without compiling anything.
-    xp: Any = jnp if is_traced(methods) else np
-    settings = jax.tree.map(lambda *leaves: xp.stack(leaves), *methods)
-    setting_of_run = np.repeat(np.arange(len(methods)), len(keys)).reshape(shape)
+    xp: Any = jnp if is_traced((methods, oracles)) else np
+    settings = jax.tree.map(lambda *leaves: xp.stack(leaves), *itertools.product(oracles, methods))
+    setting_of_run = np.repeat(np.arange(math.prod(grid_shape)), len(keys)).reshape(shape)
     if resume is None:
-        progress = _begin(program, settings, x0, jax.random.key_data(keys), grid_shape)
+        progress = _begin(program, settings, x0, jax.random.key_data(keys), grid_shape, has_several_starts)
     elif resume.ok.shape != shape:
         raise ValueError(f"resume holds runs of shape {resume.ok.shape}, but this grid and these seeds make {shape}")
     elif not is_traced((keys, resume)) and np.any(np.asarray(jax.random.key_data(keys)) != resume.progress.key_data):
@@ -173,7 +199,7 @@ def plan_sweep(
             runs = teams.collect(spread(task, shared, teams.deal(each, shape), teams.members.shape[:1], *how), shape)
         return SweepResult(**vars(wrap_keys(runs)))
 
-    return Plan(advance, program, progress, start, offsets)
+    return Plan(advance, program, progress, start, offsets, x0, has_several_starts)
 
 
 def _teams(program: Program, method: Method, progress: Progress, shape: tuple[int, ...]) -> Teams | None:
@@ -189,33 +215,48 @@ def _keys(seeds: np.ndarray) -> Array:
     return jax.vmap(jax.random.key)(seeds)
 
 
-def _pick(settings: Method, index: Array) -> Method:
-    return jax.tree.map(lambda leaf: leaf[0 if len(leaf) == 1 else index], settings)
+def _pick(program: Program, settings: PyTree, index: Array) -> tuple[Program, Method]:
+    oracle, method = jax.tree.map(lambda leaf: leaf[0 if len(leaf) == 1 else index], settings)
+    return program.replace(oracle=oracle), method
 
 
-@functools.partial(jit_by_code, static_argnums=(4,))
-def _begin(program: Program, settings: Method, x0: PyTree, key_data: Array, grid_shape: tuple[int, ...]) -> Progress:
-    """Starts each setting once. Its seeds differ only in their keys, and in the method's own."""
+@functools.partial(jit_by_code, static_argnums=(4, 5))
+def _begin(
+    program: Program,
+    settings: PyTree,
+    x0: PyTree,
+    key_data: Array,
+    grid_shape: tuple[int, ...],
+    has_several_starts: bool,
+) -> Progress:
+    """Starts each setting once for each start. Its seeds otherwise differ only in their random keys."""
+
+    def begin(index: Array) -> Progress:
+        unseeded = jax.random.key_data(jax.random.key(0, impl=program.key_type))
+        at = functools.partial(Program.begin, *_pick(program, settings, index))
+        if has_several_starts:
+            return jax.lax.map(lambda start: at(start, unseeded), x0)  # type: ignore[no-any-return]
+        return jax.tree.map(lambda leaf: leaf[None], at(x0, unseeded))  # type: ignore[no-any-return]
 
     def for_each_seed(leaf: Array) -> Array:
-        spaced = leaf.reshape(*grid_shape, 1, *leaf.shape[1:])
-        return jnp.broadcast_to(spaced, (*grid_shape, len(key_data), *leaf.shape[1:]))
+        return jnp.broadcast_to(
+            leaf.reshape(*grid_shape, *leaf.shape[1:]), (*grid_shape, len(key_data), *leaf.shape[2:])
+        )
 
-    unseeded = jax.random.key_data(jax.random.key(0, impl=program.key_type))
-    begun = jax.lax.map(lambda i: program.begin(_pick(settings, i), x0, unseeded), jnp.arange(math.prod(grid_shape)))
+    begun = jax.lax.map(begin, jnp.arange(math.prod(grid_shape)))
     keys = jnp.broadcast_to(key_data, (*grid_shape, *key_data.shape))
     runs = jax.tree.map(for_each_seed, begun)
     reseed: Any = functools.partial(reseeded, key_type=program.key_type)
     for _ in keys.shape[:-1]:
         reseed = jax.vmap(reseed)
-    return runs._replace(state=reseed(runs.state, keys), key_data=keys)
+    return runs._replace(state=reseed(runs.state, keys), oracle_state=reseed(runs.oracle_state, keys), key_data=keys)
 
 
 def _advance(shared: PyTree, run: PyTree) -> Result:
     (program, settings, (start, *rest)), (index, progress) = shared, wrap_keys(run)
     # With one count for all the runs of a batch, whatever depends on it alone is computed once.
     progress = progress.at_step(start)
-    return unwrap_keys(program.advance(_pick(settings, index), progress, start, *rest))
+    return unwrap_keys(Program.advance(*_pick(program, settings, index), progress, start, *rest))
 
 
 def _advance_team(shared: PyTree, team: PyTree) -> Result:

@@ -19,7 +19,7 @@ from o2bjax.experiments._trials import Trial, plan_trials, run_trial
 from o2bjax.experiments._wealth import log_wealth
 from o2bjax.experiments.config import Config, imported_sources
 from o2bjax.experiments.output import Curve, Folder, Report
-from o2bjax.experiments.problems import ExperimentProblem, PortfolioProblem, load_problem
+from o2bjax.experiments.problems import ExperimentProblem, PortfolioProblem, load_problem, name_of
 
 _UPGRADED = (
     "was begun with other library versions or on another device, so the last digits may differ from a fresh run's"
@@ -75,7 +75,7 @@ def run_experiment(config: Config, name: str, out: Path | None) -> None:
 
 
 def _load(config: Config) -> _OnOneDataSet:
-    problem = load_problem(config.problem)
+    problem = load_problem(config.problem, config.vary)
     print(f"{problem.description}: {problem.rows:,} rows, {problem.width:,} features", flush=True)
     for note in problem.notes:
         print(f"note: {note}", file=sys.stderr)
@@ -117,7 +117,7 @@ def _fill(folder: Folder, part: _OnOneDataSet, trials: list[Trial]) -> Report:
     for method in config.methods:
         own = [row for row in zip(trials, folder.points, folder.by_seed, strict=True) if row[0].config is method]
         own_trials, points, by_seed = map(list, zip(*own, strict=True))
-        domain, settings = problem.reference(own_trials[-1].domain).domain, [trial.setting for trial in own_trials]
+        domain, settings = name_of(own_trials[-1].domain), [trial.setting for trial in own_trials]
         curves.append(Curve(method.name, domain, points, folder.answers[method.name], settings, by_seed))
     report = Report(config, problem, curves, wealth)
     figures = {"convergence": plots.convergence(report)} | ({"wealth": plots.wealth(report)} if wealth else {})
@@ -142,9 +142,9 @@ def _finish_trials(trials: list[Trial], problem: ExperimentProblem, folder: Fold
     bar = tqdm(total=total, initial=initial, unit="step", unit_scale=True, leave=False, mininterval=0.25)
     with bar, ThreadPoolExecutor(1) as pool:
         for trial in trials[done:]:
-            if not problem.is_solved(trial.domain):
+            if not (own := problem.at(trial.setting)).is_solved(trial.domain):
                 bar.set_description("Solving for x*")
-                problem.reference(trial.domain)
+                own.reference(trial.domain)
                 folder.save()
         # Matplotlib takes a second to load, which can be spent while XLA compiles. It must wait for the solvers, since
         # looking for BLAS on one thread while a library is being loaded on another can deadlock.

@@ -13,13 +13,25 @@ import numpy as np
 
 from o2bjax._settings import PyTree, Settings
 from o2bjax.certificates import Monitor, Regret
+from o2bjax.comparison import columns_of
 from o2bjax.conversions import Method, NonConvex
 from o2bjax.domains import Domain
 from o2bjax.driver import UpgradeWarning, drive
 from o2bjax.engine import SweepResult, minimize
-from o2bjax.experiments.config import ROUND, Config, ConfigError, MethodConfig, Variables, build, build_method
+from o2bjax.experiments._hooks import StateReader, normal_start
+from o2bjax.experiments.config import (
+    ROUND,
+    Config,
+    ConfigError,
+    MethodConfig,
+    Variables,
+    build,
+    build_method,
+    build_number,
+)
 from o2bjax.experiments.problems import ExperimentProblem
 from o2bjax.learners import OGD, StronglyConvexOGD
+from o2bjax.oracles import Oracle
 from o2bjax.weights import Uniform
 
 _SAME_REGRET = 1e-4  # Two float32 sums of one regret differ by less than this share.
@@ -71,7 +83,8 @@ class Trial:
     """What one row of the curve is measured on.
 
     Attributes:
-        setting: The values of those varied names that this method mentions.
+        setting: The values of those varied names that this method or the penalty mentions.
+        start: A function of a key, or None for the problem's own start.
     """
 
     config: MethodConfig
@@ -80,6 +93,9 @@ class Trial:
     seeds: int
     method: Method
     certificate: Monitor | None
+    batch_size: int
+    oracle: Oracle | None
+    start: Any
 
     @property
     def domain(self) -> Domain:
@@ -92,10 +108,15 @@ class Trial:
             rows = {"loss": _MeanLoss(problem.loss, problem.data), "data": None}
         else:
             rows = {"loss": problem.loss, "data": problem.data, "sampling": self.config.sampling}
+        if (path := self.config.record_state) is not None:
+            rows |= {"record_state": getattr(path, "target", None) or StateReader(self.method, path), "record_at": 1}
         return rows | {
-            "x0": problem.x0,
+            "x0": problem.x0 if self.start is None else self.start,
+            "oracle": self.oracle,
+            "interval": self.config.interval,
+            "variance_reduction": self.config.variance_reduction,
             "method": self.method,
-            "batch_size": self.config.batch_size,
+            "batch_size": self.batch_size,
             "loop": self.config.loop,
             "penalty": problem.penalty,
             "regret": comparator if _has_regret(self.method, problem.x0) else None,
@@ -127,9 +148,6 @@ def plan_trials(config: Config, problem: ExperimentProblem) -> list[Trial]:
     for number, method in enumerate(config.methods, 1):
         place = f"methods[{number}]"
         trials += _trials_of(method, place, config, problem)
-        if method.batch_size > problem.rows:
-            cause = f"batch_size is {method.batch_size:,}, but the data has only {problem.rows:,} rows"
-            raise ConfigError(f"{method.section_of('batch_size', place)}: {cause}")
         try:
             _rehearse(trials[-1], problem)
         except (OverflowError, TypeError, ValueError) as error:
@@ -143,38 +161,54 @@ def plan_trials(config: Config, problem: ExperimentProblem) -> list[Trial]:
 
 
 def _trials_of(method: MethodConfig, place: str, config: Config, problem: ExperimentProblem) -> Iterator[Trial]:
-    seeds = config.seeds if method.sampling in ("iid", "shuffle") else 1
-    horizons, grids = config.horizons_of(method, problem.rows), {k: sorted(set(v)) for k, v in config.vary.items()}
-    mentioned = set()
+    grids, mentioned = {name: sorted(set(values)) for name, values in config.vary.items()}, set(problem.varied)
 
-    def trial(setting: dict[str, float], horizon: int) -> Trial:
+    def place_of(key: str) -> str:
+        return f"{method.section_of(key, place)}.{key}"
+
+    def trials(setting: dict[str, float]) -> Iterator[Trial]:
         def read(name: str) -> float:
             mentioned.add(name)
             return setting[name]
 
-        variables = dict(formula_variables(problem, horizon))
-        variables.update({name: functools.partial(read, name) for name in setting})
-        built = build_method(method, variables, place)
-        certificate = None
-        if method.certificate is not None:
-            section = method.section_of("certificate", place)
-            certificate = build(Monitor, method.certificate, variables, f"{section}.certificate")
-        return Trial(method, setting, horizon, seeds, built, certificate)
+        varied = {name: functools.partial(read, name) for name in setting}
+        sizes = {"N": lambda: problem.rows, "d": lambda: problem.width}
+        size = max(round(build_number(method.batch_size, sizes | varied, place_of("batch_size"))), 1)
+        if size > problem.rows:
+            cause = f"batch_size is {size:,}, but the data has only {problem.rows:,} rows"
+            raise ConfigError(f"{method.section_of('batch_size', place)}: {cause}")
+        for horizon in config.horizons_of(method, problem.rows, size):
+            variables: Any = {**formula_variables(problem.at(setting), horizon), **varied}
+            built = build_method(method, variables, place)
+            certificate, oracle = (
+                getattr(method, key) and build(family, getattr(method, key), variables, place_of(key))
+                for key, family in (("certificate", Monitor), ("oracle", Oracle))
+            )
+            start = getattr(method.start, "target", None)
+            if method.start is not None and start is None:
+                spread = build_number(method.start, variables, place_of("start"))
+                start = jax.tree_util.Partial(normal_start, problem.x0, spread, built.feasible_set)
+            seeds = config.seeds if method.is_random else 1
+            yield Trial(method, setting, horizon, seeds, built, certificate, size, oracle, start)
 
     # Building one trial shows which of the varied names this method mentions.
-    trial({name: values[0] for name, values in grids.items()}, horizons[0])
+    next(trials({name: values[0] for name, values in grids.items()}))
     names = [name for name in grids if name in mentioned]
-    for values, horizon in itertools.product(itertools.product(*(grids[name] for name in names)), horizons):
-        yield trial(dict(zip(names, values, strict=True)), horizon)
+    for values in itertools.product(*(grids[name] for name in names)):
+        yield from trials(dict(zip(names, values, strict=True)))
 
 
 def _rehearse(trial: Trial, problem: ExperimentProblem) -> None:
-    """Traces the run without making a step, so that it raises what it would raise later."""
+    """Traces the run without making it, so that it raises what it would raise later."""
     problem.check_domain(trial.domain)
-    jax.eval_shape(lambda: minimize(**trial.arguments(problem, problem.x0), steps=0, key=jax.random.key(0)))
+    arguments = trial.arguments(problem.at(trial.setting), problem.x0)
+    found = jax.eval_shape(lambda: minimize(**arguments, steps=trial.horizon, key=jax.random.key(0)))
+    if found.history is not None:
+        columns_of(jax.tree.map(lambda leaf: np.zeros((1, 1, *leaf.shape)), found.history.states), "state", "state.")
 
 
 def run_trial(trial: Trial, problem: ExperimentProblem, checkpoint: Path, bar: Any) -> Measurements:
+    problem = problem.at(trial.setting)
     reference = problem.reference(trial.domain)
     arguments = trial.arguments(problem, np.array(reference.x, np.float32))
     with warnings.catch_warnings():
@@ -186,6 +220,7 @@ def run_trial(trial: Trial, problem: ExperimentProblem, checkpoint: Path, bar: A
         scores = [{"objective": problem.objective(x)} | problem.scores(x) for x in answers]
         metrics = {name: np.array([each[name] for each in scores]) for name in scores[0]}
         metrics = {"gap": metrics["objective"] - reference.optimum} | metrics | _guarantees(runs, trial, problem)
+        metrics |= _asked_for(runs, np.array(reference.x))
     by_seed = {name: finite_or_none(np.where(ok, values, np.nan)) for name, values in metrics.items()}
 
     varied = next(iter(trial.setting.values()), None)
@@ -200,6 +235,19 @@ def run_trial(trial: Trial, problem: ExperimentProblem, checkpoint: Path, bar: A
         level = "" if confidence is None else f" {np.mean(np.asarray(confidence)):g}"
         point = point._replace(certificate_holds=runs.certificate.holds + level)
     return Measurements(point, np.asarray(runs.x)[0].tolist(), by_seed)
+
+
+def _asked_for(runs: SweepResult, minimiser: np.ndarray) -> dict[str, np.ndarray]:
+    """Each seed's recorded state, and how its interval did."""
+    found = {}
+    if runs.history is not None:
+        states = jax.tree.map(lambda leaf: np.asarray(leaf, float)[None], runs.history.states)
+        found = {name: values[0, :, -1] for name, values in columns_of(states, "state", "state.").items()}
+    if runs.interval is not None:
+        low, high = (np.asarray(end, float).reshape(len(runs.ok), -1) for end in runs.interval)
+        found["coverage"] = ((low <= minimiser.ravel()) & (minimiser.ravel() <= high)).mean(axis=1)
+        found["interval_width"] = (high - low).mean(axis=1)
+    return found
 
 
 def finite_or_none(values: Any) -> Any:
@@ -237,7 +285,7 @@ def _regret_bound(trial: Trial, problem: ExperimentProblem, regret: Regret, dist
     if not np.allclose(regret.bounded, regret.linearised, rtol=_SAME_REGRET, atol=0):
         return np.nan  # The learner bounds something other than the theorem's regret.
     is_textbook = type(learner) is OGD and learner.domain is None and isinstance(vars(method).get("weights"), Uniform)
-    if is_textbook and np.isfinite(problem.gradient_bound):
+    if is_textbook and trial.start is None and np.isfinite(problem.gradient_bound):
         # The worst case is known before the run. For the hinge loss and η = 1/(D√T) it is D(|x*|² + 1)√T/2.
         step_size = vars(learner)["step_size"]
         return distance**2 / (2 * step_size) + step_size * problem.gradient_bound**2 * trial.horizon / 2

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -48,7 +49,11 @@ class Learner(Settings, abc.ABC):
 
     @abc.abstractmethod
     def update(self, state: Any, grad: PyTree, weight: Scalar = 1.0) -> Any:
-        """The state after suffering the loss `weight × ⟨grad, ·⟩`. `grad` comes unweighted."""
+        """The state after suffering the loss `weight × ⟨grad, ·⟩`. `grad` comes unweighted.
+
+        To get the loss's value too, add a parameter named `value`. It is the unweighted height at the iterate of the
+        tangent whose slope is `grad`, which under `classic` is the batch's loss, with any penalty.
+        """
 
     def hint(self, state: Any, guess: PyTree) -> Any:
         """The state after a guess of the next weighted gradient. Only optimistic learners use it."""
@@ -73,6 +78,11 @@ class Learner(Settings, abc.ABC):
     def has_penalty(self) -> bool:
         """Whether the learner adds a lasting penalty of its own to the losses, which a certificate cannot see."""
         return False
+
+    @property
+    def takes_value(self) -> bool:
+        """Whether `update` is given the loss's value. By default it is if it has a parameter of that name."""
+        return has_value_parameter(type(self).update)
 
     @property
     def takes_hints(self) -> bool:
@@ -185,9 +195,17 @@ def checked_init(learner: Learner, x0: PyTree) -> Any:
     return state
 
 
-def checked_update(learner: Learner, state: Any, grad: PyTree, weight: Scalar = 1.0) -> Any:
-    """`learner.update`, unless it changes the shape of the iterate."""
-    updated = learner.update(state, grad, weight)
+def has_value_parameter(function: Callable[..., Any]) -> bool:
+    return "value" in inspect.signature(function).parameters
+
+
+def checked_update(
+    learner: Learner, state: Any, grad: PyTree, weight: Scalar = 1.0, value: Scalar | None = None
+) -> Any:
+    """`learner.update`, with `value` if it takes that, unless it changes the shape of the iterate."""
+    updated = learner.update(
+        state, grad, weight, **({"value": value} if value is not None and learner.takes_value else {})
+    )
     if shapes(updated) != shapes(state):
         require_shaped_like(f"the iterate of {learner._title} after an update", learner.iterate(updated), grad)
     return updated

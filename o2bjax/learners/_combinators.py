@@ -12,7 +12,7 @@ from o2bjax._settings import PyTree, Scalar, is_traced, static
 from o2bjax._tally import Largest
 from o2bjax.domains import Ball, Domain, Unconstrained
 from o2bjax.learners._adagrad import AdaGradNorm
-from o2bjax.learners._base import Learner, checked_init
+from o2bjax.learners._base import Learner, checked_init, checked_update
 from o2bjax.learners._betting import ONSBetting
 from o2bjax.learners._blocks import divided
 
@@ -273,8 +273,14 @@ class Constrained(_Combinator):
             return jax.tree.map(lambda g, z, x: jnp.where(g * jnp.sign(z - x) < 0, 0, g), grad, proposed, played)
         return _without_outward_push(grad, proposed, played)
 
-    def update(self, state: ConstrainedState, grad: PyTree, weight: Scalar = 1.0) -> ConstrainedState:
-        inner = self.learner.update(state.inner, self._inner_gradient(state, grad), weight)
+    @property
+    def takes_value(self) -> bool:
+        return self.learner.takes_value
+
+    def update(
+        self, state: ConstrainedState, grad: PyTree, weight: Scalar = 1.0, value: Scalar | None = None
+    ) -> ConstrainedState:
+        inner = checked_update(self.learner, state.inner, self._inner_gradient(state, grad), weight, value)
         return ConstrainedState(state.step + 1, inner)
 
     def hint(self, state: ConstrainedState, guess: PyTree) -> ConstrainedState:

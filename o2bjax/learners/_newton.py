@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Scalar
-from o2bjax.domains import Domain, Unconstrained
+from o2bjax.domains import Domain, Simplex, Unconstrained
 from o2bjax.learners._base import Learner
 
 _LARGEST_DIMENSION = 1 << 13  # The d × d factor then takes 256 MiB in float32.
@@ -37,6 +37,8 @@ class OnlineNewtonStep(Learner):
     `r = ⟨g, x − u⟩`. That is at least the true regret if the weighted losses are κ-exp-concave and
     `γ ≤ ½ min(κ, 1/(GD))`. The argument needs gradients taken at the iterates, so the logarithmic rate holds
     in `classic` and does not survive `anytime` or `schedule_free`.
+
+    This is not the portfolio algorithm of the same name, which is `PortfolioNewtonStep`.
 
     Memory is d², and d is limited to 8,192. The projection in the norm of H is iterative, and the bound includes
     any error that it leaves.
@@ -92,12 +94,8 @@ class OnlineNewtonStep(Learner):
 
     def update(self, state: NewtonState, grad: PyTree, weight: Scalar = 1.0) -> NewtonState:
         (gamma, epsilon), (x, unravel) = self._constants(state.x), ravel_pytree(state.x)
-        # H ← H + g gᵀ by Potter's square-root update, which shrinks B along the whitened gradient Bᵀg/√ε.
-        whitened = nx.matmul(weight * nx.flat(grad) / jnp.sqrt(epsilon), state.factor)
-        length = nx.norm(whitened)
+        factor, image, length = _with_gradient(state.factor, weight * nx.flat(grad) / jnp.sqrt(epsilon))
         stretch = nx.hypot(1.0, length)
-        image = nx.matmul(state.factor, whitened) * (1 / stretch)
-        factor = (state.factor - jnp.outer(image, whitened) * (1 / (1 + stretch))).astype(x.dtype)
         log_determinant = state.log_determinant.add(2 * jnp.log1p(length * (length / (1 + stretch))))
         # This is x − H⁻¹g/γ, with the new H.
         target = (x - image / (stretch * gamma * jnp.sqrt(epsilon))).astype(x.dtype)
@@ -127,6 +125,72 @@ class OnlineNewtonStep(Learner):
     ) -> Array:
         (gamma, _), u = self._constants(x0), nx.flat(nx.subtract(comparator, x0))
         return regret - gamma / 2 * sum_of_squares(totals["squares"], u)
+
+
+class PortfolioNewtonState(NamedTuple):
+    step: Array
+    x: PyTree
+    factor: Array
+    """B with `B Bᵀ = (I + Σ e eᵀ)⁻¹`, where `e = ∇ − 1`."""
+    total: Array
+    """`Σ e`."""
+
+
+class PortfolioNewtonStep(Learner):
+    """The portfolio algorithm of Agarwal, Hazan, Kale and Schapire (2006), for the loss `−log⟨x, relatives⟩`.
+
+    With ∇ the gradient of each period's log-return, `A = I + Σ ∇∇ᵀ` and `b = (1 + 1/β) Σ ∇`, it plays `δ A⁻¹b`,
+    projected on the simplex in the norm of A. `OnlineNewtonStep` takes a step from its last point, and always toward
+    the assets that have gained. This one solves afresh from all the periods, and follows the gains only if
+    `δ (1 + 1/β) > 1`. At the defaults, which are those of the paper's experiments, it leans *against* them. So it
+    does well where prices revert, and it has no regret bound.
+
+    Attributes:
+        beta: β.
+        delta: δ.
+        mixing: The share of equal weights that is mixed into each portfolio.
+    """
+
+    beta: Scalar = 1.0
+    delta: Scalar = 0.125
+    mixing: Scalar = 0.0
+
+    def __post_init__(self) -> None:
+        self._require_positive("beta", "delta")
+        self._require("mixing", lambda share: (share >= 0) & (share <= 1), "from 0 to 1")
+
+    @property
+    def feasible_set(self) -> Domain:
+        return Simplex()
+
+    def init(self, x0: PyTree) -> PortfolioNewtonState:
+        first = OnlineNewtonStep(domain=Simplex()).init(x0)
+        return PortfolioNewtonState(first.step, first.x, first.factor, jnp.zeros_like(first.projection_error))
+
+    def iterate(self, state: PortfolioNewtonState) -> PyTree:
+        return state.x
+
+    def update(self, state: PortfolioNewtonState, grad: PyTree, weight: Scalar = 1.0) -> PortfolioNewtonState:
+        (x, unravel), grad = ravel_pytree(state.x), nx.flat(grad)
+        # The ones in ∇ add only a constant on the simplex, and would take most of the digits of float32.
+        excess = nx.cast_like(weight * (nx.dot(grad, x) - grad), x)
+        factor, total = _with_gradient(state.factor, excess)[0], state.total + excess
+        target = nx.scale(self.delta * (1 + 1 / self.beta) - 1, nx.matmul(factor, nx.matmul(total, factor)))
+        x = _project_in_norm(Simplex().project, factor, target)[0]
+        return PortfolioNewtonState(
+            state.step + 1, unravel(nx.add_scaled(x, self.mixing, 1 / x.size - x)), factor, total
+        )
+
+
+def _with_gradient(factor: Array, grad: Array) -> tuple[Array, Array, Array]:
+    """Potter's square-root update for `H ← H + g gᵀ`, where `factor` is B with `B Bᵀ = H⁻¹`.
+
+    It shrinks B along the whitened gradient `w = Bᵀg`, and also returns `B w/√(1 + |w|²)` and |w|.
+    """
+    whitened = nx.matmul(grad, factor)
+    stretch = nx.hypot(1.0, length := nx.norm(whitened))
+    image = nx.matmul(factor, whitened) * (1 / stretch)
+    return (factor - jnp.outer(image, whitened) * (1 / (1 + stretch))).astype(factor.dtype), image, length
 
 
 def square_terms(g: Array, offset: Array) -> tuple[Array, Array, Array]:

@@ -10,10 +10,10 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 
 from o2bjax import losses
-from o2bjax._multinomial import Multinomial
 from o2bjax._threads import own_threads
 from o2bjax.linear_model import _parameters as allowed
 from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel
+from o2bjax.losses import Multinomial
 from o2bjax.solver.linear.problem import LinearProblem, Matrix, certifiable
 
 _LOSSES = {"hinge": losses.Hinge(), "squared_hinge": losses.SquaredHinge(), "log_loss": losses.Logistic()}

@@ -126,7 +126,7 @@ class Directed(Method):
     def average(self, state: DirectedState) -> PyTree:
         return self.conversion.average(state.conversion)
 
-    def advance(self, state: DirectedState, grad: PyTree) -> DirectedState:
+    def advance(self, state: DirectedState, grad: PyTree, value: Scalar | None = None) -> DirectedState:
         direction, direction_state = self.direction.update(grad, state.direction, self.query(state))
         return DirectedState(direction_state, self.conversion.advance(state.conversion, direction))
 

@@ -1,6 +1,7 @@
 """An Optax optimiser as a learner."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax._inputs import require_shaped_like
 from o2bjax._settings import PyTree, Scalar, Settings, is_traced, static
+from o2bjax.conversions import as_keyword
 from o2bjax.domains import Domain
 from o2bjax.learners import Learner
 from o2bjax.optax_adapter._roots import with_finite_roots
@@ -52,15 +54,27 @@ class OptaxLearner(Learner):
     def iterate(self, state: OptaxLearnerState) -> PyTree:
         return state.x
 
-    def update(self, state: OptaxLearnerState, grad: PyTree, weight: Scalar = 1.0) -> OptaxLearnerState:
+    @property
+    def takes_value(self) -> bool:
+        parameters = inspect.signature(self.optimiser.update).parameters.values()
+        return any(each.name == "value" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+    def update(
+        self, state: OptaxLearnerState, grad: PyTree, weight: Scalar = 1.0, value: Scalar | None = None
+    ) -> OptaxLearnerState:
         weighted = nx.cast_like(nx.scale(weight, grad), state.x)
         try:
             with nx.promoting():
-                move, opt_state = with_finite_roots(self.optimiser.update, weighted, state.opt_state, state.x)
+                update = functools.partial(
+                    self.optimiser.update, **as_keyword(None if value is None else weight * value)
+                )
+                move, opt_state = with_finite_roots(update, weighted, state.opt_state, state.x)
         except TypeError as error:
             if "required keyword-only" not in str(error):
                 raise
-            raise TypeError("this Optax optimiser needs the loss's values, and a learner gets only gradients") from None
+            raise TypeError(
+                f"a learner gets only the gradient and, where it is passed, the loss's value. But {error}"
+            ) from None
         # An optimiser that wants one gradient for each example would take the point's first axis for the examples.
         require_shaped_like("the update that this Optax optimiser makes of the mean gradient", move, state.x)
         return OptaxLearnerState(state.step + 1, self.feasible_set.project(nx.add_scaled(state.x, 1, move)), opt_state)
@@ -138,8 +152,8 @@ def from_optax(
 
     Args:
         tx: A function that makes an optimiser, such as `optax.adam`. Learners that differ in its numbers then sweep
-            in one compilation, and they pickle. A finished optimiser, such as `optax.adam(0.1)`, does neither. One
-            that needs loss values, or a gradient for each example, is refused.
+            in one compilation, and they pickle. A finished optimiser, such as `optax.adam(0.1)`, does neither. It
+            gets the loss's `value`. One that needs the loss as a function, or a gradient for each example, is refused.
         domain: A set to project on after each step; all of space by default.
         **arguments: For that function. Its numbers are traced, except flags and counts. Bind any that it cannot
             take traced with `functools.partial`.

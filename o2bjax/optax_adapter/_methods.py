@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 import optax
 
 from o2bjax import _numerics as nx
-from o2bjax._settings import PyTree
+from o2bjax._settings import PyTree, Scalar
 from o2bjax.conversions import Method
+from o2bjax.learners import checked_update
 from o2bjax.optax_adapter._learner import OptaxLearnerState, from_optax
 from o2bjax.optax_adapter._transformation import Optimiser, averaged_params, holds_average
 
@@ -36,8 +37,8 @@ class Wrapped(Method):
     def query(self, state: WrappedState) -> PyTree:
         return nx.cast_like(state.learner.x, state.dtypes)
 
-    def update(self, state: WrappedState, grad: PyTree) -> WrappedState:
-        return state._replace(learner=self.learner.update(state.learner, grad))
+    def update(self, state: WrappedState, grad: PyTree, value: Scalar | None = None) -> WrappedState:
+        return state._replace(learner=checked_update(self.learner, state.learner, grad, value=value))
 
     def average(self, state: WrappedState) -> PyTree:
         return nx.cast_like(averaged_params(state.learner.opt_state, state.learner.x), state.dtypes)

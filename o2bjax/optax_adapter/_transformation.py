@@ -12,7 +12,7 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax._inputs import require_shaped_like
 from o2bjax._settings import PyTree, is_traced
-from o2bjax.conversions import Conversion, Interpolated, Method, require_points_like
+from o2bjax.conversions import Conversion, Interpolated, Method, as_keyword, require_points_like
 from o2bjax.domains import Unconstrained
 from o2bjax.optax_adapter._boxes import box_like, unbox, unbox_groups
 from o2bjax.optax_adapter._compact import CompactState
@@ -44,7 +44,7 @@ def as_optax(method: Method) -> optax.GradientTransformationExtraArgs:
     `params` hold the query point, and `averaged_params` reads the answer. The state keeps its own copy of the
     point in float32 or wider, and each update is `next query − params` in the dtypes of `params`. So rounding
     never builds up. It starts from the `params` of the first update, and sets them from then on, so put it last in a
-    chain.
+    chain. For a learner that takes the loss's value, call `update(grads, state, params, value=loss)`.
 
     Args:
         method: A learner inside a conversion. If it has a domain, start from `domain.project(params)`;
@@ -74,13 +74,15 @@ def as_optax(method: Method) -> optax.GradientTransformationExtraArgs:
         method.learner.check_start(unbox(params))
         return jax.tree.map(jnp.copy, unbox_groups(pack(method.init(params))))  # A buffer can be donated only once.
 
-    def update(grads: PyTree, state: MethodState, params: PyTree = None, **_: Any) -> tuple[PyTree, MethodState]:
+    def update(
+        grads: PyTree, state: MethodState, params: PyTree = None, *, value: Any = None, **_: Any
+    ) -> tuple[PyTree, MethodState]:
         point = unbox(trained_part(params, grads))
         require_shaped_like("grad", unbox(grads), point)
         stored = with_dtypes(unbox(state.inner), nx.float_dtypes(point))
         if isinstance(method, Conversion):
             stored = _fresh_at_first(stored.step, functools.partial(method.restarted, stored, point), stored)
-        inner = method.update(stored, unbox(grads))
+        inner = method.update(stored, unbox(grads), **as_keyword(value if method.takes_value else None))
         require_points_like(method, inner, point)
         return box_like(_move(point, method.query(inner)), grads), box_like(pack(inner), state)
 

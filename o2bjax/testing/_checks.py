@@ -15,7 +15,7 @@ from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings, require_count
 from o2bjax.engine.loop import usable_devices
 from o2bjax.learners import Learner
-from o2bjax.testing._games import DISTANCES, SEQUENCES, Games, GameState, Matchup, Transcript
+from o2bjax.testing._games import DISTANCES, SEQUENCES, Games, GameState, Matchup, Transcript, updated
 
 _REORDERED_SUMS = 1e-4  # A GPU may add in another order each time, which changes a point by less than this share.
 _SHORT = 8  # The checks that replay part of a game take this many rounds.
@@ -112,7 +112,7 @@ def _rebuilt(node: Any) -> Any:
 def _check_traced_settings(subject: _Subject) -> None:
     def one_round(learner: Learner, x0: PyTree) -> PyTree:
         learner = _rebuilt(learner)
-        return learner.iterate(learner.update(learner.init(x0), x0))
+        return learner.iterate(updated(learner, learner.init(x0), x0))
 
     jax.eval_shape(one_round, subject.learner, subject.x0)
 
@@ -121,7 +121,7 @@ def _check_dtypes(subject: _Subject) -> None:
     def one_round(x0: PyTree) -> tuple[Any, Any]:
         learner, state = subject.learner, subject.learner.init(x0)
         with nx.promoting():
-            return state, learner.hint(learner.update(state, x0, jnp.ones(())), x0)
+            return state, learner.hint(updated(learner, state, x0, jnp.ones(())), x0)
 
     for x0 in subject.x0, jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), subject.x0):
         before, after = _layout(jax.eval_shape(one_round, x0))
@@ -153,7 +153,7 @@ def _check_jit_and_vmap(subject: _Subject) -> None:
             continue  # Varying the settings has made them disagree, and the check `start` covers the given ones.
         state, unravel = learner.init(jax.tree.map(jnp.asarray, x0)), ravel_pytree(x0)[1]
         for t in range(2):
-            state = learner.update(state, unravel(transcript.grads[t, matchup]))
+            state = updated(learner, state, unravel(transcript.grads[t, matchup]))
         plain, batched = np.asarray(nx.flat(learner.iterate(state))), transcript.outcomes.x[1, matchup]
         _require(
             _close(batched, plain),

@@ -14,6 +14,7 @@ from o2bjax import _numerics as nx
 from o2bjax import _tally
 from o2bjax._settings import PyTree
 from o2bjax.certificates import RegretTerms
+from o2bjax.conversions import as_keyword
 from o2bjax.engine import learner_calls, like_point
 from o2bjax.learners import Learner
 from o2bjax.tracing import Code, code_of
@@ -127,6 +128,11 @@ def _open(code: Code, learner: Learner, x0: PyTree) -> tuple[GameState, Array]:
     return GameState(state, first, _tally.empty(terms), nx.zero_count()), nx.flat(first)
 
 
+def updated(learner: Learner, state: Any, grad: PyTree, weight: Any = 1.0) -> Any:
+    """`learner.update`. A learner that takes the loss's value is told the length of the gradient."""
+    return learner.update(state, grad, weight, **as_keyword(nx.norm(grad) if learner.takes_value else None))
+
+
 @_jit
 @jax.vmap
 def _round(
@@ -135,7 +141,7 @@ def _round(
     first, domain = game.first, learner.feasible_set
     unravel = ravel_pytree(nx.widen(first))[1]
     tally = _tally.add(game.tally, RegretTerms.of_round(learner, first, game.state, unravel(grad), weight))
-    state = learner.hint(learner.update(game.state, unravel(grad), weight), unravel(hint))
+    state = learner.hint(updated(learner, game.state, unravel(grad), weight), unravel(hint))
     totals = _tally.totals(tally)
     losses = totals.losses
 

@@ -1,6 +1,16 @@
 """Reads what JAX has traced: to rewrite a step, and to tell whether two calls are the same program."""
 
-from o2bjax.tracing._code import Call, Code, Operation, code_of, is_users_class, tokens, traced, users_code
+from o2bjax.tracing._code import (
+    Call,
+    Code,
+    Operation,
+    code_of,
+    is_users_class,
+    is_users_function,
+    tokens,
+    traced,
+    users_code,
+)
 from o2bjax.tracing._jaxprs import CALLS, bind, can_walk_jaxprs, equations, inner_jaxprs, needed_equations, walk
 from o2bjax.tracing._jit import jit_by_code
 from o2bjax.tracing._precision import resolution
@@ -21,6 +31,7 @@ __all__ = [
     "has_curvature",
     "inner_jaxprs",
     "is_users_class",
+    "is_users_function",
     "jit_by_code",
     "needed_equations",
     "reinterpreted",

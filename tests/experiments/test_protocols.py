@@ -1,4 +1,4 @@
-"""What version 2 of the config adds: the parts of a published protocol."""
+"""What the later versions of the config add: the parts of a published protocol."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import special
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_breast_cancer, load_iris
 from sklearn.linear_model import Lasso, LogisticRegression
 from sklearn.preprocessing import normalize, scale
 
@@ -134,3 +134,17 @@ def test_the_protocol_of_defazio_et_al_fits_in_forty_lines_and_runs(run):
     assert status == 0 and len(best) == 8 and "Linear decay" in printed
     assert (best["mean"] > 0).all() and (best["mean"] < 0.3).all() and Path("out/convergence.png").exists()
     assert len(pd.read_csv("out/wine/seeds.csv")) == 4 * 9 * 2
+
+
+@pytest.mark.slow
+def test_a_config_varies_the_penalty_and_the_batch_size_and_takes_the_hooks(run):
+    assert run(SAMPLES / "config-4.toml", "--out", "out")[0] == 0
+    table, (X, y) = pd.read_csv("out/seeds.csv"), load_breast_cancer(return_X_y=True)
+    clipped, averaged = (table[table["method"] == name] for name in ("Clipped", "Averaged"))
+    assert clipped.groupby("rows")["horizon"].max().to_dict() == {2: 569, 8: 143}
+    assert clipped["state.learner.step_size"].between(0, 0.050001).all() and averaged["coverage"].between(0, 1).all()
+    for strength, rows in table.groupby("strength"):
+        w = LogisticRegression(C=1 / (569 * strength), fit_intercept=False, tol=1e-10).fit(scale(X), y).coef_[0]
+        least = np.logaddexp(0, (1 - 2 * y) * (scale(X) @ w)).mean() + strength * w @ w / 2
+        np.testing.assert_allclose(rows["objective"] - rows["gap"], least, rtol=1e-5)
+    assert len(pd.read_csv("out/best.csv")) == 2 and set(pd.read_csv("out/best.csv")["setting"].str[:8]) == {"strength"}

@@ -36,6 +36,8 @@ CATALOGUE = {
     "DoG": L.DoG(),
     "DoWG": L.DoWG(BOX),
     "Prodigy": L.Prodigy(initial_step_size=1e-3),
+    "Polyak": L.Polyak(max_step=0.5, domain=BALL),
+    "PortfolioNewtonStep": L.PortfolioNewtonStep(mixing=0.01),
     "MirrorDescent": L.MirrorDescent(0.3, L.PNorm(1.4)),
     "MetaGrad": L.MetaGrad(BALL, experts=4),
     "Ader": L.Ader(BOX, experts=6),
@@ -50,4 +52,5 @@ CATALOGUE = {
 # One of each class. The projection of the Newton step is slow, and is tested on its own.
 QUICK = {name: learner for name, learner in CATALOGUE.items() if " " not in name}
 QUICK["OnlineNewtonStep"] = L.OnlineNewtonStep(1.0)
+del QUICK["PortfolioNewtonStep"]
 QUICK["PerBlock"] = L.PerBlock(L.AdaGradNorm(domain=BALL))

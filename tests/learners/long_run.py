@@ -17,7 +17,7 @@ def advance(methods, states, grads, count):
     """The states after `count` more of the `ROWS` gradients, which repeat, and their iterates and averages."""
 
     def run(method, state):
-        state = jax.lax.fori_loop(0, count, lambda _, s: method.update(s, grads[s.step % ROWS]), state)
+        state = jax.lax.fori_loop(0, count, lambda _, s: method.update(s, grads[s.step % ROWS], value=1.0), state)
         return state, method.learner.iterate(state.learner), method.average(state)
 
     results = {name: run(methods[name], states[name]) for name in methods}

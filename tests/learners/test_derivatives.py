@@ -137,7 +137,7 @@ def through_minimize(method, x0, rows, **options):
 
 def through_optax(tx, x0, rows):
     def step(carry, row):
-        updates, state = tx.update(jax.grad(loss)(carry[0], row), carry[1], carry[0])
+        updates, state = tx.update(jax.grad(loss)(carry[0], row), carry[1], carry[0], value=loss(carry[0], row))
         return (optax.apply_updates(carry[0], updates), state), None
 
     params, state = jax.lax.scan(step, (x0, tx.init(x0)), rows)[0]

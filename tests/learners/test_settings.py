@@ -20,8 +20,12 @@ def test_senseless_settings_are_refused_by_name(name):
     for field in dataclasses.fields(CATALOGUE[name]):
         if field.name == "mask":
             continue  # It is checked against the start.
-        may_be_infinite = name == "Prodigy" and field.name in ("max_step_size", "growth")
-        for value in -1.0, math.nan, "1", *[math.inf] * (not may_be_infinite):
+        may_be_infinite = (name, field.name) in [
+            ("Prodigy", "max_step_size"),
+            ("Prodigy", "growth"),
+            ("Polyak", "max_step"),
+        ]
+        for value in *[-1.0] * (field.name != "floor"), math.nan, "1", *[math.inf] * (not may_be_infinite):
             with pytest.raises((TypeError, ValueError), match=field.name):
                 CATALOGUE[name].replace(**{field.name: value})
 
@@ -99,7 +103,7 @@ def test_every_conversion_keeps_its_state_and_the_fast_path(name):
     layout = lambda tree: jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), tree)
     for method in conversions(QUICK[name]):
         state = jax.eval_shape(lambda m, x: m.init(x), method, x0)
-        step = jax.jit(lambda m, s: m.advance(s, m.query(s))).trace(method, state)
+        step = jax.jit(lambda m, s: m.advance(s, m.query(s), value=1.0)).trace(method, state)
         assert layout(step.out_info) == layout(state), method
         outside = [e.primitive.name for e in equations(step.jaxpr, "cpu") if not _fits_in_kernel(e)]
         assert outside == ["svd"] * (name == "FullMatrixAdaGrad"), method

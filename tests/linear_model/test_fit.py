@@ -27,8 +27,8 @@ from sklearn.preprocessing import scale
 from sklearn.svm import SVC, SVR, LinearSVC
 
 import o2bjax as o2b
-from o2bjax._multinomial import Multinomial
 from o2bjax.linear_model import O2BClassifier, O2BRegressor
+from o2bjax.losses import Multinomial
 from o2bjax.solver.linear.problem._duality import dual_value
 from o2bjax.solver.linear.problem._problem import LinearProblem
 

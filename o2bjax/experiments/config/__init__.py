@@ -1,6 +1,6 @@
 """Reads a config, and builds the library's objects from it."""
 
-from o2bjax.experiments.config._catalogue import build, build_method
+from o2bjax.experiments.config._catalogue import build, build_method, build_number
 from o2bjax.experiments.config._file import load_config
 from o2bjax.experiments.config._formula import ROUND, Variables
 from o2bjax.experiments.config._imports import imported_sources
@@ -16,6 +16,7 @@ __all__ = [
     "Variables",
     "build",
     "build_method",
+    "build_number",
     "imported_sources",
     "load_config",
     "suggestion",

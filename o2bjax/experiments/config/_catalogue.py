@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import optax
 
-from o2bjax import certificates, conversions, domains, learners, losses, penalties, weights
-from o2bjax._multinomial import Multinomial
+from o2bjax import certificates, conversions, domains, learners, losses, oracles, penalties, weights
 from o2bjax.certificates import Monitor
 from o2bjax.experiments.config._formula import Schedule, Variables, evaluate
 from o2bjax.experiments.config._imports import Imported
@@ -25,6 +24,7 @@ _FAMILIES: dict[type, tuple[str, Any]] = {
     weights.Weights: ("weights", weights),
     losses.Loss: ("loss", losses),
     penalties.Penalty: ("penalty", penalties),
+    oracles.Oracle: ("oracle", oracles),
     Monitor: ("certificate", certificates),
     conversions.Method: ("conversion", conversions),
 }
@@ -37,7 +37,7 @@ _CAPS = ".max_wealth", ".max_distance"  # For these, a number too large for floa
 def catalogue(family: type) -> dict[str, Callable[..., Any]]:
     """The public classes and functions that make a `family`, by name."""
     module = _FAMILIES[family][1]
-    offered = {name: getattr(module, name) for name in module.__all__} | {"Multinomial": Multinomial}
+    offered = {name: getattr(module, name) for name in module.__all__}
     return {name: maker for name, maker in offered.items() if maker not in _OF_PARTS and _makes(family, maker)}
 
 
@@ -160,6 +160,14 @@ def _guessed_hint(maker: Any, parameter: inspect.Parameter, value: Any) -> Any:
     if isinstance(value, bool) and not isinstance(parameter.default, int | float) and parameter.name != "learning_rate":
         return bool
     return Any | Callable if parameter.name in ("learning_rate", "step_size") else Any
+
+
+def build_number(value: Any, variables: Variables, place: str) -> float:
+    """A positive number, or the value of a formula for one."""
+    number = _setting(value, float, variables, place, 0)
+    if not 0 < number < np.inf:
+        raise ConfigError(f"{place}: must be positive and finite, got {number!r}")
+    return float(number)
 
 
 def build_method(config: MethodConfig, variables: Variables, place: str) -> conversions.Method:

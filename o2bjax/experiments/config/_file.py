@@ -10,7 +10,7 @@ from o2bjax.experiments.config._imports import with_imports
 from o2bjax.experiments.config._sections import Config, ConfigError, MethodConfig
 from o2bjax.experiments.config._spelling import suggestion
 
-VERSION = 3
+VERSION = 4
 MAX_BYTES = 1 << 20  # A longer file is data that was passed as a config by mistake.
 MAX_DEPTH = 20  # Building parts that are nested more deeply could exhaust Python's stack.
 

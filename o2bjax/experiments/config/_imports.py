@@ -30,7 +30,8 @@ def with_imports(table: dict[str, Any], folder: Path, allowed: bool) -> dict[str
     entries: list[Any] = [table.get("problem")]
     entries += [entry for key in ("methods", "players") if isinstance(table.get(key), list) for entry in table[key]]
     for entry in filter(lambda entry: isinstance(entry, dict), entries):
-        parts = entry.keys() & {"loss", "penalty", "learner", "conversion", "weights", "certificate"}
+        parts = entry.keys() & {"loss", "penalty", "learner", "conversion", "weights", "certificate", "oracle"}
+        parts |= entry.keys() & {"start", "record_state"}
         entry |= {key: resolved(entry[key]) for key in parts}
     return table
 

@@ -35,6 +35,7 @@ _READING = {
 _PORTFOLIO_KEYS = {"kind", "data"} | (_READING - {"label", "categorical", "text", "dates"})
 # Folders that version 1 wrote know nothing of these keys, so they count toward an identity only where they are used.
 _LATER_PROBLEM_KEYS = {"intercept", "normalize", "penalty"}
+_LATER_METHOD_KEYS = {"oracle", "start", "record_state", "interval", "variance_reduction"}
 
 
 class ConfigError(ValueError):
@@ -69,8 +70,11 @@ def _one_or_several(names: list[Any]) -> Any:
 
 
 Part: TypeAlias = Annotated[dict[str, Any], pydantic.BeforeValidator(_as_table)]
-"""A learner, domain, conversion, weights, loss, penalty or certificate: its name and its settings."""
+"""A learner, domain, conversion, weights, loss, penalty, oracle or certificate: its name and its settings."""
 Count: TypeAlias = Annotated[int, Field(ge=1, le=MAX_STEPS), pydantic.BeforeValidator(_whole)]
+# Text is left as it is, since checking it would turn an imported name into a plain string.
+_OR_TEXT = pydantic.WrapValidator(lambda value, check: value if isinstance(value, str) else check(value))
+_AS_GIVEN = pydantic.PlainSerializer(lambda value: value)
 Column: TypeAlias = Annotated[str | int, pydantic.BeforeValidator(_as_column)]
 _ANY_CASE = pydantic.BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _LISTED, _UNLISTED = pydantic.BeforeValidator(_as_list), pydantic.PlainSerializer(_one_or_several)
@@ -161,9 +165,19 @@ class MethodConfig(PlayerConfig):
     weights: Part | None = None
     certificate: Part | None = None
     sampling: Annotated[Literal["iid", "shuffle", "sequential", "exact"], _ANY_CASE] = "iid"
-    batch_size: Count = 1
+    batch_size: Annotated[Count, _OR_TEXT, _AS_GIVEN] = 1
+    oracle: Part | None = None
+    start: Annotated[float | None, Field(gt=0), _OR_TEXT, _AS_GIVEN] = None
+    record_state: Annotated[str | None, _OR_TEXT] = None
+    interval: Annotated[float, Field(gt=0, lt=1)] | None = None
+    variance_reduction: bool = False
     loop: Annotated[Loop, _ANY_CASE] = "auto"
     _inherited: frozenset[str] = frozenset()
+
+    @property
+    def is_random(self) -> bool:
+        """Whether its seeds may give different runs."""
+        return self.sampling in ("iid", "shuffle") or self.oracle is not None or self.start is not None
 
     def mark_inherited(self, keys: Iterable[str]) -> None:
         """Records that these keys came from `[defaults]`."""
@@ -214,11 +228,11 @@ class Config(_Section):
     def for_each_data_set(self) -> list[Self]:
         return [self.model_copy(update={"problem": problem}) for problem in self.problem.for_each_data_set()]
 
-    def horizons_of(self, method: MethodConfig, rows: int) -> list[int]:
+    def horizons_of(self, method: MethodConfig, rows: int, batch_size: int) -> list[int]:
         """Log-spaced horizons up to the run's length. A short run starts earlier, so that it still makes a curve."""
         steps = self.steps
         if self.epochs is not None:
-            steps = math.ceil(self.epochs * (1 if method.sampling == "exact" else rows / method.batch_size) - _SLACK)
+            steps = math.ceil(self.epochs * (1 if method.sampling == "exact" else rows / batch_size) - _SLACK)
         if steps > MAX_STEPS:
             raise ConfigError(f"epochs: they take {steps:,} steps on {rows:,} rows, and the limit is {MAX_STEPS:,}")
         steps = max(steps, 1)
@@ -231,4 +245,8 @@ class Config(_Section):
         shown: dict[str, Any] = dict.fromkeys(("version", "title", "slopes", "metric", "figure"), True)
         shown["methods"] = {"__all__": {"loop"}}
         settings = self.model_dump(exclude=shown | {"problem": {"data", "test", *_READING, *unused}})
+        for method in settings["methods"]:
+            for key in _LATER_METHOD_KEYS:
+                if not method[key]:
+                    del method[key]
         return {key: value for key, value in settings.items() if value is not None}

@@ -9,6 +9,7 @@ from o2bjax.experiments.problems import Reference
 
 _MOST_HOLDINGS = 10  # A wide portfolio would otherwise fill the screen.
 _LEAST_HOLDING = 0.001  # A smaller share would be printed as about 0%.
+_SHOWN = "test_", "coverage", "interval_"  # The scores whose names start so are printed, and the others only filed.
 _ON_EDGE = "* This is the least or the greatest value in [vary]; a wider grid may do better."
 
 
@@ -52,13 +53,15 @@ def _holdings(report: Report, curve: Curve) -> str:
 def _table(report: Report, curve: Curve) -> str:
     last = curve.points[-1]
     remarks = [f"{last.seeds:,} seed{'s' * (last.seeds > 1)}"]
-    if len(report.problem.references) > 1:
+    if len({each.domain for each in report.curves}) > 1 or (
+        len(report.problem.references) > 1 and not report.problem.varied
+    ):
         remarks.append(f"x* on {curve.domain}")
     if report.config.slopes and curve.slope is not None:
         remarks.append(f"slope {curve.slope:.2f}")
     if holds := next(filter(None, (point.certificate_holds for point in curve.points)), None):
         remarks.append(f"the certificate holds {holds}")
-    shown = [name for name in curve.scores()[-1] if name == report.metric or name.startswith("test_")]
+    shown = [name for name in curve.scores()[-1] if name == report.metric or name.startswith(_SHOWN)]
     rows = [[*curve.settings[0], "horizon", "mean gap", "95% interval", "regret/Σα", "bound", "certificate", *shown]]
     for point, setting, scores in zip(curve.points, curve.settings, curve.scores(), strict=True):
         interval = "" if point.gap_low is None else f"{_number(point.gap_low)} to {_number(point.gap_high)}"
@@ -74,7 +77,7 @@ def _table(report: Report, curve: Curve) -> str:
 
 
 def _describe(reference: Reference) -> str:
-    where = "" if reference.domain == "Unconstrained" else f" on {reference.domain}"
+    where = f" on {reference.domain}".removeprefix(" on Unconstrained")
     if not reference.attained:
         return (
             f"The classes are separable, so F has no minimiser. Gaps are measured from its infimum, 0, and regret "

@@ -41,7 +41,8 @@ class ExperimentProblem(abc.ABC):
     Attributes:
         scale: F over that mean, and so the factor from the loop's regrets and certificates to those shown.
         gradient_bound: A bound on the norm of every row's gradient, which may be infinite.
-        references: The solutions so far, by the name of their domain.
+        references: The solutions so far, by the name of their domain and the values of any `varied` names.
+        varied: The varied names that the penalty mentions.
     """
 
     loss: Any
@@ -54,6 +55,8 @@ class ExperimentProblem(abc.ABC):
     scale = 1.0
     strong_convexity = 0.0
     gradient_bound = np.inf
+    varied: tuple[str, ...] = ()
+    _setting = ""
 
     def __init__(self, table: ProblemData) -> None:
         self.table = table
@@ -80,20 +83,27 @@ class ExperimentProblem(abc.ABC):
     def check_domain(self, domain: Domain) -> None:
         """Refuses a domain on which the objective makes no sense."""
 
+    def at(self, setting: dict[str, float]) -> "ExperimentProblem":
+        """The problem at these values of the varied names. It shares the `references`."""
+        return self
+
+    def _key(self, domain: Domain) -> str:
+        return name_of(domain) + self._setting
+
     def is_solved(self, domain: Domain) -> bool:
-        return _name_of(domain) in self.references
+        return self._key(domain) in self.references
 
     def reference(self, domain: Domain) -> Reference:
         if not self.is_solved(domain):
-            self.references[_name_of(domain)] = self._solve(domain)
-        return self.references[_name_of(domain)]
+            self.references[self._key(domain)] = self._solve(domain)
+        return self.references[self._key(domain)]
 
     def _reference(self, domain: Domain, x: np.ndarray, lower_bound: float) -> Reference:
         """`lower_bound` is one on the mean loss with its penalties."""
         norm, is_proved = float(np.linalg.norm(x)), np.isfinite(lower_bound)
         accuracy = max(self.objective(x) - self.scale * lower_bound, 0.0) if is_proved else None
         solver = "solve" if is_proved else "solve, with no proof"
-        return Reference(_name_of(domain), self.objective(x), norm, solver, accuracy, True, x.tolist())
+        return Reference(self._key(domain), self.objective(x), norm, solver, accuracy, True, x.tolist())
 
 
 def solve_closely(loss: Any, x0: np.ndarray, data: PyTree, domain: Domain, penalty: Penalty | None = None) -> Solution:
@@ -102,7 +112,7 @@ def solve_closely(loss: Any, x0: np.ndarray, data: PyTree, domain: Domain, penal
         return solve(loss, x0.astype(float), data, domain, penalty, rtol=_TOLERANCE, atol=_TOLERANCE**1.5)
 
 
-def _name_of(domain: Domain) -> str:
+def name_of(domain: Domain) -> str:
     shown = {key: value for key, value in vars(domain).items() if value is not None and not key.startswith("_")}
     settings = ", ".join(f"{key}={np.asarray(value).tolist()}" for key, value in shown.items())
     return f"{type(domain).__name__}({settings})" if settings else type(domain).__name__

@@ -1,5 +1,6 @@
 """A linear model as an experiment."""
 
+import copy
 import functools
 from typing import Any
 
@@ -56,7 +57,7 @@ class LinearExperiment(ExperimentProblem):
     The point has a row for each feature, the intercept last, and under the multinomial loss a column for each class.
     """
 
-    def __init__(self, config: ProblemConfig) -> None:
+    def __init__(self, config: ProblemConfig, vary: dict[str, list[float]]) -> None:
         self._bare_loss = loss = build(losses.Loss, config.loss, {}, "problem.loss")
         self._task, self._l2 = _task_of(loss), config.l2
         table, self._test = labelled_rows(config, self._task)
@@ -71,7 +72,8 @@ class LinearExperiment(ExperimentProblem):
         is_penalised = np.ones(self.x0.shape)
         is_penalised[-1] = not config.intercept
         l2 = config.l2 * is_penalised if config.intercept and config.l2 else config.l2
-        self.penalty = self._built_penalty(config, is_penalised)
+        self._config, self._is_penalised = config, is_penalised
+        self.penalty = self._built_penalty({name: values[0] for name, values in vary.items()})
         self.loss, self._l2_strengths = loss, l2
         self._require_usable_loss(config.loss["name"])
         if config.l2:
@@ -87,10 +89,27 @@ class LinearExperiment(ExperimentProblem):
             steepest = 2**0.5 if self._task == "classes" else max(np.abs(end).max() for end in loss.slope_range(labels))
             self.gradient_bound = self.row_norm * float(steepest)
 
-    def _built_penalty(self, config: ProblemConfig, is_penalised: np.ndarray) -> Penalty | None:
+    def at(self, setting: dict[str, float]) -> "LinearExperiment":
+        if not self.varied:
+            return self
+        other = copy.copy(self)
+        other.penalty = other._built_penalty(setting)
+        other._setting = " at " + ", ".join(f"{name}={setting[name]!r}" for name in self.varied)
+        vars(other).pop("_free", None)
+        return other
+
+    def _built_penalty(self, setting: dict[str, float]) -> Penalty | None:
+        """It also notes which of the varied names the penalty mentions."""
+        config, is_penalised = self._config, self._is_penalised
         if config.penalty is None:
             return None
-        variables = {"N": lambda: self.rows, "d": lambda: self.width}
+
+        def read(name: str) -> float:
+            self.varied = tuple(dict.fromkeys([*self.varied, name]))
+            return setting[name]
+
+        variables: dict[str, Any] = {name: functools.partial(read, name) for name in setting}
+        variables |= {"N": lambda: self.rows, "d": lambda: self.width}
         penalty = build(Penalty, config.penalty, variables, "problem.penalty")
         try:
             penalty.value(self.x0)

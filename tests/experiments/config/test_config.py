@@ -87,7 +87,7 @@ def test_formulas_agree_with_python(norm, horizon):
 @given(st.integers(1, 2**31 - 1), st.integers(1, 30))
 def test_horizons_rise_to_the_number_of_steps(steps, count):
     config = Config(steps=steps, horizons=count)
-    horizons = config.horizons_of(config.methods[0], rows=1)
+    horizons = config.horizons_of(config.methods[0], rows=1, batch_size=1)
     assert horizons == sorted(set(horizons)) and horizons[0] >= 1 and horizons[-1] == steps and len(horizons) <= count
 
 
@@ -113,7 +113,7 @@ def ogd(settings, more=""):
         ("seeds = true", "seeds: must be a whole number, got true"),
         ("steps = ", "my.toml is not a TOML config"),
         ("", "holds no settings"),
-        ("version = 4\nnovelty = 1", "has version 4"),
+        ("version = 5\nnovelty = 1", "has version 5"),
         ("loop = 'kernel'", "belongs under"),
         ("steps = 5\nepochs = 5", "keep one"),
         ("metric = 'accuracy!'", "Choose from gap, objective, accuracy"),

@@ -47,7 +47,9 @@ def test_averaged_descent_is_that_of_a_float64_recursion(width, seeds):
 
 
 FIRST_ORDER = [
-    name for name in CATALOGUE if name.split()[0] not in ("FullMatrixAdaGrad", "OnlineNewtonStep", "MetaGrad")
+    name
+    for name in CATALOGUE
+    if name.split()[0] not in ("FullMatrixAdaGrad", "OnlineNewtonStep", "PortfolioNewtonStep", "MetaGrad")
 ]
 
 
