@@ -424,7 +424,8 @@ class Multinomial(Loss):
             raise ValueError(f"Multinomial needs a point of the shape (features, classes), got {jnp.shape(x)}")
         with nx.promoting():
             if not jnp.ndim(label):
-                label = (is_class := label == jnp.arange(x.shape[1])) / is_class.sum().astype(x.dtype)
+                is_class = label == jnp.arange(x.shape[1])
+                label = jnp.where(is_class.any(), is_class.astype(x.dtype), np.nan)
             return self.value(jnp.matmul(features, x), label)[0]  # type: ignore[no-any-return]
 
     def value(self, score: Values, label: Values) -> Values:

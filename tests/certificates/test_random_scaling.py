@@ -23,17 +23,20 @@ def distance(x, row):
     return jnp.sum((x - row) ** 2) / 2
 
 
-def test_it_follows_the_formula_in_float64_with_the_tabulated_critical_values():
+@pytest.mark.parametrize("share", [1.0, pytest.param(0.5, marks=pytest.mark.slow)])
+def test_it_follows_the_formula_in_float64_with_the_tabulated_critical_values(share):
+    method = o2b.classic(OGD(decaying), o2b.weights.Suffix(len(ROWS), share), average_only=True)
     x, path = ROWS[0].astype(float), []
     for count, row in enumerate(ROWS):
         path.append(x)
         x = x - decaying(count) * (x - row)
-    counts = np.arange(1, len(ROWS) + 1)[:, None]
+    path = path[-int(share * len(ROWS)) :]
+    counts = np.arange(1, len(path) + 1)[:, None]
     averages = np.cumsum(path, axis=0) / counts
-    error = np.linalg.norm(counts * (averages - averages[-1]), axis=0) / len(ROWS) ** 1.5
+    error = np.linalg.norm(counts * (averages - averages[-1]), axis=0) / len(path) ** 1.5
     for level, critical in (0.95, 6.747), (0.9, 5.323), (0.8, 3.875):  # These are from Abadir and Paruolo (1997).
         low, high = o2b.minimize(
-            distance, ROWS[0], ROWS, METHOD, steps=len(ROWS), sampling="sequential", interval=level
+            distance, ROWS[0], ROWS, method, steps=len(ROWS), sampling="sequential", interval=level
         ).interval
         np.testing.assert_allclose((high - low) / 2, critical * error, rtol=0.01)
         np.testing.assert_allclose((high + low) / 2, averages[-1], atol=2e-5)
@@ -47,7 +50,7 @@ def pinball(w, example):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["logistic", "quantile"])
 def test_it_covers_the_minimiser(name):
-    truth, seeds, steps = jnp.array([0.5, -1, 0.25]), 400, 50_000
+    truth, seeds, steps = jnp.array([0.5, -1, 0.25]), 400, 200_000
 
     def sample(key):
         of_row, of_noise = jax.random.split(key)
@@ -59,7 +62,7 @@ def test_it_covers_the_minimiser(name):
         )
 
     loss = o2b.losses.Logistic() if name == "logistic" else pinball
-    method = o2b.classic(OGD(lambda t: (1.0 + t) ** -0.51), o2b.weights.Suffix(steps, 0.9), average_only=True)
+    method = o2b.classic(OGD(lambda t: (1.0 + t) ** -0.505))  # This is the step size of Lee et al. (2022).
     low, high = map(
         np.asarray, o2b.sweep(loss, jnp.zeros(3), sample, method, steps=steps, seeds=seeds, interval=0.95).interval
     )
