@@ -79,7 +79,7 @@ class SampledObjective(Settings):
         examples, size = self.source.whole(batch), self.source.batch_size
         if not isinstance(self.loss, BatchLoss):
             return Minibatch(lambda x: self.mean_loss(x, batch), self.example_loss, examples, size, step)
-        key = step_key(jax.random.clone(self.key), step)
+        key = step_key(self.key, step)
 
         def of_batch(x: PyTree, examples: PyTree = examples) -> Array:
             return self.loss.evaluate(x, examples, jax.random.clone(key), loss_state)[0]  # type: ignore[no-any-return]

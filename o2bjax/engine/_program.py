@@ -188,12 +188,13 @@ class Program(Settings):
         (value, returned), grad = differentiated(query, batch, progress, carried.state)
         return Round(query, value, grad), progress._replace(carried=carried.after(*returned))
 
-    def _estimated(
-        self, objective: SampledObjective, progress: Progress, query: PyTree, batch: PyTree, drawn: PyTree
-    ) -> tuple[Round, Progress]:
+    def _estimated(self, progress: Progress, query: PyTree, batch: PyTree, drawn: PyTree) -> tuple[Round, Progress]:
         """What the oracle makes of the batch."""
         assert self.oracle is not None
-        examples, carried = objective.for_oracle(batch, progress.step, progress.loss_state), progress.carried
+        examples, carried = (
+            self.objective(progress.key_data).for_oracle(batch, progress.step, progress.loss_state),
+            progress.carried,
+        )
         value, grad, state = self.oracle.estimate(examples, query, wrap_keys(drawn), progress.oracle_state)
         require_shaped_like(f"the gradient of {self.oracle._title}", grad, query)
         if carried is not None:
@@ -211,7 +212,7 @@ class Program(Settings):
         if self.oracle is None:
             round_, after = self._differentiated(objective, progress, query, batch)
         else:
-            round_, after = self._estimated(objective, progress, query, batch, ticket[1])
+            round_, after = self._estimated(progress, query, batch, ticket[1])
         if progress.anchor is not None:
             round_ = round_._replace(corrected=progress.anchor.corrected(round_.grad, objective, batch))
         if self.penalty is not None:

@@ -57,13 +57,17 @@ class Normalised(Direction):
 
 
 class Orthogonalised(Direction):
-    """Muon (Jordan et al. 2024) with weight decay for the hidden matrices, and an Adam-like step for the rest."""
+    """Muon (Jordan et al. 2024) for the hidden matrices, and an Adam-like step for the rest.
+
+    Weight decay goes to the leaves in `mask`, or by default to those matrices.
+    """
 
     momentum: Scalar
     b2: Scalar
     eps: Scalar
     weight_decay: Scalar
     matrices: Mask = static()
+    mask: Mask = static(default=None)
 
     def transformation(self, params: PyTree) -> optax.GradientTransformation:
         axes = matrix_axes(params, self.matrices)
@@ -78,13 +82,40 @@ class Orthogonalised(Direction):
             return jax.tree.unflatten(jax.tree.structure(matrices), chosen)
 
         muon = optax.chain(
-            optax.contrib.scale_by_muon(beta=self.momentum, weight_dimension_numbers=axes_of),
+            _sharded_by_compiler(optax.contrib.scale_by_muon(beta=self.momentum, weight_dimension_numbers=axes_of)),
             optax.stateless(like_adam),
-            optax.add_decayed_weights(self.weight_decay),
+            optax.add_decayed_weights(self.weight_decay if self.mask is None else 0.0),
         )
         labels = ["other" if each is None else "matrices" for each in axes]
         other = optax.chain(_divide_by_rms(self.b2, self.eps), optax.stateless_with_tree_map(_in_proportion))
-        return optax.partition({"matrices": muon, "other": other}, lambda tree: box_like(labels, tree))
+        both = optax.partition({"matrices": muon, "other": other}, lambda tree: box_like(labels, tree))
+        if self.mask is None:
+            return both
+
+        def update(grads: PyTree, state: optax.OptState, params: PyTree = None) -> tuple[PyTree, optax.OptState]:
+            # The decay's state is empty and is not kept, so a stored state goes on under any mask.
+            (direction, state), decay = (
+                both.update(grads, state, params),
+                optax.add_decayed_weights(self.weight_decay, self.mask),
+            )
+            return decay.update(direction, decay.init(params), params)[0], state
+
+        return optax.GradientTransformation(both.init, update)
+
+
+def _sharded_by_compiler(tx: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`tx`, with its results sharded like its inputs. Explicit axes would refuse a product over one that is split."""
+
+    def update(grads: PyTree, state: optax.OptState, params: PyTree = None) -> tuple[PyTree, optax.OptState]:
+        shardings = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding, (grads, state))
+        meshes = [each.mesh for each in jax.tree.leaves(shardings) if any(each.spec)]
+        if not meshes:
+            return tx.update(grads, state)
+        specs = jax.tree.map(lambda each: each.spec, shardings)
+        with jax.sharding.use_abstract_mesh(meshes[0]):
+            return jax.sharding.auto_axes(tx.update, out_sharding=specs)(grads, state)  # type: ignore[no-any-return]
+
+    return optax.GradientTransformation(tx.init, update)
 
 
 def _divide_by_rms(b2: Scalar, eps: Scalar) -> optax.GradientTransformation:

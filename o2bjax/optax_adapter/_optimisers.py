@@ -94,6 +94,7 @@ def schedule_free_muon(
     b2: Scalar = 0.99,
     eps: Scalar = 1e-8,
     weight_decay: Scalar = 0.02,
+    mask: Mask = None,
     lean: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Muon (Jordan et al. 2024) inside Schedule-Free, with no schedule and no horizon. Evaluate at `averaged_params`.
@@ -111,7 +112,9 @@ def schedule_free_muon(
         momentum: The decay of the matrices' momentum.
         b2: The decay of the other leaves' squared gradients.
         eps: Added to their root.
-        weight_decay: Decoupled weight decay of the matrices, which the learning rate multiplies.
+        weight_decay: Decoupled weight decay, which the learning rate multiplies.
+        mask: Which leaves decay: booleans shaped like the parameters, or a function that makes them. By default they
+            are the orthogonalised matrices.
         lean: Hold two copies of the parameters and not three, by reading the average off `params`. Leaves narrower
             than float32 still take three.
 
@@ -127,7 +130,7 @@ def schedule_free_muon(
         True
     """
     given = OptimiserSettings(b1, b2, eps, weight_decay, learning_rate, warmup_steps, momentum)
-    direction = Orthogonalised(given.momentum, given.b2, given.eps, given.weight_decay, matrices)
+    direction = Orthogonalised(given.momentum, given.b2, given.eps, given.weight_decay, matrices, mask)
     method = Directed(OGD(WarmedRate(given.learning_rate, given.warmup_steps)), _RECENT_WEIGHTS, given.b1, direction)
     return _chained(method, _compact(method, lean))
 

@@ -48,6 +48,26 @@ def test_muon_trains_an_equinox_model():
     assert error(o2b.averaged_params(state, model)) < 0.05
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("optimiser", [o2b.schedule_free_muon, o2b.schedule_free_prodigy])
+def test_equinox_with_accumulated_gradients_takes_the_steps_of_the_whole_batch(optimiser):
+    def trained(tx, batches):
+        @eqx.filter_jit
+        def step(model, state, inputs, targets):
+            grads = eqx.filter_grad(lambda model: ((jax.vmap(model)(inputs) - targets) ** 2).mean())(model)
+            updates, state = tx.update(grads, state, eqx.filter(model, eqx.is_inexact_array))
+            return eqx.apply_updates(model, updates), state
+
+        model = eqx.filter_jit(eqx.nn.MLP)(2, 1, 4, 2, key=jax.random.key(0))
+        state = tx.init(eqx.filter(model, eqx.is_inexact_array))
+        for rows in batches * 30:
+            model, state = step(model, state, INPUTS[rows], TARGETS[rows])
+        return eqx.filter(o2b.averaged_params(state, model), eqx.is_array)
+
+    halves = trained(optax.MultiSteps(optimiser(), 2), [slice(0, 4), slice(4, 8)])
+    chex.assert_trees_all_close(halves, trained(optimiser(), [slice(0, 8)]), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     "first", [o2b.schedule_free_adamw(0.1, 5), o2b.schedule_free_muon(lean=True)], ids=["adamw", "muon"]
 )

@@ -95,3 +95,18 @@ def test_a_key_that_holds_a_path_is_read_name_by_name():
 def test_a_senseless_mask_is_named(mask, cause):
     with pytest.raises(ValueError, match=cause):
         o2b.schedule_free_muon(matrices=mask).init({"bias": np.ones(3)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mask", [None, {"first": False, "second": True, "bias": True}])
+def test_the_mask_says_which_leaves_decay(mask):
+    params = {
+        "first": np.ones((2, 3), np.float32),
+        "second": np.ones((3, 2), np.float32),
+        "bias": np.ones(2, np.float32),
+    }
+    tx = o2b.schedule_free_muon(0.1, warmup_steps=0, b1=1e-6, weight_decay=0.5, mask=mask)
+    state = o2b.schedule_free_muon().init(params)
+    updates = jax.jit(tx.update)(jax.tree.map(np.zeros_like, params), state, params)[0]
+    for name, decays in (mask or {"first": True, "second": True, "bias": False}).items():
+        np.testing.assert_allclose(updates[name], -0.05 * decays, atol=1e-6)

@@ -37,6 +37,35 @@ def check(tx, axis_type, expected):
     np.testing.assert_allclose(results[-1], expected, rtol=1e-4)
 
 
+def check_against_one_device(tx):
+    """Every ready-made optimiser takes the same steps on a mesh with explicit axes, and its state is sharded alike."""
+    rng = np.random.default_rng(0)
+    specs = {
+        "kernel": PartitionSpec("rows", "columns"),
+        "stack": PartitionSpec(None, "columns"),
+        "bias": PartitionSpec("rows"),
+    }
+    shapes = {"kernel": (8, 16), "stack": (3, 4, 6), "bias": (16,)}
+    start = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+
+    def run(params, update):
+        state = tx.init(params)
+        for _ in range(3):
+            updates, state = update(params, state, params)
+            params = optax.apply_updates(params, updates)
+        return state, o2b.averaged_params(state, params)
+
+    mesh = jax.make_mesh((2, 2), ("rows", "columns"), axis_types=(AxisType.Explicit,) * 2)
+    placed = {name: jax.device_put(start[name], NamedSharding(mesh, specs[name])) for name in start}
+    expected = run(start, jax.jit(tx.update))[1]
+    with jax.set_mesh(mesh):
+        state, average = run(placed, jax.jit(tx.update))
+    for name, leaf in placed.items():
+        np.testing.assert_allclose(average[name], expected[name], atol=1e-5)
+        alike = [each for each in jax.tree.leaves(state) if each.shape == leaf.shape]
+        assert len(alike) >= 2 and all(each.sharding.is_equivalent_to(leaf.sharding, leaf.ndim) for each in alike)
+
+
 @pytest.mark.slow
 def test_state_keeps_the_sharding_of_the_parameters():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
@@ -49,3 +78,7 @@ if __name__ == "__main__":
     check(o2b.schedule_free_adamw(0.1, lean=True), AxisType.Explicit, 0.9 * START)
     learner = o2b.learners.OGD(3.0, o2b.domains.Ball(384))  # plays START, then −2 START cut to −1.5 START
     check(o2b.as_optax(o2b.schedule_free(learner)), AxisType.Explicit, -0.25 * START)
+    for lean in False, True:
+        check_against_one_device(o2b.schedule_free_muon(warmup_steps=0, lean=lean))
+    check_against_one_device(o2b.schedule_free_adamw(0.1))
+    check_against_one_device(o2b.schedule_free_prodigy(initial_step_size=0.01))
