@@ -14,6 +14,8 @@ from o2bjax._settings import PyTree, Scalar, Settings
 
 __all__ = ["Clipped", "Minibatch", "Oracle", "TwoPoint"]
 
+_MOST_TIES = 64  # If the two values of this many first steps are all equal, a small radius is lost in their rounding.
+
 
 class Minibatch(NamedTuple):
     """The examples of one step.
@@ -70,7 +72,7 @@ class TwoPoint(Oracle):
     batch, and they may lie outside the domain by r.
 
     Attributes:
-        radius: r. One so small that it is lost in the rounding of the point fails the run.
+        radius: r. One so small that it is lost in the rounding of the point or of the loss fails the run.
     """
 
     radius: Scalar
@@ -79,17 +81,24 @@ class TwoPoint(Oracle):
     def __post_init__(self) -> None:
         self._require_positive("radius")
 
+    def init(self, x0: PyTree) -> Array:
+        """Whether the two values have ever differed."""
+        return jnp.array(False)
+
     def draw(self, key: Array, like: PyTree) -> PyTree:
         direction = _normal(key, like)
         return nx.scale(nx.divide(1, nx.norm(direction)), direction)
 
-    def estimate(self, batch: Minibatch, x: PyTree, drawn: PyTree, state: None) -> tuple[Array, PyTree, None]:
+    def estimate(self, batch: Minibatch, x: PyTree, drawn: PyTree, state: Array) -> tuple[Array, PyTree, Array]:
         ends = [nx.cast_like(nx.add_scaled(nx.widen(x), sign * self.radius, drawn), x) for sign in (1, -1)]
         ahead, behind = map(batch.mean_loss, ends)
-        is_lost = nx.max_all(nx.absolute(nx.subtract(*ends))) == 0
+        is_lost, has_differed = nx.max_all(nx.absolute(nx.subtract(*ends))) == 0, state | (ahead != behind)
         with nx.promoting():
+            # A loss may really be flat, so ties count only against a radius that rounding could explain.
+            is_small = self.radius < jnp.finfo(ahead.dtype).eps ** 0.5 * jnp.maximum(nx.max_all(nx.absolute(x)), 1)
+            is_lost |= is_small & ~has_differed & (batch.step >= _MOST_TIES)
             slope = nx.flat(drawn).size * (ahead - behind) / (2 * self.radius)
-        return jnp.where(is_lost, jnp.nan, (ahead + behind) / 2), nx.scale(slope, drawn), None
+        return jnp.where(is_lost, jnp.nan, (ahead + behind) / 2), nx.scale(slope, drawn), has_differed
 
 
 class Clipped(Oracle):

@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from o2bjax._settings import PyTree, Settings
+from o2bjax._settings import PyTree, Settings, require_count
 from o2bjax.conversions import LinearDecay
-from o2bjax.engine import Options, SweepResult, flatten_grid, require_method, varied_settings
+from o2bjax.engine import DEFAULT_RECORDS, Options, SweepResult, flatten_grid, require_method, varied_settings
 from o2bjax.engine.data import count_rows
 from o2bjax.optax_adapter import as_method
 from o2bjax.tracing import is_users_function
@@ -54,9 +55,19 @@ class Entry(NamedTuple):
             for method in (grid := grid_for(steps)):
                 require_method(method)
             flatten_grid(options.get("oracle"), "oracles")
+            horizons = _horizons(options)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}: {error}") from None
-        return cls(grid_for, is_function or any(_plans_for(grid, steps)), options)
+        needs_horizon = is_function or any(_plans_for(grid, steps))
+        for horizon in horizons * needs_horizon:
+            try:
+                grid_for(max(horizon, 1))
+            except ValueError as error:
+                raise ValueError(
+                    f"{name} is run anew for each record, and cannot be made for {horizon} steps: {error}. "
+                    "Choose later steps with record_at=."
+                ) from None
+        return cls(grid_for, needs_horizon, options)
 
     @property
     def settings(self) -> list[dict[str, Any]]:
@@ -69,8 +80,7 @@ class Entry(NamedTuple):
 
         A method that needs its horizon is run anew for each record, since it is not meant to be read before its end.
         """
-        steps = options["steps"]
-        horizons = Options(steps, options["record"], options.get("record_at")).record_offsets(steps).tolist()
+        steps, horizons = options["steps"], _horizons(options)
         if not self.needs_horizon or not horizons:
             return (result := sweep(self.grid_for(steps), **options)), *_on_host(result)
 
@@ -85,7 +95,8 @@ class Entry(NamedTuple):
             lambda *leaves: np.stack([leaf[:, :, -1] for leaf in leaves], 2), *(each[0] for each in found)
         )
         result = result if horizons[-1] == steps else sweep(self.grid_for(steps), **options)
-        return result, history, np.all([each[1] for each in found], axis=0)
+        shaped = jax.tree.map(lambda leaf: jnp.reshape(leaf, result.ok.shape + leaf.shape[2:]), history)
+        return dataclasses.replace(result, history=shaped), history, np.stack([each[1] for each in found], axis=2)
 
     def gradients(self, step: int, data: PyTree) -> float:
         """How many gradients of an example a run has evaluated after `step` steps."""
@@ -95,6 +106,13 @@ class Entry(NamedTuple):
             return float(step * size * (1 if oracle is None else oracle.evaluations))
         rows = sum(data.layout.counts) if hasattr(data, "layout") else count_rows(data)
         return float(2 * step * size + math.ceil(step / math.ceil(rows / size)) * rows)
+
+
+def _horizons(options: dict[str, Any]) -> list[int]:
+    steps, record_at = require_count("steps", options["steps"], 0), options.get("record_at")
+    return list(
+        Options(steps, record_at=DEFAULT_RECORDS if record_at is None else record_at).record_offsets(steps).tolist()
+    )
 
 
 def _on_host(result: SweepResult) -> tuple[Any, np.ndarray]:

@@ -34,10 +34,9 @@ def setting_label(setting: dict[str, Any]) -> str:
 def runs_of(
     method: str, setting: dict[str, Any], seeds: Sequence[int], steps: Any, ok: Any, metrics: dict[str, Any]
 ) -> Iterator[Run]:
-    """The rows for one setting. Each metric has the axes (seeds, steps). A run that failed has NaN throughout."""
-    values = {
-        name: np.where(np.asarray(ok)[:, None], np.asarray(each, float), np.nan) for name, each in metrics.items()
-    }
+    """The rows for one setting. Each metric has the axes (seeds, steps), as `ok` may. A run that failed has NaN."""
+    ok = np.broadcast_to(np.reshape(ok, (len(seeds), -1)), (len(seeds), len(steps)))
+    values = {name: np.where(ok, np.asarray(each, float), np.nan) for name, each in metrics.items()}
     for place, record in np.ndindex(len(seeds), len(steps)):
         measured = {name: float(each[place, record]) for name, each in values.items()}
-        yield Run(method, setting, seeds[place], int(steps[record]), bool(ok[place]), measured)
+        yield Run(method, setting, seeds[place], int(steps[record]), bool(ok[place, record]), measured)

@@ -68,9 +68,9 @@ def _use_learner(learner: Learner, x: PyTree, weight: Array) -> Any:
 
 
 def _use_optimiser(learner: OptaxLearner, x: PyTree) -> Any:
-    optimiser, x = learner.optimiser, nx.widen(x)
+    x = nx.widen(x)
     with nx.promoting():
-        return optimiser.update(x, optimiser.init(x), x, **as_keyword(nx.sum_all(x) if learner.takes_value else None))
+        return learner.optax_update(x, learner.optimiser.init(x), x, 1.0)
 
 
 def _totals_of_one(terms: PyTree) -> PyTree:
@@ -121,9 +121,14 @@ def method_calls(method: Method, x: PyTree, is_monitored: bool) -> list[Call]:
 
 
 def _use_oracle(oracle: Oracle, x: PyTree, examples: PyTree, key: Array, step: Array) -> Any:
-    """What the oracle makes of a made-up loss."""
+    """What the oracle makes of a made-up loss, which uses every argument so that any change to one shows."""
     size = next((len(leaf) for leaf in jax.tree.leaves(examples)), 1)
-    batch = Minibatch(lambda x: nx.dot(x, x), lambda x, _: nx.dot(x, x), examples, size, step)
+
+    def loss(x: PyTree, example: PyTree) -> Any:
+        with nx.promoting():
+            return nx.dot(x, x) * sum(jnp.sum(leaf).astype(float) for leaf in jax.tree.leaves([1, example]))
+
+    batch = Minibatch(lambda x: jnp.sin(loss(x, examples)), loss, examples, size, step)
     return oracle.estimate(batch, x, oracle.draw(key, x), oracle.init(x))
 
 

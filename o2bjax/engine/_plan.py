@@ -110,7 +110,10 @@ def prepare(
             f"steps would take the run past {np.iinfo(count_type).max:,}, the limit of its {count_type} counter. "
             "Raise batch_size, or enable jax_enable_x64."
         )
+    x = like_point(x0) if options.resume is None else like_point(options.resume.x, options.resume.ok.ndim)
     if options.interval is not None:
+        if any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves(x)):
+            raise ValueError("interval= needs a point in float32 or wider, since rounding would move its centre")
         is_known = options.steps is not UNTIL_THE_DATA_ENDS and not is_traced(start)
         _require_valid_interval(loss, source, methods, options, int(start) + steps if is_known else 0)
     recorded = options.record_offsets(steps)
@@ -120,7 +123,6 @@ def prepare(
     program = Program(
         loss, source, monitors, options.record, len(recorded), key_type, max_steps, options.penalty, anchor_every
     ).replace(loop=options.loop, oracle=options.oracle, record_state=options.record_state, interval=options.interval)
-    x = like_point(x0) if options.resume is None else like_point(options.resume.x, options.resume.ok.ndim)
     program = program.replace(
         code={name: code_of(each) for name, each in program_calls(program, methods[0], x).items()}
     )

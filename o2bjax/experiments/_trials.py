@@ -131,6 +131,14 @@ def _has_regret(method: Method, x0: np.ndarray) -> bool:
     return jax.eval_shape(lambda x: method.feedback(method.init(x), x), x0) is not None
 
 
+def _has_own_noise(method: Method, x0: np.ndarray) -> bool:
+    try:
+        leaves = jax.tree.leaves(jax.eval_shape(method.init, x0))
+    except (TypeError, ValueError):
+        return False  # The rehearsal reports this, with its place in the file.
+    return isinstance(method, NonConvex) or any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in leaves)
+
+
 def _is_covered_by_theorem(method: Method, x0: np.ndarray) -> bool:
     """Whether regret bounds the gap of the method's answer. It does not under `last_iterate`."""
     return jax.eval_shape(lambda x: method.theorem_weight(method.init(x)), x0) is not None
@@ -188,7 +196,7 @@ def _trials_of(method: MethodConfig, place: str, config: Config, problem: Experi
             if method.start is not None and start is None:
                 spread = build_number(method.start, variables, place_of("start"))
                 start = jax.tree_util.Partial(normal_start, problem.x0, spread, built.feasible_set)
-            seeds = config.seeds if method.is_random else 1
+            seeds = config.seeds if method.is_random or _has_own_noise(built, problem.x0) else 1
             yield Trial(method, setting, horizon, seeds, built, certificate, size, oracle, start)
 
     # Building one trial shows which of the varied names this method mentions.
@@ -260,7 +268,7 @@ def _guarantees(runs: SweepResult, trial: Trial, problem: ExperimentProblem) -> 
     found = {}
     if runs.regret is not None:
         regret = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), runs.regret)
-        if _uses_curvature(trial.method, problem) and regret.bounded is not None:
+        if _uses_curvature(trial.method, problem) and regret.bounded is not None and trial.oracle is None:
             regret = regret._replace(linearised=regret.bounded)
         bound = _regret_bound(trial, problem, regret, problem.reference(trial.domain).norm)
         found = {"regret": regret.linearised / regret.total_weight, "bound": bound / regret.total_weight}
@@ -280,12 +288,17 @@ def _regret_bound(trial: Trial, problem: ExperimentProblem, regret: Regret, dist
     method, learner = trial.method, trial.method.learner
     if regret.bound is None or regret.bounded is None or trial.config.sampling not in ("iid", "exact"):
         return np.nan
-    if not _is_covered_by_theorem(method, problem.x0):
+    if trial.oracle is not None or not _is_covered_by_theorem(method, problem.x0):
         return np.nan
     if not np.allclose(regret.bounded, regret.linearised, rtol=_SAME_REGRET, atol=0):
         return np.nan  # The learner bounds something other than the theorem's regret.
     is_textbook = type(learner) is OGD and learner.domain is None and isinstance(vars(method).get("weights"), Uniform)
-    if is_textbook and trial.start is None and np.isfinite(problem.gradient_bound):
+    if (
+        is_textbook
+        and trial.start is None
+        and not trial.config.variance_reduction
+        and np.isfinite(problem.gradient_bound)
+    ):
         # The worst case is known before the run. For the hinge loss and η = 1/(D√T) it is D(|x*|² + 1)√T/2.
         step_size = vars(learner)["step_size"]
         return distance**2 / (2 * step_size) + step_size * problem.gradient_bound**2 * trial.horizon / 2

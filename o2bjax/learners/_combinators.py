@@ -275,7 +275,7 @@ class Constrained(_Combinator):
 
     @property
     def takes_value(self) -> bool:
-        return self.learner.takes_value
+        return super().takes_value and self.learner.takes_value
 
     def update(
         self, state: ConstrainedState, grad: PyTree, weight: Scalar = 1.0, value: Scalar | None = None

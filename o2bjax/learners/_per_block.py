@@ -10,7 +10,7 @@ from jax import Array
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Scalar
 from o2bjax.domains import Domain, Product, Unconstrained
-from o2bjax.learners._base import Learner, _is_learner, checked_update
+from o2bjax.learners._base import Learner, _is_learner
 
 
 class PerBlockState(NamedTuple):
@@ -64,14 +64,8 @@ class PerBlock(Learner):
     def iterate(self, state: PerBlockState) -> PyTree:
         return self._each(lambda part, own: part.iterate(own), state.blocks)
 
-    @property
-    def takes_value(self) -> bool:
-        return any(part.takes_value for part in self._parts)
-
-    def update(
-        self, state: PerBlockState, grad: PyTree, weight: Scalar = 1.0, value: Scalar | None = None
-    ) -> PerBlockState:
-        blocks = self._each(lambda part, own, g: checked_update(part, own, g, weight, value), state.blocks, grad)
+    def update(self, state: PerBlockState, grad: PyTree, weight: Scalar = 1.0) -> PerBlockState:
+        blocks = self._each(lambda part, own, g: part.update(own, g, weight), state.blocks, grad)
         return PerBlockState(state.step + 1, blocks)
 
     def hint(self, state: PerBlockState, guess: PyTree) -> PerBlockState:

@@ -57,7 +57,7 @@ class Polyak(Learner):
         if value is None:
             raise TypeError(
                 "Polyak needs the loss's value, as in tx.update(grads, state, params, value=loss). Of the combinators "
-                "only Constrained and PerBlock pass it on, and a method of your own must take value= and pass it on."
+                "only Constrained passes it on, and a method of your own must take value= and pass it on."
             )
         length = nx.norm(grad)
         with nx.promoting():

@@ -54,10 +54,17 @@ class OptaxLearner(Learner):
     def iterate(self, state: OptaxLearnerState) -> PyTree:
         return state.x
 
-    @property
-    def takes_value(self) -> bool:
-        parameters = inspect.signature(self.optimiser.update).parameters.values()
-        return any(each.name == "value" or each.kind is each.VAR_KEYWORD for each in parameters)
+    def optax_update(self, grad: PyTree, opt_state: optax.OptState, x: PyTree, value: Scalar | None) -> Any:
+        """Passes the value only where it is wanted. A wrapper takes any keyword, but what it wraps may not."""
+        update = functools.partial(self.optimiser.update, grad, opt_state, x)
+        if value is None or "value" in inspect.signature(update).parameters:
+            return update(**as_keyword(value))
+        try:
+            return update()
+        except (TypeError, ValueError) as error:
+            if "value" not in str(error):
+                raise
+        return update(value=value)
 
     def update(
         self, state: OptaxLearnerState, grad: PyTree, weight: Scalar = 1.0, value: Scalar | None = None
@@ -65,9 +72,7 @@ class OptaxLearner(Learner):
         weighted = nx.cast_like(nx.scale(weight, grad), state.x)
         try:
             with nx.promoting():
-                update = functools.partial(
-                    self.optimiser.update, **as_keyword(None if value is None else weight * value)
-                )
+                update = functools.partial(self.optax_update, value=None if value is None else weight * value)
                 move, opt_state = with_finite_roots(update, weighted, state.opt_state, state.x)
         except TypeError as error:
             if "required keyword-only" not in str(error):

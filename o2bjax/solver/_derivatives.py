@@ -30,6 +30,7 @@ class _Optimum(NamedTuple):
         steps: A step size for each coordinate.
         holds: The curvature that holds each active constraint. Unlike their equations, these may be redundant.
         gap: The gap, which is at least the rounding.
+        slope: That of the mixture of cuts.
     """
 
     point: Array
@@ -39,6 +40,7 @@ class _Optimum(NamedTuple):
     multipliers: Array
     holds: Array
     gap: Array
+    slope: Array
 
     @classmethod
     def of(cls, space: Space, lagrangian: Lagrangian, state: BundleState) -> "_Optimum":
@@ -47,7 +49,9 @@ class _Optimum(NamedTuple):
         compliance = jnp.square(lagrangian.excesses([each.slopes for each in best.tangents])) @ steps
         is_active = lagrangian.is_equality | (prices.multipliers * compliance > -best.excesses - prices.margins)
         holds, gap = nx.divide(_HOLD * is_active, compliance), state.gap + best.rounding
-        return cls(best.point, best.nearby, state.trial.mixture.normal, steps, prices.multipliers, holds, gap)
+        pairs = zip(state.cuts, lagrangian.by_block(prices.multipliers), strict=True)
+        slope: Any = sum(jnp.tensordot(own * cuts.weights, cuts.slopes, 2) for cuts, own in pairs)
+        return cls(best.point, best.nearby, state.trial.mixture.normal, steps, prices.multipliers, holds, gap, slope)
 
 
 @jit_by_code
@@ -73,17 +77,27 @@ def run_transformed(searches: list[Search], table: Table, start: Start) -> Searc
         return found, optimum, [[(points, ~goes_on * weights) for points, weights in cuts], more]
 
     (outcome, optimum, all_cuts), lagrangian = _held_constant(in_turn), lagrangians[0]
-    # With the multipliers held fixed, the Lagrangian has the derivative of the minimum, at kinks too (Danskin 1967).
-    minimum = space.penalty_at(optimum.point) - _support(space, optimum)
-    for own, cuts in zip(lagrangians, all_cuts, strict=True):
-        minimum += sum(
-            jnp.sum(weights * each.values(points)) for each, (points, weights) in zip(own.functions, cuts, strict=True)
+
+    def mixed_cuts(x: Array) -> Any:
+        return sum(
+            jnp.sum(weights * each.heights(points, x))
+            for own, cuts in zip(lagrangians, all_cuts, strict=True)
+            for each, (points, weights) in zip(own.functions, cuts, strict=True)
         )
-    of_minimum = _only_derivative(minimum * jnp.where(optimum.gap < np.inf, 1, np.nan))
+
+    # With the multipliers held fixed, the Lagrangian has the derivative of the minimum, at kinks too (Danskin 1967).
+    height, slope = jax.value_and_grad(mixed_cuts)(optimum.point)
+    # In many dimensions cuts are merged, and across a kink the result is not the tangent at any point.
+    are_tangents = jnp.square(slope - optimum.slope) @ optimum.steps <= _NEWTON_FALL * optimum.gap
+    minimum = height + space.penalty_at(optimum.point) - _support(space, optimum)
+    of_minimum = _only_derivative(minimum * jnp.where(are_tangents & (optimum.gap < np.inf), 1, np.nan))
+    of_x, of_multipliers = map(_only_derivative, _minimiser(space, lagrangian, optimum))
+    pairs = zip(outcome.multipliers, lagrangian.parted(of_multipliers), strict=True)
     at_start = [each.tangents(start.point[None, None]).values[0] for each in lagrangian.functions]
     of_start = _only_derivative(lagrangian.objective(at_start) + space.penalty_at(start.point))
     return outcome._replace(
-        x=outcome.x + _only_derivative(_minimiser(space, lagrangian, optimum)),
+        x=outcome.x + of_x,
+        multipliers=tuple(own + change.reshape(own.shape) for own, change in pairs),
         value=outcome.value + of_minimum,
         first_value=outcome.first_value + of_start,
         first_gap=outcome.first_gap + of_start - of_minimum,
@@ -113,29 +127,29 @@ def _support(space: Space, optimum: _Optimum) -> Array:
     return optimum.normal @ jnp.where(jnp.isfinite(edge), edge, 0)
 
 
-def _minimiser(space: Space, lagrangian: Lagrangian, best: _Optimum) -> Array:
-    """A Newton step on the fixed point of Davis and Yin's (2017) splitting, which has the minimiser's derivative.
+def _minimiser(space: Space, lagrangian: Lagrangian, best: _Optimum) -> tuple[Array, Array]:
+    """The point and the multipliers after a Newton step on the fixed point of Davis and Yin's (2017) splitting.
 
-    The derivative is NaN where the Hessian does not explain how the gradient turns, as at a kink.
+    Their derivatives are those of the exact ones, or NaN where the Hessian does not explain the step, as at a kink.
     """
     steps = best.steps
     fixed_point = best.point + steps * best.normal
 
-    def residual(z: Array) -> Array:
+    def residual(z: Array) -> tuple[Array, Array]:
         x = space.project(z)
         found = [each.tangents((x + best.nearby - best.point)[None, None]) for each in lagrangian.functions]
         slopes, excesses = [each.slopes[0] for each in found], lagrangian.excesses([each.values[0] for each in found])
         pushes = best.multipliers + best.holds * (excesses - jax.lax.stop_gradient(excesses))
         slope = lagrangian.objective(slopes) + pushes @ lagrangian.excesses(slopes)
-        return x - space.shrunk(2 * x - z - steps * (slope + space.l2 * x), steps)
+        return x - space.shrunk(2 * x - z - steps * (slope + space.l2 * x), steps), pushes
 
-    error, derivative = jax.linearize(residual, fixed_point)
+    error, derivative, pushes = jax.linearize(residual, fixed_point, has_aux=True)
     if space.size > _MOST_DIMENSIONS:
-        return np.nan * error
+        return np.nan * error, np.nan * pushes
     step = jnp.linalg.solve(jax.lax.stop_gradient(in_batches(derivative, jnp.eye(space.size))).T, error)
     is_smooth = jnp.abs(step @ (error / steps)) <= _NEWTON_FALL * best.gap
-    is_smooth &= best.gap < np.inf
-    return space.project(fixed_point - _only_derivative(step)) * jnp.where(is_smooth, 1, np.nan)
+    factor, moved = jnp.where(is_smooth & (best.gap < np.inf), 1, np.nan), fixed_point - _only_derivative(step)
+    return factor * space.project(moved), factor * (residual(moved)[1] if pushes.size else pushes)
 
 
 @jax.custom_jvp

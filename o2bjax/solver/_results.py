@@ -122,8 +122,7 @@ class Solution(_Explained):
         x: The answer, shaped like `x0`.
         value: F there, with the penalty.
         gap: The proved bound. It is infinite if nothing could be proved.
-        converged: Whether `gap ≤ atol + rtol × |value|`, and no constraint is violated by more than 10⁻⁶, or by
-            that share of a bound above 1.
+        converged: Whether `gap ≤ atol + rtol × |value|`, and the constraints hold to six digits.
         slope: As in `Proof`.
         epochs: The rows that were read, in units of the table.
         history: The values and the gaps along the way.

@@ -26,6 +26,7 @@ _MOST_ADJUSTMENTS, _MISFIT = 40, 1.2  # The bandwidths are adjusted this often, 
 _MOST_GROWTH = 100  # One adjustment changes a bandwidth by at most this factor.
 _ROTATIONS = 4  # The differences are taken along this many sets of axes, which averages out their noise.
 _SMOOTH = 0.9  # A loss is smooth if its second derivative explains this share of each difference.
+_FEW = 4  # With kinks, a coordinate that has fewer rows than this in effect gets too small an error.
 _NODES = 4  # Gauss's rule integrates that derivative along a difference from this many points.
 
 
@@ -34,12 +35,14 @@ class Sandwich(NamedTuple):
 
     Attributes:
         is_identified: Whether the loss determines each coordinate. The covariance of the others means nothing.
+        is_rare: Whether too few rows determine it for differences to show its curvature.
         step: Newton's step from the point toward the minimiser.
         is_finite: Whether the losses and their gradients were.
     """
 
     covariance: Array
     is_identified: Array
+    is_rare: Array
     step: Array
     is_finite: Array
 
@@ -86,7 +89,7 @@ def _sandwich(problem: Problem, table: Table, x: Array, clusters: Any, cluster_c
     counts = nx.divide(second**2, fourth)
     bandwidths = jnp.minimum(_BANDWIDTH * counts ** (1 / 6), jnp.sqrt(counts) / 2)
     wanted = jnp.where(second > _FLAT, bandwidths * jnp.sqrt(second), 0)
-    curvature = _curvature(gradient, x, axes, axes @ hessian @ axes.T, wanted, scale)
+    curvature, has_kinks = _curvature(gradient, x, axes, axes @ hessian @ axes.T, wanted, scale)
 
     values, turned = jnp.linalg.eigh(curvature)
     is_curved = values > _FLAT * values[-1]
@@ -105,13 +108,14 @@ def _sandwich(problem: Problem, table: Table, x: Array, clusters: Any, cluster_c
         used = table.weights > 0
         groups, rows = jnp.count_nonzero(jax.ops.segment_sum(1 * used, clusters, cluster_count)), used.sum()
         covariance = moves.T @ moves * (groups / (groups - 1) * (rows - 1) / (rows - is_curved.sum()))
-    return Sandwich(covariance, ~(involved > _INVOLVED), -inverse @ slope, nx.all_finite((losses, spread)))
+    is_rare = has_kinks & (counts < _FEW) & (wanted > 0)
+    return Sandwich(covariance, ~(involved > _INVOLVED), is_rare, -inverse @ slope, nx.all_finite((losses, spread)))
 
 
 def _curvature(
     gradient: Callable[[Array], Array], x: Array, axes: Array, hessian: Array, wanted: Array, scale: Array
-) -> Array:
-    """The Hessian of the expected loss along the rows of `axes`, which is `hessian` unless the loss has kinks.
+) -> tuple[Array, Array]:
+    """The Hessian of the expected loss along the rows of `axes`, and whether kinks make that differ from `hessian`.
 
     Each difference is made just so wide that the slope along its axis changes by `wanted`.
     """
@@ -147,7 +151,10 @@ def _curvature(
         estimate = jax.lax.map(along_rotated, jnp.arange(_ROTATIONS)).mean(axis=0)
         # A short difference is the noisier of the two that estimate an entry.
         weighted = lengths[:, None] * estimate
-        return (weighted + weighted.T) / (lengths[:, None] + lengths)
+        values, vectors = jnp.linalg.eigh((weighted + weighted.T) / (lengths[:, None] + lengths))
+        # Noise can make an eigenvalue negative. The differences along the axes cannot be, so they stand in for it.
+        values = jnp.where(values > _FLAT * values[-1], values, (found / lengths) @ jnp.square(vectors))
+        return (vectors * values) @ vectors.T  # type: ignore[no-any-return]
 
     has_kinks = (in_batches(smooth_turn, moves) < _SMOOTH * found * lengths) & (wanted > 0)
-    return jax.lax.cond(has_kinks.any(), by_differences, lambda: hessian)  # type: ignore[no-any-return]
+    return jax.lax.cond(has_kinks.any(), by_differences, lambda: hessian), has_kinks.any()

@@ -51,8 +51,8 @@ def uncertainty(
         sample_weight: The weights that the minimiser was found with. Their scale does not matter.
 
     Returns:
-        An `Uncertainty`. Outside a transformation, a `RuntimeWarning` names any coordinates that are not identified,
-        and says if `x` is far from the minimiser.
+        An `Uncertainty`. Outside a transformation, a `RuntimeWarning` names any coordinates that are not identified
+        or rest on too few rows, and says if `x` is far from the minimiser.
 
     Examples:
         >>> import numpy as np, o2bjax as o2b
@@ -72,12 +72,13 @@ def uncertainty(
         numbers, count = (None, 0) if clusters is None else _numbered(clusters, arguments, table.count)
         found = sandwich(arguments.problem(), table, arguments.start, numbers, count)
         xp: Any = np if is_plain else jnp
-        covariance, is_identified, step, is_finite = map(xp.asarray, found)
+        covariance, is_identified, is_rare, step, is_finite = map(xp.asarray, found)
         unknown = xp.where(xp.eye(len(step), dtype=bool), np.inf, np.nan)
         covariance = xp.where(is_identified & is_identified[:, None], covariance, unknown)
         errors = xp.sqrt(covariance.diagonal())
         if is_plain:
-            _report(arguments, is_finite, is_identified, np.abs(step) - _FAR * errors > _rounding(arguments))
+            is_far = np.abs(step) - _FAR * errors > _rounding(arguments)
+            _report(arguments, is_finite, is_identified, is_rare & is_identified, is_far)
         return Uncertainty(arguments.as_given(errors), covariance)
 
 
@@ -107,7 +108,7 @@ def _rounding(arguments: Arguments) -> float:
     return float(np.finfo(np.float32).eps * np.abs(arguments.start).max())
 
 
-def _report(arguments: Arguments, is_finite: Any, is_identified: np.ndarray, is_far: np.ndarray) -> None:
+def _report(arguments: Arguments, is_finite: Any, is_identified: Any, is_rare: Any, is_far: Any) -> None:
     def names(is_named: np.ndarray) -> str:
         leaves = jax.tree.leaves_with_path(arguments.loss.shapes.unflatten(is_named))
         found = [
@@ -124,6 +125,13 @@ def _report(arguments: Arguments, is_finite: Any, is_identified: np.ndarray, is_
         warnings.warn(
             f"The Hessian is singular, and these coordinates are not identified: {names(~is_identified)}. Their "
             "standard errors are infinite. Drop a column that the others determine, and centre any far from 0.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    if is_rare.any():
+        warnings.warn(
+            f"Too few rows determine {names(is_rare)} for a loss with kinks, so their standard errors are likely to be "
+            "too small. Merge any rare categories.",
             RuntimeWarning,
             stacklevel=3,
         )

@@ -10,7 +10,7 @@ from jax import Array
 from o2bjax.tracing._jaxprs import can_walk_jaxprs, needed_equations
 from o2bjax.tracing._rewriting import reinterpreted
 
-_KINKS = frozenset({"abs", "max", "min", "sqrt"})
+_KINKS = {"abs": 1, "max": 1, "min": -1, "sqrt": 0}  # Each is concave if its weight has the opposite sign.
 
 
 def _depends(function: Callable[..., Any], *arguments: Any) -> bool:
@@ -44,6 +44,8 @@ def as_terms(function: Callable[[Array], Array], like: Array) -> Callable[[Array
     absolute value needs two cuts, where a sum of n needs 2ⁿ.
     """
 
+    signs: dict[int, int] = {}
+
     def shifted(x: Array, shifts: list[Array] | None) -> tuple[Array, list[Array]]:
         kinks: list[Array] = []
 
@@ -51,6 +53,7 @@ def as_terms(function: Callable[[Array], Array], like: Array) -> Callable[[Array
             result = operation(*operands)
             if name not in _KINKS or not jnp.issubdtype(result.dtype, jnp.floating) or result.size < 2:
                 return result
+            signs[len(kinks)] = _KINKS[name]
             kinks.append(result)
             return result if shifts is None else result + shifts[len(kinks) - 1]
 
@@ -64,9 +67,14 @@ def as_terms(function: Callable[[Array], Array], like: Array) -> Callable[[Array
         weights, kinks = weights_and_kinks(x)
         # The rest is computed without the kinks, since subtracting them would leave their rounding in it.
         rest = shifted(x, [-kink for kink in kinks])[0]
-        return jnp.concatenate(
-            [rest[None], *((weight * kink).ravel() for weight, kink in zip(weights, kinks, strict=True))]
-        )
+        found = [rest[None]]
+        for shape in dict.fromkeys(kink.shape for kink in kinks):
+            places = [place for place, kink in enumerate(kinks) if kink.shape == shape]
+            alike = jnp.stack([weights[place] * kinks[place] for place in places])
+            # A concave term, as in a cost with a bid and an ask, is convex only together with the others on its entry.
+            is_concave = jnp.stack([signs[place] * weights[place] < 0 for place in places]).any(axis=0)
+            found.append(jnp.where(is_concave, alike.mean(axis=0), alike).ravel())
+        return jnp.concatenate(found)
 
     if _depends(lambda x: weights_and_kinks(x)[0], like):
         return lambda x: function(x)[None]

@@ -55,3 +55,18 @@ def test_a_method_that_needs_its_horizon_is_run_anew_for_each():
 def test_a_bad_entry_is_named(entry):
     with pytest.raises(TypeError, match=r"^mine: "):
         o2b.compare(*PROBLEM, {"mine": entry}, steps=5, seeds=1)
+
+
+def test_a_horizon_that_cannot_be_made_is_named_before_anything_runs():
+    with pytest.raises(ValueError, match=r"^mine is run anew.* 1 steps.*record_at"):
+        o2b.compare(*PROBLEM, {"mine": lambda steps: o2b.classic(OGD(steps - 1.5))}, steps=5, seeds=1)
+
+
+@pytest.mark.slow
+def test_a_short_run_that_fails_spares_the_longer_ones():
+    def unstable_if_short(steps):
+        return o2b.classic(OGD(1e30 if steps < 10 else 0.1))
+
+    table = o2b.compare(*PROBLEM, {"mine": unstable_if_short}, steps=20, seeds=2, record_at=[5, 20])
+    assert table.to_frame().groupby("step")["ok"].all().tolist() == [False, True]
+    assert table.results["mine"].history.steps.tolist() == [[[5, 20]] * 2]

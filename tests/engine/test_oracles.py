@@ -44,7 +44,7 @@ class Delayed(Oracle):
 @jax.jit
 def estimates(oracle, x):
     batch = Minibatch(lambda x: jax.vmap(squared, (None, 0))(x, (X, Y)).mean(), squared, (X, Y), len(X), 0)
-    return jax.vmap(lambda key: oracle.estimate(batch, x, oracle.draw(key, x), None)[1])(
+    return jax.vmap(lambda key: oracle.estimate(batch, x, oracle.draw(key, x), oracle.init(x))[1])(
         jax.random.split(jax.random.key(0), 4000)
     )
 
@@ -153,6 +153,7 @@ class Misshapen(Oracle):
         ({"oracle": Misshapen()}, ValueError, "gradient of Misshapen"),
         ({"record_state": "x"}, TypeError, "function of the method's state"),
         ({"x0": normal_start}, ValueError, "needs one"),
+        ({"x0": jnp.zeros(3, jnp.bfloat16), "interval": 0.95}, ValueError, "float32 or wider"),
     ],
 )
 def test_bad_arguments(options, error, words):
@@ -161,3 +162,25 @@ def test_bad_arguments(options, error, words):
             **{"loss": squared, "x0": X0, "data": (X, Y), "method": METHOD, "steps": 1, "sampling": "sequential"}
             | options
         )
+
+
+@pytest.mark.slow
+def test_a_radius_that_is_lost_in_the_loss_fails_and_a_flat_loss_does_not():
+    def run(loss, radius):
+        return o2b.minimize(loss, X0, None, METHOD, steps=100, oracle=TwoPoint(radius)).ok
+
+    assert not run(lambda x, _: jnp.sum((x - 1) ** 2), 1e-9)
+    assert run(lambda x, _: jnp.maximum(jnp.abs(x).sum() - 1, 0), 0.01)
+
+
+@pytest.mark.slow
+def test_an_oracle_notices_which_examples_its_global_picks():
+    class OneExample(Oracle):
+        def estimate(self, batch, x, key, state):
+            return *jax.value_and_grad(batch.loss)(x, jax.tree.map(lambda a: a[chosen[0]], batch.examples)), None
+
+    chosen, answers = [0], []
+    for chosen[0] in 0, 1:
+        options = {"steps": 3, "batch_size": 2, "sampling": "sequential", "oracle": OneExample()}
+        answers.append(o2b.minimize(squared, X0, (X, Y), METHOD, **options).x)
+    assert not np.allclose(*answers)

@@ -8,7 +8,7 @@ import pytest
 from scipy.optimize import minimize
 
 import o2bjax as o2b
-from o2bjax.learners import Constrained, PerBlock, Polyak, PortfolioNewtonStep
+from o2bjax.learners import Constrained, Polyak, PortfolioNewtonStep
 
 CURVATURES, X0 = np.float32([1, 3, 10]), np.ones(3, np.float32)
 
@@ -32,7 +32,7 @@ def polyak_iterate(steps, interpolation=0.0, l2=0.0):
     ("method", "l2"),
     [
         (o2b.schedule_free(Polyak()), 0),
-        pytest.param(o2b.classic(PerBlock(Constrained(Polyak(), o2b.domains.Ball(9.0)))), 2, marks=pytest.mark.slow),
+        pytest.param(o2b.classic(Constrained(Polyak(), o2b.domains.Ball(9.0))), 2, marks=pytest.mark.slow),
         pytest.param(
             o2b.last_iterate(o2b.from_optax(optax.polyak_sgd, max_learning_rate=9.0)), 0, marks=pytest.mark.slow
         ),

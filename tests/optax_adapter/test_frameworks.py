@@ -64,7 +64,8 @@ def test_equinox_with_accumulated_gradients_takes_the_steps_of_the_whole_batch(o
             model, state = step(model, state, INPUTS[rows], TARGETS[rows])
         return eqx.filter(o2b.averaged_params(state, model), eqx.is_array)
 
-    halves = trained(optax.MultiSteps(optimiser(), 2), [slice(0, 4), slice(4, 8)])
+    with jax.numpy_dtype_promotion("standard"):  # Optax's wrapper multiplies floats by a flag.
+        halves = trained(optax.MultiSteps(optimiser(), 2), [slice(0, 4), slice(4, 8)])
     chex.assert_trees_all_close(halves, trained(optimiser(), [slice(0, 8)]), atol=1e-4)
 
 

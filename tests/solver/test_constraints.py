@@ -266,3 +266,43 @@ def solved(**options):
 def test_bad_arguments(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@slow
+def test_a_constraint_with_small_values_must_hold_in_its_own_units():
+    returns = np.random.default_rng(0).normal(size=(500, 5)) * 1e-3 + 1e-4 * np.arange(5)
+    covariance = np.cov(returns.T)
+    least = 1 / np.linalg.inv(covariance).sum()
+
+    def portfolio(limit, **options):
+        risk = AtMost(lambda w: w @ covariance @ w, limit)
+        return o2b.solve(lambda w, r: -r @ w, np.full(5, 0.2), returns, Simplex(), constraints=[risk], **options)
+
+    with pytest.warns(RuntimeWarning, match="infeasible"):
+        assert not portfolio(0.9 * least).converged
+    for epochs in 2, 3, 4, 1000:
+        with warnings.catch_warnings(action="ignore"):
+            found = portfolio(1.5 * least, max_epochs=epochs)
+        assert not found.converged or found.x @ covariance @ found.x <= 1.5 * least * (1 + 1e-4)
+    assert found.converged
+
+
+@slow
+def test_an_equation_holds_to_the_rounding_of_a_float32_answer_and_scales_do_not_fake_infeasibility():
+    options = {"constraints": [Equal(jnp.sum, 0.0), AtMost(lambda w: w[0], 1e6)]}
+    assert o2b.solve(squared, jnp.zeros(6), (X, 1000 * Y), **options).converged
+    options = {"constraints": [Equal(jnp.sum, 1.0), AtMost(lambda w: w[0], 0.5)]}
+    with warnings.catch_warnings(action="ignore"):
+        found = o2b.solve(squared, np.zeros(2), (X[:, :2] * [1, 1e9], Y), **options)
+    assert "infeasible" not in (found.reason or "")
+
+
+@slow
+def test_a_cost_with_a_bid_and_an_ask_is_convex_and_a_count_is_not():
+    import cvxpy as cp
+
+    w, cost = cp.Variable(6), Convex(lambda w: (0.3 * jnp.maximum(w, 0) + 0.1 * jnp.minimum(w, 0)).sum())
+    least = minimum(cp.mean(cp.square(X @ w - Y)) / 2 + cp.sum(cp.maximum(0.3 * w, 0.1 * w)))
+    assert_proved(o2b.solve(squared, ZEROS, (X, Y), penalty=cost), least, slack=1e-7)
+    with pytest.warns(RuntimeWarning, match=r"constraints\[0\].*not convex"):
+        o2b.solve(squared, ZEROS + 1, (X, Y), constraints=[AtMost(lambda w: jnp.where(w != 0, 1.0, 0.0).sum(), 2)])

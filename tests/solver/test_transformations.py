@@ -103,3 +103,34 @@ def test_a_librarys_loss_under_jit_takes_sparse_rows():
     rows = X * (np.abs(X) > 1)
     solution = jax.jit(lambda a: o2b.solve(o2b.losses.Squared(), ZEROS, (csr_array(rows), Y), penalty=L2(a)))(0.1)
     assert 0 <= solution.value - least_squares(rows, Y, 0.1) <= solution.gap <= 1e-3 * solution.value
+
+
+@slow
+@pytest.mark.parametrize("is_smooth", [False, True])
+def test_derivatives_in_a_factor_of_a_constraint_agree_with_differences(is_smooth):
+    def solved(factor):
+        limit = o2b.constraints.AtMost(lambda w: factor * (w @ w if is_smooth else jnp.abs(w).sum()), 2.0)
+        found = o2b.solve(squared, ZEROS, (X, Y), constraints=[limit], rtol=1e-10)
+        return jnp.stack([found.value, found.multipliers[0]])
+
+    both = jax.jit(lambda factor: jax.jvp(solved, (factor,), (1.0,)))
+    found, differences = np.asarray(both(1.0)[1]), np.asarray(both(1.01)[0] - both(0.99)[0]) / 0.02
+    np.testing.assert_allclose(found[0], differences[0], rtol=1e-3)
+    assert found[1] == pytest.approx(differences[1], rel=0.02) or (np.isnan(found[1]) and not is_smooth)
+
+
+@slow
+def test_merged_cuts_give_no_wrong_derivative():
+    import cvxpy as cp
+
+    rng = np.random.default_rng(0)
+    rows, y, shift, w = rng.normal(size=(100, 1100)), 30 * rng.normal(size=100), rng.normal(size=100), cp.Variable(1100)
+    errors = cp.Variable(100)
+    fit = rows @ w - y == errors
+    cp.Problem(cp.Minimize(cp.mean(cp.abs(errors)) + 0.01 * cp.sum_squares(w) / 2), [fit]).solve(solver="CLARABEL")
+
+    def least(t):
+        return o2b.solve(absolute, np.zeros(1100), (rows, y + t * shift), penalty=L2(0.01), rtol=1e-7).value
+
+    found = float(jax.grad(least)(0.0))
+    assert np.isnan(found) or found == pytest.approx(-fit.dual_value @ shift, rel=0.05)

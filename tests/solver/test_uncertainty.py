@@ -103,3 +103,21 @@ def test_a_median_has_its_asymptotic_error():
     values = np.random.default_rng(0).normal(size=200_000)
     found = o2b.uncertainty(lambda x, value: jnp.abs(x - value), np.median(values), values)
     assert found.standard_errors == pytest.approx((np.pi / 2 / len(values)) ** 0.5, rel=0.05)
+
+
+@slow
+def test_a_rare_category_at_a_kink_is_named_and_spares_the_others():
+    from statsmodels.regression.quantile_regression import QuantReg
+
+    def pinball(w, example):
+        error = example[1] - example[0] @ w
+        return jnp.maximum(0.9 * error, -0.1 * error)
+
+    errors, rng = [], np.random.default_rng(0)
+    for _ in range(12):
+        rows, y = np.column_stack([np.ones(400), rng.normal(size=(400, 2)), np.arange(400) < 3]), rng.normal(size=400)
+        with pytest.warns(RuntimeWarning) as caught:
+            errors.append(o2b.uncertainty(pinball, QuantReg(y, rows).fit(0.9).params, (rows, y)).standard_errors[:3])
+        assert any("Too few rows determine x[3] for" in str(each.message) for each in caught)
+    assert np.isfinite(errors).all()
+    np.testing.assert_allclose(np.median(errors), 0.3 / stats.norm.pdf(stats.norm.ppf(0.9)) / 400**0.5, rtol=0.3)

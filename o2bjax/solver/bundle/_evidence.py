@@ -59,7 +59,8 @@ def test_convexity(state: BundleState, space: Space, lagrangian: Lagrangian) -> 
     moves *= (jnp.abs(best) + state.metric.units) * 10**decades
     # A far tangent can be wrong by rounding alone, as that of `log(1 + exp(z))` is just before it overflows.
     points = space.around(space.project(best), jnp.stack([moves, _SECOND_LENGTH * moves]))
-    others = [_is_refuted(state, lagrangian, place, points) for place in range(1, len(lagrangian.functions))]
+    origin = space.project(0 * best)
+    others = [_is_refuted(state, lagrangian, place, points, origin) for place in range(1, len(lagrangian.functions))]
     points = jnp.concatenate([jnp.broadcast_to(state.best.nearby, (2, 1, *shape[1:])), points], axis=1)
     found = block_tangents(sample, loss, points.reshape(-1, *shape[1:]))
     values, slopes, sizes = jax.tree.map(lambda leaf: leaf.reshape(2, -1, *leaf.shape[1:]), found)
@@ -78,7 +79,7 @@ def test_convexity(state: BundleState, space: Space, lagrangian: Lagrangian) -> 
     return [is_refuted, *others], is_flat & (not others)
 
 
-def _is_refuted(state: BundleState, lagrangian: Lagrangian, place: int, points: Array) -> Array:
+def _is_refuted(state: BundleState, lagrangian: Lagrangian, place: int, points: Array, origin: Array) -> Array:
     """Tests a penalty or a constraint by derivatives along lines, which cost the same for any number of entries."""
     function, usual = lagrangian.functions[place], jnp.abs(state.first.tangents[place].slopes)
     shape = jax.eval_shape(function.terms, state.best.point).shape
@@ -100,9 +101,9 @@ def _is_refuted(state: BundleState, lagrangian: Lagrangian, place: int, points: 
 
     points = points.reshape(2, -1, space_size)
     best = jnp.broadcast_to(state.best.nearby, points.shape)
-    pairs = jnp.stack(
-        [jnp.stack([best, points, points]), jnp.stack([points, best, jnp.roll(points, 1, axis=1)])], axis=-2
-    )
+    # A count of nonzero entries is flat at every random point. The origin may be a kink, so it gives no tangent.
+    ends = jnp.stack([points.at[0, 0].set(origin), best, jnp.roll(points, 1, axis=1)])
+    pairs = jnp.stack([jnp.stack([best, points, points]), ends], axis=-2)
     found = in_batches(is_above, pairs.reshape(-1, 2, space_size)).reshape(3, 2, -1)
     return found[0].any() | found.all(axis=1).any()  # type: ignore[no-any-return]
 

@@ -23,7 +23,6 @@ class Lagrangian:
         objectives: How many of the functions make up the objective. They come first.
         is_equality: For each entry of a constraint, whether it must be 0.
         is_affine: Whether one cut describes it.
-        tolerances: By how much it may be violated.
     """
 
     def __init__(self, problem: Problem, table: Table, table_share: Any, rows: int, sizes: BundleSizes) -> None:
@@ -39,7 +38,6 @@ class Lagrangian:
         self._ends = np.cumsum(entries, dtype=int)
         self.is_equality = np.repeat(np.array([each.is_equality for each in self.constraints], bool), entries)
         self.is_affine = np.repeat(np.array([each.is_affine for each in self.constraints], bool), entries)
-        self.tolerances = _ALLOWED_VIOLATION * jnp.maximum(_joined([each.bound_sizes for each in self.constraints]), 1)
 
     def parted(self, vector: Array) -> list[Array]:
         """The part of a flat vector that belongs to each constraint."""
@@ -62,8 +60,17 @@ class Lagrangian:
     def violations(self, excesses: Array) -> Array:
         return jnp.where(self.is_equality, jnp.abs(excesses), jnp.maximum(excesses, 0))
 
+    def tolerances(self, probe: Probe) -> Array:
+        """By how much each entry may be violated at a point."""
+        bounds, lengths = _joined([each.bound_sizes for each in self.constraints]), jnp.abs(probe.point)
+        steepness = jnp.abs(self.excesses([each.slopes for each in probe.tangents]))
+        # A constraint whose values are all small, as a daily variance is, has a tolerance in its own units.
+        own_size = bounds + steepness.sum(axis=1) * jnp.maximum(lengths.max(), 1)
+        rounding = np.finfo(np.float32).eps * any(self.loss.shapes.is_narrow) * steepness @ lengths
+        return _ALLOWED_VIOLATION * jnp.minimum(jnp.maximum(bounds, 1), own_size) + rounding
+
     def is_feasible(self, probe: Probe) -> Array:
-        return jnp.all(self.violations(probe.excesses) <= self.tolerances)
+        return jnp.all(self.violations(probe.excesses) <= self.tolerances(probe))
 
     def sampled(self, x: Array, multipliers: Array) -> Any:
         """The value on samples of the rows, without the functions that have no curvature."""

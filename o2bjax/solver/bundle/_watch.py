@@ -34,7 +34,8 @@ def is_last(goal: Goal, state: BundleState) -> Array:
 def watched(model: BundleModel, before: BundleState, after: BundleState, found: Probe, wanted: Array) -> Watch:
     """The watch after a pass that `found` something."""
     space, lagrangian = model.space, model.lagrangian
-    violation = jnp.max(lagrangian.violations(after.best.excesses) / lagrangian.tolerances, initial=0)
+    tolerances = jnp.maximum(lagrangian.tolerances(after.best), LEAST_GAP)
+    violation = jnp.max(lagrangian.violations(after.best.excesses) / tolerances, initial=0)
     watch, best, trial = before.watch, after.best, before.trial
     has_gained = (best.value < watch.value - _LEAST_PROGRESS * wanted) | (after.gap < (1 - _LEAST_PROGRESS) * watch.gap)
     has_gained |= jnp.maximum(violation, 1) < (1 - _LEAST_PROGRESS) * watch.violation

@@ -72,8 +72,8 @@ class ConvexFunction(abc.ABC):
         """As `Table.tangents`, with the entries of each block side by side."""
 
     @abc.abstractmethod
-    def values(self, points: Array) -> Array:
-        """The value of each entry of each block at its own points, which are those of its cuts."""
+    def heights(self, points: Array, x: Array) -> Array:
+        """The height at `x` of each entry of each block's tangents at its own points, which are those of its cuts."""
 
 
 class PointFunction(ConvexFunction):
@@ -106,15 +106,16 @@ class PointFunction(ConvexFunction):
         found, slopes = in_batches(lambda x: (values(x), jacobian(values)(x)), points[:, 0])
         return Tangents(found, slopes, jnp.abs(found) + jnp.tile(self.bound_sizes, self.blocks) / self.blocks)
 
-    def values(self, points: Array) -> Array:
+    def heights(self, points: Array, x: Array) -> Array:
         if self.is_affine:
-            return self.terms(points[0, 0])
+            return self.terms(x)
 
-        def own_value(pair: tuple[Array, Array]) -> Array:
-            return self.terms(pair[0]).ravel()[pair[1]]
+        def height(point: Array, place: Array) -> Any:
+            value, slope = jax.value_and_grad(lambda point: self.terms(point).ravel()[place])(point)
+            return value + slope @ (x - point)
 
         places = jnp.arange(points.shape[1])
-        return jax.lax.map(lambda points: jax.vmap(own_value)((points, places)), points)  # type: ignore[no-any-return]
+        return jax.lax.map(lambda points: jax.vmap(height)(points, places), points)  # type: ignore[no-any-return]
 
 
 class _Entry(Settings):
@@ -159,10 +160,13 @@ class MeanFunction(ConvexFunction):
         found = self._each_entry(lambda loss: self.table.tangents(loss, points), 2)
         return Tangents(*(leaf.reshape(len(points), -1, *leaf.shape[3:]) for leaf in found))
 
-    def values(self, points: Array) -> Array:
+    def heights(self, points: Array, x: Array) -> Array:
+        def of_entry(place: Array, own: Array) -> Array:
+            found = self.table.tangents(self._entry(place), own)
+            return found.values + (found.slopes * (x - own)).sum(axis=-1)
+
         by_entry = points.reshape(len(points), -1, self.entries, points.shape[-1])
-        found = jax.vmap(lambda place, own: self.table.tangents(self._entry(place), own).values, (0, 2), 2)
-        return found(jnp.arange(self.entries), by_entry).reshape(points.shape[:2])
+        return jax.vmap(of_entry, (0, 2), 2)(jnp.arange(self.entries), by_entry).reshape(points.shape[:2])
 
 
 def functions_of(problem: Problem, table: Table, sample_rows: int, splits: bool) -> list[ConvexFunction]:

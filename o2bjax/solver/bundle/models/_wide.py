@@ -129,7 +129,9 @@ class WideModel(BundleModel):
             tried, found = nx.row_of((tried, found), found[2].argmin())
             gains = shortfall - found[2] > ACCURACY * jnp.maximum(found[2], ACCURACY * unit) / 2
             # Near the end the point must also be feasible, which takes more digits than its value does.
-            is_outside = jnp.any(planes.violations_at(found[0]) > lagrangian.tolerances / 2) & ~target.is_proof
+            is_outside = (
+                jnp.any(planes.violations_at(found[0]) > lagrangian.tolerances(planes.best) / 2) & ~target.is_proof
+            )
             gains |= is_outside & (found[2] < jnp.minimum(shortfall, wanted))
             return *nx.select(found[2] < shortfall, (tried, found), carry[:2]), number + 1, gains
 
