@@ -134,6 +134,7 @@ class PortfolioNewtonState(NamedTuple):
     """B with `B Bᵀ = (I + Σ e eᵀ)⁻¹`, where `e = ∇ − 1`."""
     total: Array
     """`Σ e`."""
+    start: Array
 
 
 class PortfolioNewtonStep(Learner):
@@ -143,12 +144,13 @@ class PortfolioNewtonStep(Learner):
     projected on the simplex in the norm of A. `OnlineNewtonStep` takes a step from its last point, and always toward
     the assets that have gained. This one solves afresh from all the periods, and follows the gains only if
     `δ (1 + 1/β) > 1`. At the defaults, which are those of the paper's experiments, it leans *against* them. So it
-    does well where prices revert, and it has no regret bound.
+    does well where prices revert, and it has no regret bound. The paper starts from equal weights. From any other
+    start, the identity in A pulls toward that start.
 
     Attributes:
         beta: β.
         delta: δ.
-        mixing: The share of equal weights that is mixed into each portfolio.
+        mixing: The share of equal weights that is mixed into each portfolio after the first.
     """
 
     beta: Scalar = 1.0
@@ -165,7 +167,8 @@ class PortfolioNewtonStep(Learner):
 
     def init(self, x0: PyTree) -> PortfolioNewtonState:
         first = OnlineNewtonStep(domain=Simplex()).init(x0)
-        return PortfolioNewtonState(first.step, first.x, first.factor, jnp.zeros_like(first.projection_error))
+        start = nx.flat(first.x)
+        return PortfolioNewtonState(first.step, first.x, first.factor, jnp.zeros_like(start), start)
 
     def iterate(self, state: PortfolioNewtonState) -> PyTree:
         return state.x
@@ -175,11 +178,10 @@ class PortfolioNewtonStep(Learner):
         # The ones in ∇ add only a constant on the simplex, and would take most of the digits of float32.
         excess = nx.cast_like(weight * (nx.dot(grad, x) - grad), x)
         factor, total = _with_gradient(state.factor, excess)[0], state.total + excess
-        target = nx.scale(self.delta * (1 + 1 / self.beta) - 1, nx.matmul(factor, nx.matmul(total, factor)))
-        x = _project_in_norm(Simplex().project, factor, target)[0]
-        return PortfolioNewtonState(
-            state.step + 1, unravel(nx.add_scaled(x, self.mixing, 1 / x.size - x)), factor, total
-        )
+        pull = nx.add_scaled(state.start - 1 / x.size, self.delta * (1 + 1 / self.beta) - 1, total)
+        x = _project_in_norm(Simplex().project, factor, nx.matmul(factor, nx.matmul(pull, factor)))[0]
+        x = unravel(nx.add_scaled(x, self.mixing, 1 / x.size - x))
+        return PortfolioNewtonState(state.step + 1, x, factor, total, state.start)
 
 
 def _with_gradient(factor: Array, grad: Array) -> tuple[Array, Array, Array]:

@@ -63,6 +63,8 @@ class Polyak(Learner):
         with nx.promoting():
             limit = jnp.where(weight > 0, weight * step_size_at(self.max_step, state.step), 0)
             step_size = jnp.minimum(nx.divide(nx.divide(jnp.maximum(value - self.floor, 0), length), length), limit)
+            # The step size then has its limit from small gradients, which gives the step its derivative.
+            step_size = jnp.where((length == 0) & (value > self.floor) & jnp.isfinite(limit), limit, step_size)
         step_size = step_size.astype(state.step_size.dtype)
         return PolyakState(
             state.step + 1, self.feasible_set.project(nx.add_scaled(state.x, -step_size, grad)), step_size

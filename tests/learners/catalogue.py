@@ -37,7 +37,7 @@ CATALOGUE = {
     "DoWG": L.DoWG(BOX),
     "Prodigy": L.Prodigy(initial_step_size=1e-3),
     "Polyak": L.Polyak(max_step=0.5, domain=BALL),
-    "PortfolioNewtonStep": L.PortfolioNewtonStep(mixing=0.01),
+    "PortfolioNewtonStep": L.PortfolioNewtonStep(),
     "MirrorDescent": L.MirrorDescent(0.3, L.PNorm(1.4)),
     "MetaGrad": L.MetaGrad(BALL, experts=4),
     "Ader": L.Ader(BOX, experts=6),
