@@ -4,7 +4,7 @@ import contextlib
 import os
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +39,7 @@ def read_tensors(
         raise refusal(f"is truncated, damaged or not an o2bjax {kind} ({error})") from None
 
 
-def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
+def write_atomically(path: str | os.PathLike[str], content: bytes | Iterable[bytes]) -> None:
     """Replaces the file at `path` in one step, and keeps its permissions. A pipe or a device is written through.
 
     Only one process at a time may write to a given path.
@@ -47,15 +47,17 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     Raises:
         OSError: With a message that names the file and the cause. Whatever was at `path` is untouched.
     """
+    pieces = [content] if isinstance(content, bytes) else content
     if os.path.exists(path) and not os.path.isfile(path):
-        Path(path).write_bytes(content)
+        with Path(path).open("wb") as file:
+            file.writelines(pieces)
         return
     target = Path(os.path.realpath(path))
     # The name is fixed, so whatever a killed writer left is cleared by the next one.
     partial = target.with_name(f".{target.name}.partial")
     try:
         partial.unlink(missing_ok=True)
-        _create(partial, content, target.stat() if target.exists() else None)
+        _create(partial, pieces, target.stat() if target.exists() else None)
         _rename_over(partial, target)
         _sync_folder(target.parent)
     except OSError as error:
@@ -86,7 +88,7 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _create(path: Path, content: bytes, replaced: os.stat_result | None) -> None:
+def _create(path: Path, pieces: Iterable[bytes], replaced: os.stat_result | None) -> None:
     """Where the system allows it, the file gets its name only once it is complete, so a kill leaves nothing."""
     # Others can never read more of the new file than of the old, even where its mode cannot be changed afterwards.
     mode = 0o666 if replaced is None else stat.S_IMODE(replaced.st_mode) | stat.S_IRUSR | stat.S_IWUSR
@@ -101,7 +103,7 @@ def _create(path: Path, content: bytes, replaced: os.stat_result | None) -> None
                 os.fchown(descriptor, replaced.st_uid, replaced.st_gid)
             with contextlib.suppress(OSError):  # Some file systems have no permissions.
                 os.fchmod(descriptor, stat.S_IMODE(replaced.st_mode))
-        file.write(content)
+        file.writelines(pieces)
         file.flush()
         os.fsync(descriptor)
         if not named:

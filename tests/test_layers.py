@@ -16,7 +16,7 @@ oracles learners
 conversions certificates optax_adapter engine.loop engine.data engine driver._fingerprint driver.readers
 driver comparison solver._status solver._results solver.problem solver.interior solver.bundle solver.linear.problem
 solver.linear.passes solver.linear.stages solver.linear solver testing linear_model
-datasets datasets.formats datasets.tables
+datasets datasets.tables datasets.formats
 datasets._read datasets.__init__ models experiments.config
 experiments.problems experiments._hooks experiments._trials
 experiments._wealth experiments.output experiments cli __main__""".split()  # noqa: SIM905

@@ -14,6 +14,7 @@ def predict(
     /,
     out: Annotated[Path, tyro.conf.arg(metavar="CSV")],
     keep: Columns = (),
+    stream: tyro.conf.FlagCreatePairsOff[bool] = False,
     reading: ReadingFlags = INFERRED,
 ) -> None:
     """Write a model's prediction for each row of a file.
@@ -24,7 +25,8 @@ def predict(
             are its label and its categories, so --label and --categorical are refused.
         out: The CSV file to write.
         keep: Columns to copy into the answers, such as an identifier.
+        stream: Read the file in chunks, so that it may be larger than memory. Its labels are not scored.
     """
     from o2bjax.models import predict_file
 
-    predict_file(model, file, out, reading.options() | {"keep": named(keep)})
+    predict_file(model, file, out, reading.options() | {"keep": named(keep)}, stream)

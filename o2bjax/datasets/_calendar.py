@@ -1,7 +1,8 @@
-"""The parts of a date that get a feature for each of their values."""
+"""Time zones, and the parts of a date that get a feature for each of their values."""
 
+import datetime
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,9 @@ DAY = 86_400.0
 UNITS = {"days": DAY, "minutes": 60.0}
 _LEAST_CYCLES = 1.5  # Over fewer cycles than this, a season cannot be told from the trend.
 _ROWS_A_LEVEL = 3  # With fewer rows than this for each value of a part, its coefficients would be noise.
+# A column whose offsets change with the season is tried in these zones, which have the common rules of summer time.
+_SEASONAL = [f"America/{city}" for city in ("New_York", "Chicago", "Denver", "Los_Angeles")]
+_SEASONAL += ["Europe/London", "Europe/Berlin", "Europe/Athens", "Australia/Sydney", "Pacific/Auckland"]
 
 
 class _CalendarPart(NamedTuple):
@@ -28,10 +32,37 @@ PARTS = {
 }
 
 
+def _times(seconds: np.ndarray) -> pd.DatetimeIndex:
+    return pd.DatetimeIndex(np.floor(np.nan_to_num(seconds)).astype(np.int64).view("datetime64[s]"))
+
+
+def offsets_in(zone: str | None, instants: np.ndarray) -> Any:
+    """How many seconds the zone's clocks are ahead of UTC at these instants."""
+    return (
+        (times := _times(instants)).tz_localize("UTC").tz_convert(zone).tz_localize(None).asi8 - times.asi8
+        if zone
+        else 0
+    )
+
+
+def zone_of(clock: np.ndarray, offsets: np.ndarray, dtype: Any) -> str:
+    """A zone that has all these offsets, or else the commonest offset, or "" if there is none."""
+    if not len(known := offsets[is_known := ~np.isnan(offsets)]):
+        return ""
+    zones = filter(None, [getattr(getattr(dtype, "tz", None), "key", None), *_SEASONAL * (len(set(known)) == 2)])
+    commonest = datetime.timezone(datetime.timedelta(seconds=pd.Series(known).value_counts(sort=False).idxmax()))
+    return next((zone for zone in zones if np.all(offsets_in(zone, clock[is_known] - known) == known)), str(commonest))
+
+
+def instants_of(clock: np.ndarray, offsets: np.ndarray, zone: str | None) -> np.ndarray:
+    """Seconds since 1970 in UTC. A time with no offset is in `zone`. With no zone, the clock is taken as it is."""
+    usual = offsets_in(zone, clock - offsets_in(zone, clock))
+    return clock - np.where(np.isnan(offsets), usual, offsets) if zone else clock
+
+
 def levels_of(seconds: np.ndarray, part: str) -> np.ndarray:
     """Each time's position among the part's levels, or -1 where it is missing."""
-    times = pd.DatetimeIndex(np.floor(np.nan_to_num(seconds)).astype(np.int64).view("datetime64[s]"))
-    return np.where(np.isnan(seconds), -1, getattr(times, PARTS[part].attribute) - PARTS[part].first)
+    return np.where(np.isnan(seconds), -1, getattr(_times(seconds), PARTS[part].attribute) - PARTS[part].first)
 
 
 def supported_parts(seconds: np.ndarray, is_sample: bool) -> tuple[str, ...]:
@@ -53,9 +84,9 @@ def supported_parts(seconds: np.ndarray, is_sample: bool) -> tuple[str, ...]:
     return tuple(name for name, part in PARTS.items() if is_supported(name, part))
 
 
-def spelt_time(seconds: float, unit: str | None) -> str:
+def spelt_time(instant: float, unit: str | None, zone: str | None) -> str:
     """A date, a time of day, or both, in a column that is counted in `unit`."""
-    date, clock = str(pd.Timestamp(round(seconds), unit="s")).split()
+    date, clock = str(pd.Timestamp(round(instant), unit="s", tz=zone or None).tz_localize(None)).split()
     if date == "1970-01-01" and unit == "minutes":  # A time without a date is stored on this day.
         return clock
     return date if clock == "00:00:00" else f"{date} {clock}"

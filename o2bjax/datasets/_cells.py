@@ -66,18 +66,15 @@ class Cells:
     places: np.ndarray
     unit: str = "line"
 
-    @property
-    def _is_text(self) -> bool:
-        return isinstance(self.values.dtype, np.dtypes.StringDType)
-
     @functools.cached_property
     def _factors(self) -> tuple[np.ndarray, list[str]]:
         if isinstance(self.values.dtype, np.dtypes.BytesDType):
             codes, rows = _factorise_bytes(self.values)
             return codes, [cell.decode().strip() for cell in self.values[rows].tolist()]
         try:
-            codes, distinct = pd.factorize(self.values.astype(object) if self._is_text else self.values)
-            texts = distinct.tolist() if self._is_text else list(map(as_text, distinct.tolist()))
+            is_text = self.values.dtype.kind == TEXT.kind
+            codes, distinct = pd.factorize(self.values.astype(object) if is_text else self.values)
+            texts = distinct.tolist() if is_text else list(map(as_text, distinct.tolist()))
         except (TypeError, ValueError, NotImplementedError) as error:
             raise DataError(f"{self.title} holds neither numbers, dates nor text ({error}); use --drop") from None
         return (np.where(codes < 0, len(texts), codes), [*texts, ""]) if (codes < 0).any() else (codes, texts)
@@ -93,13 +90,8 @@ class Cells:
         return self._factors[1]
 
     @property
-    def counts(self) -> np.ndarray:
-        """How many rows have each of `distinct`."""
-        return np.bincount(self.codes, minlength=len(self.distinct))
-
-    @property
     def text(self) -> np.ndarray:
-        return self.values if self._is_text else np.array(self.distinct, TEXT)[self.codes]
+        return self.values if self.values.dtype.kind == TEXT.kind else np.array(self.distinct, TEXT)[self.codes]
 
     @property
     def numbers(self) -> np.ndarray | None:
@@ -157,18 +149,20 @@ class RawTable:
         header: The names that the source gives, which may be empty, or None if it gives none.
         names: A name for every column.
         may_end_in_totals: False if every row is known to be data.
+        weights: Those that the format gives the rows, outside any column.
     """
 
     header: list[str] | None
     names: list[str]
     columns: list[Cells]
     notes: list[str]
-    separator: str | None = None
     may_end_in_totals: bool = True
+    separator: str | None = None
+    weights: np.ndarray | None = None
 
     @classmethod
-    def of(cls, header: list[str] | None, arrays: Sequence[Any], places: Any, unit: str, **rest: Any) -> "RawTable":
+    def of(cls, header: list[str] | None, arrays: Sequence[Any], places: Any, unit: str, *rest: Any) -> "RawTable":
         names = [name or f"column_{position}" for position, name in enumerate(header or [""] * len(arrays))]
         places = np.asarray(places)
         columns = [Cells(f"column {name!r}", array, places, unit) for name, array in zip(names, arrays, strict=True)]
-        return cls(header, names, columns, **rest)
+        return cls(header, names, columns, *rest)

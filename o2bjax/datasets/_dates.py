@@ -1,7 +1,6 @@
 """From dates and times as people write them to seconds since 1970. pandas parses them once their order is settled."""
 
 import re
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,23 +20,19 @@ _DATE = re.compile(
     |   (?P<named>{_DAY}[-\ /]?{_MONTH},?[-\ /]?
             | {_MONTH}[-\ /]{_DAY},?[-\ /]({_CLOCK}\ )?)(?P<named_year>\d{{4}}|\d\d)
     )
-    ((T|,?\ )(?P<time>{_CLOCK})(\ ?[A-Z]{{1,5}})?(\ ?[-+]\d\d(:?\d\d)?)?)?
+    ((T|,?\ )(?P<time>{_CLOCK})(\ ?(?P<zone>[A-Z]{{1,5}}))?(\ ?(?P<hours>[-+]\d\d?):?(?P<minutes>\d\d)?)?)?
     |   (?P<period>{_YEAR}([-/]{_MONTH_NUMBER} | [-\ /]{_MONTH} | [-\ ]?Q[1-4])
             | ({_MONTH_NUMBER}/ | {_MONTH}[-\ ]){_YEAR})
     |   (?P<month>{_MONTH})-(?P<month_year>\d\d)  # This is how a spreadsheet shows a month.
     |   (?P<clock>(?=([01]?\d|2[0-3]):[0-5]){_CLOCK})""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
+_ZONES = {-8: "PST", -7: "MST PDT", -6: "CST MDT", -5: "EST CDT", -4: "EDT", 0: "Z UTC GMT WET", 1: "BST CET WEST"}
+_ZONES |= {2: "CEST EET", 3: "EEST", 8: "HKT SGT", 9: "JST KST", 10: "AEST", 11: "AEDT"}
+_OFFSETS = {zone: 3600 * hours for hours, zones in _ZONES.items() for zone in zones.split()}
 _SAMPLE = 200  # This many different cells show whether a column holds dates.
 _LEAST_COMPACT_DATE = 1e7  # A number of fewer than eight digits rules a column out before any text is made.
 _FIRST_SHORT_YEAR = 1969  # A year of two digits is this one or later, as in POSIX.
-
-
-class Dates(NamedTuple):
-    """A column's seconds, NaN where a cell is missing, and the order of day, month and year if it needed one."""
-
-    seconds: np.ndarray
-    order: str | None
 
 
 def _match(cell: str) -> re.Match[str] | None:
@@ -67,14 +62,17 @@ def _full_year(digits: str) -> str:
     return digits if len(digits) == 4 else str(_FIRST_SHORT_YEAR + (int(digits) - _FIRST_SHORT_YEAR) % 100)
 
 
-def _plain_clock(clock: str) -> str:
-    """pandas reads `PM`, but not `P.M.`."""
-    return clock.replace(".M", "M").removesuffix(".")
+def _offset(match: re.Match[str] | None) -> float:
+    """How many seconds the cell's clock is ahead of UTC, or NaN if it does not say."""
+    if match and (hours := match["hours"]):
+        return 3600.0 * int(hours) + 60 * int(hours[0] + (match["minutes"] or "0"))
+    return _OFFSETS.get(match["zone"], np.nan) if match else np.nan
 
 
 def _unambiguous(match: re.Match[str], order: str | None) -> str:
     """The cell with a year of four digits and no zone, and in the order of ISO 8601 if it is all numbers."""
-    time = f" {_plain_clock(match['time'])}" if match["time"] else ""
+    # pandas reads PM, but not P.M.
+    time = " " + (match["time"] or match["clock"] or "").replace(".M", "M").removesuffix(".")
     if match["first"] and order:
         fields = dict(zip(order, match.group("first", "second", "year"), strict=True))
         return f"{_full_year(fields['y'])}-{fields['m']:0>2}-{fields['d']:0>2}{time}"
@@ -84,7 +82,7 @@ def _unambiguous(match: re.Match[str], order: str | None) -> str:
         return f"{match['month']} {_full_year(match['month_year'])}"
     if match["period"]:
         return re.sub(r"[- ]?Q(\d)", lambda quarter: f"-{3 * int(quarter[1]) - 2:02}", match["period"])
-    return f"1970-01-01 {_plain_clock(match['clock'])}" if match["clock"] else match["whole"] + time
+    return (match["whole"] or "1970-01-01") + time
 
 
 def _order(cells: Cells, matches: list[re.Match[str] | None], usual: str | None) -> str | None:
@@ -109,21 +107,19 @@ def _order(cells: Cells, matches: list[re.Match[str] | None], usual: str | None)
     raise cells.fault(is_numeric, f"is ambiguous: no row shows which number is the day; give {choices}")
 
 
-def parse_dates(cells: Cells, order: str | None, usual: str | None = None, remedy: str = "") -> Dates:
-    """The column's seconds since 1970. Any zone is ignored, since hours and weekdays matter as the clock showed them.
+def parse_dates(
+    cells: Cells, order: str | None, usual: str | None, remedy: str
+) -> tuple[np.ndarray, np.ndarray, str | None]:
+    """The seconds since 1970 on each cell's clock, their offsets from UTC, and the order of day, month and year.
 
-    Args:
-        cells: The column.
-        order: The order that the user gave.
-        usual: The order of the training file.
-        remedy: What else to advise about a cell that is no date.
+    `order` is what the user gave, and `usual` is the training file's. `remedy` is for a cell that is no date.
     """
     matches = list(map(_match, cells.distinct))
     order = order or _order(cells, matches, usual)
-    texts = pd.Index([match and _unambiguous(match, order) for match in matches], dtype=object)
+    texts = pd.Index([match and _unambiguous(match, order).strip() for match in matches], dtype=object)
     times = pd.to_datetime(texts, format="mixed", errors="coerce").as_unit("us")
     seconds = np.where(times.isna(), np.nan, times.asi8 / 1e6)[cells.codes]
     if (faults := np.isnan(seconds) & ~cells.among(NO_NUMBER)).any():
         expected = f"a date in the order {order}" if order else "a date"
         raise cells.fault(faults, f"is not {expected} like the rest of its column; correct it{remedy}")
-    return Dates(seconds, order)
+    return seconds, np.array(list(map(_offset, matches)))[cells.codes], order

@@ -18,16 +18,11 @@ _LONGEST_CATEGORY = 256  # Later bytes are ignored, so that one huge cell cannot
 _MOST_NAMED = 20_000  # A model keeps this many tokens of a column, to name its coefficients.
 
 
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFC", text.casefold())
-
-
 def _vectorizer(size: int) -> Any:
     from sklearn.feature_extraction.text import HashingVectorizer  # It takes a second to load, and few tables need it.
 
-    return HashingVectorizer(
-        preprocessor=_folded, token_pattern=_WORD, n_features=size, binary=True, alternate_sign=False
-    )
+    words = {"preprocessor": lambda text: unicodedata.normalize("NFC", text.casefold()), "token_pattern": _WORD}
+    return HashingVectorizer(**words, n_features=size, binary=True, alternate_sign=False)
 
 
 def _shifted(places: np.ndarray, column: str, size: int) -> np.ndarray:

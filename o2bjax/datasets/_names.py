@@ -3,7 +3,7 @@
 import collections
 import re
 
-from o2bjax.datasets._cells import RawTable, spelling_key
+from o2bjax.datasets._cells import RawTable, name_key, spelling_key
 from o2bjax.datasets._options import Choice, ReadingOptions
 from o2bjax.datasets._schema import FEATURE_KINDS, DataError, Schema, listed
 
@@ -13,6 +13,18 @@ NEEDED_KINDS = *FEATURE_KINDS, "offset"
 def refuse_duplicates(names: list[str], needed: set[str]) -> None:
     if twice := [name for name, count in collections.Counter(names).items() if count > 1 and name in needed]:
         raise DataError(f"the header has duplicate column names: {listed(twice)}; rename them")
+
+
+def wanted_names(options: ReadingOptions, schema: Schema | None) -> set[str]:
+    given = [column.name for column in schema.columns] if schema else [options.label, *(x for _, x in options.roles())]
+    return {name_key(name) for name in given if isinstance(name, str)}
+
+
+def joined_names(levels: list[list[str]], wanted: set[str]) -> list[str]:
+    """Of a header's rows, one that tells the columns apart, or else all joined. The `wanted` names decide a choice."""
+    joined = [" ".join(filter(None, names)) for names in zip(*levels, strict=True)]
+    choices = [level for level in levels if all(level) and len(set(level)) == len(level)]
+    return max([*choices, joined], key=lambda names: len(wanted.intersection(map(name_key, names))))
 
 
 def choose(choice: Choice, names: list[str], option: str) -> int:

@@ -1,6 +1,7 @@
 """From a column of text to numbers."""
 
 import contextlib
+import itertools
 import re
 
 import numpy as np
@@ -9,47 +10,98 @@ import pandas as pd
 from o2bjax.datasets._cells import NO_NUMBER, Cells
 from o2bjax.datasets._schema import Schema
 
-_PLAIN = str.maketrans({"−": "-", **dict.fromkeys("'’\u00a0\u202f", " "), **dict.fromkeys("$€£¥")})
+_PLAIN = str.maketrans({**dict.fromkeys("−–—", "-"), **dict.fromkeys("'’\u00a0\u202f", " ")})
+_CURRENCY = re.compile(r"(?:US|CA?|AU?|HK|NZ|R)?\$|[€£¥₹₩₽₺₪]|Rs\.?|kr\.?|zł|USD|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR")
 _DURATION = re.compile(r"-?\d{1,5} days( \+?\d\d:\d\d:\d\d(\.\d+)?)?", re.ASCII)  # This is how pandas writes one.
+_SCALES = {3: "k thousand", 5: "lakh lakhs", 6: "m mm mn million", 7: "crore", 9: "b bn billion", 12: "t tn trillion"}
+_POWERS = {scale: power for power, scales in _SCALES.items() for scale in scales.split()}
+_UNITS = frozenset({"m", "mm", "b", "t"})  # In lower case these are as likely to be metres, bits or tonnes.
 _NUMBER = {
     mark: re.compile(
-        rf"[-+]?(([1-9]\d{{0,2}}([ {group}]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)(e[-+]?\d+)?"
-        r"|[-+]?inf(inity)?",
-        re.IGNORECASE | re.ASCII,
+        rf"""((?P<bracket>\()|(?P<sign>[-+]))?\ *
+        (?P<digits>([1-9]\d{{0,2}}([ {group}]\d{{3}})+ | [1-9]\d?({group}\d\d)+{group}\d{{3}} | \d+)([{mark}]\d*)?
+            | [{mark}]\d+ | inf(inity)?)
+        ((?P<exponent>e[-+]?\d+) | \ *(?P<scale>{"|".join(_POWERS)}))?\ *%?
+        (?(bracket)\ *\)\ *%? | (?(sign) | (?P<minus>(?<=[.,]\d\d)- | (?<=[.,]\d\d\d)-)?))""",
+        re.VERBOSE | re.IGNORECASE | re.ASCII,
     )
-    for mark, group in (".,", ",.")
+    for mark, group in (".,", (",", r"\."))
 }
+_CODE = re.compile(r"[\d.,]+ ?[A-Za-z]+")
 _MARK_SAMPLE = 100  # A point that cannot mark thousands in this many cells spares parsing the column a second time.
 _FEW_NUMBERS = 10  # Among mostly words, no more different numbers than this are taken for categories too.
 
+Notation = tuple[str, ...]
 
-def _parse_number(cell: str, mark: str) -> float:
-    digits = cell.translate(_PLAIN).removesuffix("%").strip()
-    if not _NUMBER[mark].fullmatch(digits):
+
+def _bare(cell: str) -> str:
+    return _CURRENCY.sub("", cell.translate(_PLAIN)).strip()
+
+
+def _is_surely_scaled(cell: str, match: re.Match[str]) -> bool:
+    """Whether the cell alone shows that its suffix multiplies it, as `$5M` and `2.3M` do and `5M` does not."""
+    return bool(_CURRENCY.search(cell) or (match["scale"] not in _UNITS and not match["digits"].isdecimal()))
+
+
+def _parse_number(cell: str, mark: str, notation: Notation) -> float:
+    if (text := _bare(cell)) == "-":
+        return 0.0 if "accounting" in notation or len(cell) > 1 else np.nan
+    if not (match := _NUMBER[mark].fullmatch(text)) or (match["scale"] and "scaled" not in notation):
         return pd.Timedelta(cell) / pd.Timedelta(days=1) if _DURATION.fullmatch(cell) else np.nan
-    value = float(digits.replace(" ", "").replace("," if mark == "." else ".", "").replace(",", "."))
-    return value / 100 if cell.endswith("%") else value
+    digits = match["digits"].replace(" ", "").replace("," if mark == "." else ".", "").replace(",", ".")
+    power = f"e{_POWERS[match['scale'].lower()]}" if match["scale"] else match["exponent"] or ""
+    value = float(digits + power * (digits[0] not in "iI")) / (100 if "%" in text else 1)
+    return -value if match["bracket"] or match["minus"] or match["sign"] == "-" else value
+
+
+def _match(cell: str) -> re.Match[str] | None:
+    return _NUMBER["."].fullmatch(text := _bare(cell)) or _NUMBER[","].fullmatch(text)
 
 
 def is_number(cell: str) -> bool:
-    return any(not np.isnan(_parse_number(cell, mark)) for mark in ".,")
+    if (match := _match(cell)) and match["scale"]:
+        return _is_surely_scaled(cell, match)
+    return bool(match) or not np.isnan(_parse_number(cell, ".", ()))
 
 
 def is_word(cell: str) -> bool:
     return cell.lower() not in NO_NUMBER and not is_number(cell)
 
 
-def parse_numbers(text: np.ndarray, mark: str) -> np.ndarray:
+def notation_of(cells: Cells, known: Notation, is_numeric: bool, notes: list[str]) -> Notation:
+    """What is `known` from training, and what this column shows. `is_numeric` says that it must hold numbers."""
+    if cells.numbers is not None or not np.strings.strip(cells.text, "0123456789.,+-").any():
+        return known
+    matches = {cell: _match(cell) for cell in cells.distinct if cell.lower() not in NO_NUMBER}
+    words = [cell for cell, match in matches.items() if not match and _bare(cell) != "-"]
+    if 2 * len(words) > len(matches):
+        return known
+    accounts = [cell for cell, match in matches.items() if (match["bracket"] if match else _bare(cell) == "-")]
+    scaled = {cell: match for cell, match in matches.items() if match and match["scale"]}
+    scales = {match["scale"] for match in scaled.values()} - _UNITS
+    # Sizes of clothing and numbers of flats have few values, and only the letters M, T or B.
+    is_likely = len(scales - {"T"}) > 1 or bool(scales - {"M", "B", "T"} or (scales and len(scaled) > _FEW_NUMBERS))
+    is_sure = any(itertools.starmap(_is_surely_scaled, scaled.items())) and not any(map(_CODE.fullmatch, words))
+    is_scaled = bool(scaled) and (is_numeric or is_sure or (is_likely and not words))
+    if accounts and "accounting" not in known:
+        notes.append(f"In {cells.title}, brackets mean a negative number and a dash is 0, as in {accounts[0]!r}.")
+    if scaled and "scaled" not in known:
+        meaning = "multiplies its number; --categorical" if is_scaled else "is text; --numeric"
+        notes.append(f"In {cells.title}, a suffix as in {next(iter(scaled))!r} {meaning} overrides this.")
+    return tuple(sorted({*known, *["accounting"] * bool(accounts), *["scaled"] * is_scaled}))
+
+
+def parse_numbers(text: np.ndarray, mark: str, notation: Notation = ()) -> np.ndarray:
     """Returns float64 values, with NaN for each cell that is no number with this decimal mark."""
     if not any((np.strings.find(text, other) >= 0).any() for other in ("_", "," if mark == "." else ".")):
         with contextlib.suppress(ValueError), np.errstate(over="ignore"):
-            return np.strings.replace(text, mark, ".").astype(float)
+            return (text if mark == "." else np.strings.replace(text, mark, ".")).astype(float)
     codes, distinct = pd.factorize(text.astype(object))
-    return np.array([_parse_number(cell, mark) for cell in distinct], float)[codes]
+    return np.array([_parse_number(cell, mark, notation) for cell in distinct], float)[codes]
 
 
 def parse_columns(
-    columns: list[Cells], decimal: str | None, separator: str | None, schema: Schema | None
+    columns: list[tuple[Cells, Notation]], decimal: str | None, separator: str | None, schema: Schema | None
 ) -> tuple[list[np.ndarray], str | None]:
     """Returns each column as numbers, and the file's decimal mark if it shows one.
 
@@ -57,19 +109,18 @@ def parse_columns(
     values, waits for the mark that the other columns show.
     """
     values, shown, undecided = [], set(), {}
-    for position, cells in enumerate(columns):
+    for position, (cells, notation) in enumerate(columns):
         if (numbers := cells.numbers) is not None or decimal:
-            values.append(parse_numbers(cells.text, decimal or ".") if numbers is None else numbers)
+            values.append(parse_numbers(cells.text, decimal or ".", notation) if numbers is None else numbers)
             continue
-        text = cells.text
-        point = parse_numbers(text, ".")
-        values.append(point)
-        if not (np.strings.find(text, ",") >= 0).any() and not np.isnan(point).any():
-            dotted = text[np.strings.find(text, ".") >= 0]
-            if np.isnan(parse_numbers(dotted[:_MARK_SAMPLE], ",")).any():
+        values.append(point := parse_numbers(text := cells.text, ".", notation))
+        if not (np.strings.find(text, ",") >= 0).any():
+            if not len(dotted := text[np.strings.find(text, ".") >= 0]):
+                continue
+            if not np.isnan(point).any() and np.isnan(parse_numbers(dotted[:_MARK_SAMPLE], ",", notation)).any():
                 shown.add(".")
                 continue
-        comma = parse_numbers(text, ",")
+        comma = parse_numbers(text, ",", notation)
         point_count, comma_count = (~np.isnan(point)).sum(), (~np.isnan(comma)).sum()
         if 2 * max(point_count, comma_count) < (~cells.among(NO_NUMBER)).sum():
             continue  # A column of mostly words says nothing about the mark.
@@ -77,20 +128,18 @@ def parse_columns(
             shown.add("." if point_count > comma_count else ",")
             values[-1] = point if point_count > comma_count else comma
         elif (differ := (point < comma) | (point > comma)).any():
-            undecided[position] = comma, differ
+            undecided[position] = cells, comma, differ
 
     decimal = shown.pop() if len(shown) == 1 else decimal
-    for position, (comma, differ) in undecided.items():
-        written = "," if "," in columns[position].cell(int(np.argmax(differ))) else "."
+    for position, (cells, comma, differ) in undecided.items():
+        written = "," if "," in cells.cell(int(np.argmax(differ))) else "."
         # What training settled carries over only to a file of the same dialect.
         if not decimal and schema and (schema.separator == separator or schema.decimal == written):
             decimal = schema.decimal
         if not decimal and written == "." and separator != ";":
             decimal = "."
         if not decimal:
-            raise columns[position].fault(
-                differ, f"is ambiguous: {written!r} may mark decimals or thousands; give --decimal"
-            )
+            raise cells.fault(differ, f"is ambiguous: {written!r} may mark decimals or thousands; give --decimal")
         if decimal == ",":
             values[position] = comma
     return values, decimal

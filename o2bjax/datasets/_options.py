@@ -1,14 +1,13 @@
 """What a user says about a file, where that cannot be inferred."""
 
 import dataclasses
-import io
 from collections.abc import Container, Sequence
 from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
 
-from o2bjax.datasets._schema import MAX_FEATURES, DataError
+from o2bjax.datasets._schema import MAX_FEATURES, DataError, Schema
 
 Choice = str | int
 """A column's name, or its position from 0."""
@@ -22,11 +21,7 @@ _ROLES = "categorical", "numeric", "text", "drop", "weight", "offset"
 
 @dataclasses.dataclass
 class ReadingOptions:
-    """The checked arguments of `read`.
-
-    Attributes:
-        streams: Whether this is one chunk of many, so that later rows may bring new categories and indices.
-    """
+    """The checked arguments of `read`. Under `streams`, later chunks may bring new categories and indices."""
 
     label: Choice | None = None
     labelled: bool | Literal["only"] = True
@@ -69,7 +64,7 @@ class ReadingOptions:
         if not isinstance(self.hash_bits, Integral) or not 1 <= self.hash_bits <= _MOST_HASH_BITS:
             raise DataError(f"--hash-bits must be from 1 to {_MOST_HASH_BITS}, not {self.hash_bits!r}")
         try:
-            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+            "".encode(self.encoding or "utf-8")
         except LookupError:
             raise DataError(f"--encoding {self.encoding!r} is unknown; try cp1252, latin-1 or utf-16") from None
 
@@ -87,3 +82,7 @@ class ReadingOptions:
             return str(given) if isinstance(given, Integral) and given in names else given
 
         return dataclasses.replace(self, **{name: named(getattr(self, name)) for name in ("label", "keep", *_ROLES)})
+
+
+def encoding_of(options: ReadingOptions, schema: Schema | None) -> str:
+    return options.encoding or (schema and schema.encoding) or "UTF-8"

@@ -5,31 +5,29 @@ import dataclasses
 import lzma
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import pandas as pd
 
-from o2bjax.datasets._options import Choice, ReadingOptions
-from o2bjax.datasets._schema import DataError, Dataset, Schema, listed
+from o2bjax.datasets._options import Choice, ReadingOptions, encoding_of
+from o2bjax.datasets._schema import DataError, Dataset, Schema
 from o2bjax.datasets.formats import (
     Delimited,
+    Text,
     is_libsvm,
-    is_numbered,
     is_typed_file,
-    libsvm_of_frame,
     open_text,
-    parquet_tables,
+    read_frame,
     read_libsvm,
-    read_typed_file,
-    table_of_frame,
+    typed_tables,
 )
 from o2bjax.datasets.tables import read_table
 
-_BLOCK = 1 << 19  # A whole LIBSVM file is parsed this many characters at a time, which bounds the temporaries.
+_BLOCK = 1 << 19  # A whole file is parsed this many characters at a time, which bounds the temporaries.
 _CHUNK = 1 << 22  # A stream's chunk of text has about this many characters, which bounds its memory.
-_CHUNK_CELLS = 1 << 19  # A table's first chunk and every chunk of a Parquet file have about this many cells instead.
+_CHUNK_CELLS = 1 << 19  # A chunk of a Parquet file has about this many cells.
 
 
 def read(
@@ -99,54 +97,40 @@ def read(
             label, labelled, header, decimal, separator, *roles, encoding, dates, exact_text, hash_bits
         )
         if isinstance(path, pd.DataFrame):
-            return _read_frame(path, options, schema)
-        if is_typed_file(file := Path(path)):
-            _check_format("table", options, schema)
-            return read_table(read_typed_file(file, options, schema), options, schema)
-        with open_text(file, encoding or (schema.encoding if schema else None)) as lines:
-            if options.separator is None and is_libsvm(lines.head, schema):
-                _check_format("libsvm", options, schema)
-                return read_libsvm(lines.blocks(_BLOCK), options, schema)
-            _check_format("table", options, schema)
-            return read_table(Delimited(lines, options, schema).first_table(), options, schema)
+            return read_frame(path, options, schema)
+        (data,) = _chunks(Path(path), options, schema)
+        return data
 
 
-def read_chunks(path: Path, options: ReadingOptions) -> Iterator[Dataset]:
-    """A training file's labelled rows, in chunks of a bounded size. The first settles the schema."""
-    options = dataclasses.replace(options, streams=True, labelled="only")
+def read_chunks(path: Path, options: ReadingOptions, schema: Schema | None = None) -> Iterator[Dataset]:
+    """A file in chunks of a bounded size. Without a schema they hold the labelled rows, and the first settles one."""
     with _blamed_on(path):
-        if is_typed_file(path):
-            tables = parquet_tables(path, _CHUNK_CELLS)
-            yield (first := read_table(next(tables), options, None))
-            yield from (read_table(table, options, first.schema) for table in tables)
+        yield from _chunks(path, dataclasses.replace(options, streams=True, labelled=not schema and "only"), schema)
+
+
+def _chunks(path: Path, options: ReadingOptions, schema: Schema | None) -> Iterator[Dataset]:
+    """There is just one, unless the options say to stream."""
+
+    def each(reader: Callable[..., Dataset], parts: Iterable[Any], schema: Schema | None) -> Iterator[Dataset]:
+        for part in parts:
+            yield (data := reader(part, options, schema))
+            schema = data.schema
+
+    if is_typed_file(path):
+        _check_format("table", options, schema)
+        yield from each(read_table, typed_tables(path, options, schema, _CHUNK_CELLS), schema)
+        return
+    with open_text(path, encoding_of(options, schema)) as file:
+        text, size = Text(file), _CHUNK if options.streams else _BLOCK
+        if options.separator is None and is_libsvm(text.head, schema):
+            _check_format("libsvm", options, schema)
+            yield from each(read_libsvm, zip(text.blocks(size)) if options.streams else [text.blocks(size)], schema)
             return
-        with open_text(path, options.encoding) as lines:
-            if options.separator is None and is_libsvm(lines.head, None):
-                _check_format("libsvm", options, None)
-                yield (first := read_libsvm([next(lines.blocks(_CHUNK))], options, None))
-                yield from (read_libsvm([block], options, first.schema) for block in lines.blocks(_CHUNK))
-                return
-            file = Delimited(lines, options, None)
-            yield (first := read_table(file.first_table(_CHUNK_CELLS), options, None))
-            yield from (read_table(table, options, first.schema) for table in file.later_tables(first.schema, _CHUNK))
-
-
-def _read_frame(frame: pd.DataFrame, options: ReadingOptions, schema: Schema | None) -> Dataset:
-    if given := [name for name in ("header", "separator", "encoding") if getattr(options, name) is not None]:
-        raise DataError(f"{given[0]} applies only to files")
-    if schema and schema.format == "libsvm":
-        return libsvm_of_frame(frame, schema)
-    indexes = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    if wanted := [column.name for column in schema.columns if column.name in indexes] if schema else []:
-        frame = pd.concat([frame.index.to_frame()[wanted], frame], axis=1)
-    if schema and not schema.header and frame.columns.dtype.kind == "i" and not is_numbered(frame):
-        # These labels are the training table's positions, and so survive a selection of its columns.
-        frame, schema = frame.add_prefix("column_"), dataclasses.replace(schema, header=True)
-    # Each row of a frame gets its own prediction, whatever it holds.
-    table = table_of_frame(frame, may_end_in_totals=schema is None)
-    if indexes and schema is None:
-        table.notes.append(f"The index, {listed(indexes)}, is not used; reset_index() makes it a column.")
-    return read_table(table, options.with_numbers_as_names(frame.columns), schema)
+        _check_format("table", options, schema)
+        table = Delimited(text, options, schema)
+        # The first chunk is all held as text, which takes more memory.
+        yield (first := read_table(table.first_table(size // 2, not options.streams), options, schema))
+        yield from each(read_table, table.later_tables(first.schema, size), first.schema)
 
 
 def _check_format(found: str, options: ReadingOptions, schema: Schema | None) -> None:
@@ -170,6 +154,9 @@ def _blamed_on(source: str | os.PathLike[str] | pd.DataFrame) -> Iterator[None]:
         yield
     except DataError as error:
         raise DataError(f"{name}: {error}") from None
+    except UnicodeError as error:
+        advice = "give its --encoding, such as cp1252 or utf-16, or save it as UTF-8 ('CSV UTF-8')"
+        raise DataError(f"{name}: {error}; {advice}") from None
     except IsADirectoryError:
         raise DataError(f"{name}: this is a directory; name a data file") from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:

@@ -14,7 +14,7 @@ MAX_FEATURES = 2**26
 """The largest LIBSVM index, and the most features that a table may have after encoding."""
 
 FEATURE_KINDS = "number", "text", "date", "words", "hashed"
-_VERSION = 2
+_VERSION = 3
 _MOST_LISTED = 12  # A message names this many things and no more.
 
 
@@ -45,6 +45,8 @@ class Column:
         parts: Which of a date's `"hour"`, `"weekday"` and `"month"` get a feature for each value.
         order: The order of day, month and year in the training file, such as `"dmy"`, if it needed one.
         tokens: The commonest words or hashed categories, which name their features.
+        zone: The time zone of a date's hour and weekday, or `""` if training showed none. None ignores all zones.
+        notation: `"accounting"` if a dash is 0, and `"scaled"` if `5M` is five million.
     """
 
     name: str
@@ -56,6 +58,8 @@ class Column:
     parts: tuple[str, ...] = ()
     order: str | None = None
     tokens: tuple[str, ...] = ()
+    zone: str | None = None
+    notation: tuple[str, ...] = ()
 
     @property
     def is_measured(self) -> bool:
@@ -125,9 +129,7 @@ class Schema:
             return [str(position + self.index_base) for position in positions]
         names = [name for column in self.columns for name in column._feature_names()]
         hashed: dict[int, tuple[int, str]] = {}
-        for column in self.columns:
-            if not column.tokens:
-                continue
+        for column in (column for column in self.columns if column.tokens):
             if column.kind == "words":
                 mark, places = ":", word_places(column.tokens, column.name, self.hashed)
             else:
@@ -136,11 +138,8 @@ class Schema:
             for rank, (place, token) in enumerate(zip(places.tolist(), column.tokens, strict=True)):
                 ranked = rank, f"{column.name}{mark}{token or '(missing)'}"
                 hashed[place] = min(hashed.get(place, ranked), ranked)
-
-        def hashed_name(place: int) -> str:
-            return hashed[place][1] if place in hashed else f"#{place}"
-
-        return [names[at] if at < len(names) else hashed_name(at - len(names)) for at in positions]
+        places = (at - len(names) for at in positions)  # Those before the hashed block are negative.
+        return [names[place] if place < 0 else hashed.get(place, (0, f"#{place}"))[1] for place in places]
 
     def spell(self, labels: Iterable[Any]) -> list[str]:
         """Returns predicted classes as the training file spelt them, such as `+1` or `2.50`."""

@@ -90,11 +90,14 @@ class Classifier(ClassifierMixin, LinearModel):
             sample_weight: A row of weight 2 counts as two rows, and one of weight 0 as absent.
         """
         with self._all_or_nothing() as doubts, own_threads():
-            X, y, weights = self._validate(X, y, sample_weight, reset=True)
-            check_classification_targets(y)
-            classes = np.arange(y.shape[1]) if y.ndim == 2 else np.unique(y[weights > 0] if weights.any() else y)
-            doubts += self._fit(Examples(X, self._number_classes(classes, y, weights), weights))
+            doubts += self._fit(self._examples(X, y, sample_weight))
         return self
+
+    def _examples(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike) -> Examples:
+        X, y, weights = self._validate(X, y, sample_weight, reset=True)
+        check_classification_targets(y)
+        classes = np.arange(y.shape[1]) if y.ndim == 2 else np.unique(y[weights > 0] if weights.any() else y)
+        return Examples(X, self._number_classes(classes, y, weights), weights)
 
     def decision_function(self, X: ArrayLike) -> np.ndarray:
         """`X @ coef_.T + intercept_`; for two classes, one score a row that is positive for `classes_[1]`."""

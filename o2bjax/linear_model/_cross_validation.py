@@ -3,15 +3,17 @@
 import dataclasses
 from collections.abc import Iterator
 from numbers import Integral
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import check_cv
+from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, StratifiedKFold, check_cv
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
+from o2bjax._threads import own_threads
 from o2bjax.conversions import Method
 from o2bjax.linear_model import _parameters as allowed
 from o2bjax.linear_model._base import ArrayLike, Examples, LinearModel
@@ -91,11 +93,25 @@ class _PenaltyPath(LinearModel):
             model = result.model
             yield result
 
-    def _fit(self, examples: Examples) -> list[Warning]:
+    def _folds(self, X: Any, y: np.ndarray, groups: ArrayLike) -> Any:
+        splitter = check_cv(self.cv, y, classifier=is_classifier(self))
+        if groups is None:
+            return splitter.split(X, y)
+        if np.shape(groups) != (len(y),) or pd.isna(np.asarray(groups, object)).any():
+            raise ValueError(f"groups must have one label for each of the {len(y):,} rows, and none may be missing")
+        if self.cv is None or isinstance(self.cv, Integral):
+            splitter = (StratifiedGroupKFold if isinstance(splitter, StratifiedKFold) else GroupKFold)(
+                splitter.n_splits
+            )
+        for train, test in (folds := list(splitter.split(X, y, groups))):
+            if pd.Index(np.asarray(groups)[test]).isin(np.asarray(groups)[train]).any():
+                raise ValueError(f"cv={self.cv!r} puts a group on both sides of a fold. Give a count, or a GroupKFold.")
+        return folds
+
+    def _fit(self, examples: Examples, groups: ArrayLike = None) -> list[Warning]:
         whole, (X, labels, _) = self._training_set(examples), examples
         self.alphas_, losses, unproved = self._alphas(whole.problem), list[list[float]](), 0
-        y = labels[:, 0] if labels.shape[1] == 1 else labels
-        folds = check_cv(self.cv, y, classifier=is_classifier(self)).split(X, y)
+        folds = self._folds(X, labels[:, 0] if labels.shape[1] == 1 else labels, groups)
         for number, (train, test) in enumerate(folds, 1):
             rows = self._training_set(examples.take(train))
             X_test, labels_test, weights = examples.take(test).weighted()
@@ -171,8 +187,7 @@ class O2BClassifierCV(Classifier, _PenaltyPath):
 
     Args:
         alphas: The penalties to try, or how many to spread over a range that suits the data.
-        cv: The folds: a count, a scikit-learn splitter, or pairs of row numbers such as
-            `GroupKFold().split(X, y, groups)`. The default is five, stratified.
+        cv: The folds: a count, a scikit-learn splitter, or pairs of row numbers. The default is five, stratified.
 
     Attributes:
         alpha_: The chosen penalty.
@@ -212,6 +227,12 @@ class O2BClassifierCV(Classifier, _PenaltyPath):
         self.fit_intercept, self.max_iter, self.tol, self.class_weight = fit_intercept, max_iter, tol, class_weight
         self.cv, self.random_state, self.verbose, self.method = cv, random_state, verbose, method
 
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None, *, groups: ArrayLike = None) -> Self:
+        """As in `O2BClassifier`. `groups` has a label for each row, and rows that share one stay in one fold."""
+        with self._all_or_nothing() as doubts, own_threads():
+            doubts += self._fit(self._examples(X, y, sample_weight), groups)
+        return self
+
 
 class O2BRegressorCV(Regressor, _PenaltyPath):
     """`O2BRegressor` with the `alpha` that has the least loss on held-out rows.
@@ -250,3 +271,17 @@ class O2BRegressorCV(Regressor, _PenaltyPath):
         self.fit_intercept, self.max_iter, self.tol = fit_intercept, max_iter, tol
         self.epsilon, self.quantile, self.power = epsilon, quantile, power
         self.cv, self.random_state, self.verbose, self.method = cv, random_state, verbose, method
+
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike = None,
+        *,
+        offset: ArrayLike = None,
+        groups: ArrayLike = None,
+    ) -> Self:
+        """As in `O2BRegressor`. `groups` has a label for each row, and rows that share one stay in one fold."""
+        with self._all_or_nothing() as doubts, own_threads():
+            doubts += self._fit(self._examples(X, y, sample_weight, offset, reset=True), groups)
+        return self

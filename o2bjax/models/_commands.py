@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import itertools
+import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from o2bjax.models._fit import read_test, train
 from o2bjax.models._model import Model, load
 from o2bjax.models._scores import predictions, scores_of, why_unscorable
 from o2bjax.models._show import certificate
-from o2bjax.models._stream import check_streamable, stream
+from o2bjax.models._stream import check_streamable, chunks_ahead, stream
 from o2bjax.models._task import Recipe
 
 _say = functools.partial(print, flush=True)
@@ -73,24 +74,48 @@ def fit_file(path: Path, out: Path, test: Path | None, reading: dict[str, Any], 
     _say(certificate(model), *model.scores, f"Wrote {out}", sep="\n")
 
 
-def predict_file(model_path: Path, path: Path, out: Path, reading: dict[str, Any]) -> None:
+def predict_file(model_path: Path, path: Path, out: Path, reading: dict[str, Any], streams: bool) -> None:
     _check_output(out, model_path, path)
     if settled := _SETTLED & set(reading):
         raise ValueError(f"--{min(settled)} was settled when the model was fitted, so predict does not take it")
     model = load(model_path)
-    data = _shown(path, read(path, schema=model.schema, **reading))
-    answers = _answers(model, data)
-    if clashes := answers.keys() & data.kept.keys():
-        raise ValueError(f"--keep {min(clashes)!r} has the name of a column of the answers; rename it")
-    columns = {name: text.tolist() for name, text in data.kept.items()} | answers
-    if data.y is not None:
-        cause, is_fatal = why_unscorable(model.estimator, getattr(model.estimator, "classes_", None), data)
-        if cause:
-            _say(f"Among the file's own labels, {cause}.")
-        for score in () if is_fatal else scores_of(model.estimator, data, "On the file's own labels:"):
-            _say(score)
-    write_atomically(out, csv_bytes([list(columns), *zip(*columns.values(), strict=True)]))
+    if streams:
+        with chunks_ahead(path, reading, model.schema) as chunks:
+            write_atomically(out, _answer_file(model, _reported(path, chunks)))
+    else:
+        data = _shown(path, read(path, schema=model.schema, **reading))
+        if data.y is not None:
+            cause, is_fatal = why_unscorable(model.estimator, getattr(model.estimator, "classes_", None), data)
+            if cause:
+                _say(f"Among the file's own labels, {cause}.")
+            for score in () if is_fatal else scores_of(model.estimator, data, "On the file's own labels:"):
+                _say(score)
+        write_atomically(out, _answer_file(model, [data]))
     _say(f"Wrote {out}" + ", as CSV text" * (out.suffix.lower() in (".xlsx", ".parquet")))
+
+
+def _reported(path: Path, chunks: Iterable[Dataset]) -> Iterator[Dataset]:
+    """Passes the chunks on, and shows each kind of note for the first chunk that has it."""
+    rows, shown = 0, set()
+    for chunk in chunks:
+        for note in chunk.notes:
+            if (kind := re.sub(r"(?<= )\d+|, first .*", "", note)) not in shown:
+                _say(f"Among rows {rows + 1:,} to {rows + chunk.X.shape[0]:,}: {note}")
+                shown.add(kind)
+        rows += chunk.X.shape[0]
+        yield from [chunk] * (chunk.X.shape[0] > 0)
+    if not rows:
+        raise ValueError(f"{path}: the file has no data rows")
+    _say(f"{path}: {rows:,} rows")
+
+
+def _answer_file(model: Model, chunks: Iterable[Dataset]) -> Iterator[bytes]:
+    for number, data in enumerate(chunks):
+        answers = _answers(model, data)
+        if clashes := answers.keys() & data.kept.keys():
+            raise ValueError(f"--keep {min(clashes)!r} has the name of a column of the answers; rename it")
+        columns = {name: text.tolist() for name, text in data.kept.items()} | answers
+        yield csv_bytes(itertools.chain([columns] * (number == 0), zip(*columns.values(), strict=True)))
 
 
 def _answers(model: Model, data: Dataset) -> dict[str, list[Any]]:

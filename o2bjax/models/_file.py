@@ -27,7 +27,7 @@ class ModelError(ValueError):
     """A file is not a model that this release can read. The message names the file and the cause."""
 
 
-def write_model(path: str | os.PathLike[str], estimator: Estimator, description: dict[str, Any]) -> None:
+def write_model(path: str | os.PathLike[str], estimator: Estimator, spreads: Any, description: dict[str, Any]) -> None:
     if not isinstance(estimator.loss, str):
         raise ValueError("a model file cannot hold a Loss object, since loading runs no code; pickle the estimator")
     if has_several_targets(estimator):
@@ -36,19 +36,22 @@ def write_model(path: str | os.PathLike[str], estimator: Estimator, description:
     text = json.dumps(description, default=lambda value: value.tolist())
     arrays = {"coef": estimator.coef_, "intercept": estimator.intercept_, **experience_tensors(estimator)}
     arrays |= {f"history.{name}": values for name, values in estimator.history_.items()}
+    if spreads is not None:
+        arrays["spreads"] = spreads * np.atleast_2d(estimator.coef_).any(axis=0)
     # The description is a tensor, since safetensors limits the size of its metadata.
     tensors = _packed(arrays) | {"model": np.frombuffer(text.encode(), np.uint8)}
     metadata = {"format": _FORMAT, "version": str(_VERSION), "checksum": _checksum("", tensors)}
     write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 
-def read_model(path: str | os.PathLike[str]) -> tuple[Estimator, dict[str, Any]]:
+def read_model(path: str | os.PathLike[str]) -> tuple[Estimator, np.ndarray | None, dict[str, Any]]:
     metadata, tensors = read_tensors(path, "model", _VERSION, lambda cause: ModelError(f"{path} {cause}"))
     # Version 1 has its description in the metadata, where the checksum covers it too.
     if metadata.get("checksum") != _checksum(metadata.get("model", ""), tensors):
         raise ModelError(f"{path} is damaged: its checksum does not match")
     description = json.loads(metadata.get("model") or tensors.pop("model").tobytes())
-    return _estimator(description, _unpacked(tensors)), description
+    arrays = _unpacked(tensors)
+    return _estimator(description, arrays), arrays.get("spreads"), description
 
 
 def settings_of(estimator: Estimator) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from o2bjax.models._task import Recipe, Say, Task, check_label_repeats, choose_t
 
 _FOLDS = 5  # More would take longer and hardly change the penalty that is chosen.
 _WIDEST_LOG_OFFSETS = 30.0  # Offsets that span more than this are surely exposures, and not their logarithms.
+_SPREAD_ENTRIES = 1 << 19  # The features' spreads only rank them, so a sample of this size is enough.
 _READING = inspect.signature(read).parameters.keys() - {"path", "schema", "labelled", "keep"}
 _SETTINGS = O2BClassifier().get_params().keys() | O2BRegressor().get_params().keys()
 
@@ -129,7 +130,15 @@ def train(data: Dataset, test: Dataset | None, recipe: Recipe, show: Say) -> Mod
         scores = scores_of(trial, _take(data, is_held), "holdout")
     estimator = _fitted(task, data, recipe, say, is_final=True)
     scores = scores_of(estimator, data, "training") + scores + (scores_of(estimator, test, "test") if test else ())
-    return Model(estimator, data.schema, tuple(notes), scores, recipe.standardize)
+    spreads = measure_spreads(StandardScaler(with_mean=False), data)
+    return Model(estimator, data.schema, tuple(notes), scores, recipe.standardize, spreads)
+
+
+def measure_spreads(scaler: StandardScaler, data: Dataset) -> np.ndarray:
+    """Adds some of the rows to the scaler's, and returns the standard deviation of each feature."""
+    X = data.X[:: data.X.size // _SPREAD_ENTRIES + 1]
+    with np.errstate(all="ignore"):
+        return np.sqrt(scaler.partial_fit(X).var_)  # type: ignore[no-any-return]
 
 
 def _take(data: Dataset, rows: np.ndarray) -> Dataset:

@@ -28,6 +28,7 @@ class Model:
         notes: What was decided or left out in reading and training.
         scores: On the training rows, and on any that were held out.
         standardized: Whether the penalty, and so the objective and the gap, are those of standardised columns.
+        spreads: The standard deviation of each feature that the model uses, on a sample of the training rows, if known.
     """
 
     estimator: Estimator
@@ -35,6 +36,7 @@ class Model:
     notes: tuple[str, ...] = dataclasses.field(default=(), repr=False)
     scores: tuple[Score, ...] = ()
     standardized: bool = False
+    spreads: np.ndarray | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if (width := self.estimator.coef_.shape[-1]) != self.schema.width:
@@ -90,7 +92,7 @@ class Model:
         A cross-validated estimator is stored as the plain one with its `alpha_`.
         """
         report = {"notes": self.notes, "scores": self.scores, "standardized": self.standardized}
-        write_model(path, self.estimator, {"schema": self.schema.to_dict(), **report})
+        write_model(path, self.estimator, self.spreads, {"schema": self.schema.to_dict(), **report})
 
 
 def load(path: str | os.PathLike[str]) -> Model:
@@ -103,6 +105,8 @@ def load(path: str | os.PathLike[str]) -> Model:
         >>> models.load("line.model").predict(pd.DataFrame({"x": [3]})).round().tolist()
         [7.0]
     """
-    estimator, stored = read_model(path)
+    estimator, spreads, stored = read_model(path)
     notes, scores = tuple(stored.get("notes", ())), tuple(map(Score._make, stored.get("scores", ())))
-    return Model(estimator, Schema.from_dict(stored["schema"]), notes, scores, stored.get("standardized", False))
+    return Model(
+        estimator, Schema.from_dict(stored["schema"]), notes, scores, stored.get("standardized", False), spreads
+    )

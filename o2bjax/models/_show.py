@@ -30,7 +30,7 @@ def certificate(model: Model) -> str:
 
 
 def describe(model: Model, top: int) -> str:
-    """The settings, the certificate, the scores, the columns and the `top` largest coefficients."""
+    """The settings, the certificate, the scores, the columns and the `top` coefficients with the largest effects."""
     if top < 0:
         raise ValueError(f"--top must be 0 or more, not {top}")
     classes = getattr(model.estimator, "classes_", None)
@@ -58,7 +58,8 @@ def _meaning(column: Column) -> str:
         return f"{len(column.categories):,} categories: {listed(column.categories)}"
     if column.kind == "date":
         with_parts = f", with its {' and '.join(column.parts)}" * bool(column.parts)
-        return f"date, in {column.unit} since {spelt_time(column.origin, column.unit)}{with_parts}"
+        zone = f" in {column.zone}" * bool(column.zone)
+        return f"date, in {column.unit} since {spelt_time(column.origin, column.unit, column.zone)}{zone}{with_parts}"
     others = {"number": f"number, mean {column.fill:.6g}", "words": "hashed words", "hashed": "hashed categories"}
     return (_ROLES | others)[column.kind]
 
@@ -83,15 +84,23 @@ def _coefficients(model: Model, top: int) -> list[str]:
     coef = np.atleast_2d(estimator.coef_)
     classes = schema.spell(np.asarray(getattr(estimator, "classes_", [])).tolist())
     outputs, places = np.nonzero(coef)
-    largest = np.argsort(-np.abs(coef[outputs, places]), kind="stable")[:top]
+    effects = np.abs(coef[outputs, places]) * (1 if model.spreads is None else model.spreads[places])
+    largest = np.argsort(-effects, kind="stable")[:top]
     towards = [f"  for {name}" for name in classes] if len(coef) > 1 else [""]
     names = schema.names_at(places[largest].tolist())
     rows = [
-        (name, f"{coef[output, place]: .6g}{towards[output]}")
-        for name, output, place in zip(names, outputs[largest], places[largest], strict=True)
+        (
+            name,
+            f"{coef[output, place]: .6g}{towards[output]}" + f"  (effect {effect:.3g})" * (model.spreads is not None),
+        )
+        for name, output, place, effect in zip(names, outputs[largest], places[largest], effects[largest], strict=True)
     ]
     intercepts = zip(np.atleast_1d(estimator.intercept_)[:top], towards, strict=False)
     rows += [("(intercept)", f"{value: .6g}{toward}") for value, toward in intercepts]
     scale = "; on a log scale" * bool(log_link_power(estimator))
     reading = f"; positive favours {classes[1]}" if len(classes) == 2 else scale
-    return [f"Largest coefficients ({len(places):,} are not 0{reading}), each per unit of its column", *_aligned(rows)]
+    order = "Ranked by effect: the coefficient's size × the standard deviation of its column"
+    if model.spreads is None:
+        order = "Ranked by size, which depends on the units. To rank them by effect, fit the model again."
+    heading = f"Largest coefficients ({len(places):,} are not 0{reading}), each per unit of its column"
+    return [heading, *_aligned(rows), order]

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import stats
+from sklearn.preprocessing import StandardScaler
 
 from o2bjax._prefetch import Prefetch
 from o2bjax.datasets import Dataset, Doubt, ReadingOptions, Schema, listed, read_chunks
 from o2bjax.linear_model import expect_many_rows
-from o2bjax.models._fit import check_offsets, check_test, read_test
+from o2bjax.models._fit import check_offsets, check_test, measure_spreads, read_test
 from o2bjax.models._model import Model
 from o2bjax.models._scores import Score, scores_of
 from o2bjax.models._task import MOST_CLASSES, Recipe, Say, Task, choose_task, infer_task
@@ -43,6 +44,8 @@ class _Pass:
         expect_many_rows(task.estimator)
         self.rows = self._unlabelled = 0
         self._weight = 0.0
+        self._scaler, self._measured_at = StandardScaler(with_mean=False), 0
+        self._spreads: np.ndarray | None = None
         self._shown_weight = self._shown_loss = 0.0  # The totals when progress was last shown.
         self._totals: Any = 0.0  # The weight of each class, or the weighted sums of the targets and their squares.
         self._centre: float | None = None  # The targets are summed about this, so that their variance keeps its digits.
@@ -65,6 +68,8 @@ class _Pass:
             estimator.partial_fit(chunk.X, numbers, np.arange(len(classes)), weights)  # type: ignore[attr-defined]
             self._totals += np.bincount(numbers, weights, len(classes))
         self.rows, self._weight = self.rows + len(y), self._weight + weights.sum()
+        if self.rows >= 2 * self._measured_at:
+            self._spreads, self._measured_at = measure_spreads(self._scaler, chunk), self.rows
 
     def progress(self) -> str:
         loss = self._task.estimator.progressive_loss_
@@ -82,13 +87,13 @@ class _Pass:
         estimator = self._task.name_classes(copy.copy(self._task.estimator))
         notes = [*self._notes, f"Streamed {self.rows:,} rows, and left out {self._unlabelled:,} without a label."]
         score = Score("progressive", "loss", float(estimator.progressive_loss_), self._constant_model_loss())
-        return Model(estimator, self._schema, tuple(notes), (score,))
+        return Model(estimator, self._schema, tuple(notes), (score,), spreads=self._spreads)
 
 
 @contextlib.contextmanager
-def _chunks(path: Path, reading: dict[str, Any]) -> Iterator[Iterator[Dataset]]:
-    """The next chunk is parsed on another core while the last is learnt."""
-    with contextlib.closing(Prefetch(read_chunks(path, ReadingOptions(**reading)))) as ahead:
+def chunks_ahead(path: Path, reading: dict[str, Any], schema: Schema | None = None) -> Iterator[Iterator[Dataset]]:
+    """The next chunk is parsed on another core while the last is used."""
+    with contextlib.closing(Prefetch(read_chunks(path, ReadingOptions(**reading), schema))) as ahead:
         yield iter(ahead.take, None)
 
 
@@ -98,7 +103,7 @@ def _survey(path: Path, reading: dict[str, Any], cause: str, say: Say) -> tuple[
         raise ValueError(f"{path}: {cause}, and a pipe cannot be read twice; shuffle the rows, or give a file")
     say(f"Looking through the file for its classes, since {cause}. If it is sorted by label, shuffle it.")
     values = None
-    with _chunks(path, reading) as chunks:
+    with chunks_ahead(path, reading) as chunks:
         for chunk in chunks:
             values = np.unique(_labels(chunk)) if values is None else np.union1d(values, np.unique(_labels(chunk)))
             if len(values) > MOST_CLASSES:
@@ -136,7 +141,7 @@ def _stream(
     show: Say,
     surveyed: tuple[np.ndarray, dict[str, Any]] | None,
 ) -> Model:
-    with _chunks(path, reading) as chunks:
+    with chunks_ahead(path, reading) as chunks:
         first = next(chunks)
         notes, values = list(first.notes), np.unique(_labels(first))
 

@@ -84,8 +84,8 @@ def test_dotted_halves_of_the_day_and_midnight():
 
 def test_clock_times_zones_gaps_and_lookalikes():
     assert read(frame(["9:00", "10:30", "1:00 pm", "NA"])).X[:, 0].tolist() == [0, 90, 240, 110]
-    zoned = ["2024-01-01T10:00:00+02:00", "2024-01-01T09:00:00Z", "2024-01-01 9:30 PM EST", "Mon Jan 1 09:05:00 2024"]
-    assert read(frame(zoned)).X[:, 0].tolist() == [60, 0, 750, 5]
+    zoned = ["2024-01-01T10:00:00+02:00", "2024-01-01T09:00:00Z", "2024-01-01 9:30 PM EST", "Mon Jan 1 10:05:00 2024"]
+    assert read(frame(zoned)).X[:, 0].tolist() == [0, 60, 1110, 5]
     months = ["2021-01", "Apr-21", "04/2021", "2021 Apr", "April 2021", "2021 Q2"]
     assert read(frame(months)).X[:, 0].tolist() == [0] + [90] * 5
     for cells in (

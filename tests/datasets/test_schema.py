@@ -25,7 +25,21 @@ def test_a_schema_goes_through_json(load):
     assert Schema.from_dict(json.loads(json.dumps(schema.to_dict()))) == schema
 
 
-@pytest.mark.parametrize(("change", "cause"), [({"version": 3}, "version 3"), ({"columns": [{}]}, "missing")])
+@pytest.mark.parametrize(("change", "cause"), [({"version": 4}, "version 4"), ({"columns": [{}]}, "missing")])
 def test_foreign_schema_is_refused(change, cause):
     with pytest.raises(DataError, match=cause):
         Schema.from_dict(json.loads(VERSION_1) | change)
+
+
+VERSION_3 = """{"version": 3, "format": "table", "width": 2, "columns": [
+  {"name": "at", "kind": "date", "fill": 30.0, "categories": [], "origin": 1748779200.0, "unit": "minutes",
+   "parts": [], "order": null, "tokens": [], "zone": "UTC+02:00", "notation": []},
+  {"name": "net", "kind": "number", "fill": 1.0, "categories": [], "origin": 0.0, "unit": null, "parts": [],
+   "order": null, "tokens": [], "zone": null, "notation": ["accounting", "scaled"]}],
+  "header": true, "separator": ",", "decimal": ".", "index_base": 0, "text_labels": false, "spellings": [],
+  "encoding": null, "merges_spellings": true, "classes": [], "hashed": 0}"""
+
+
+def test_version_3_keeps_its_zone_and_notation(load):
+    data = load("at,net\n2025-06-01 14:05,5M\n2025-06-01T12:10Z,-\n", schema=Schema.from_dict(json.loads(VERSION_3)))
+    assert data.X.tolist() == [[5, 5e6], [10, 0]]

@@ -1,12 +1,14 @@
 """The paths of penalties, against scikit-learn's."""
 
+import warnings
+
 import matplotlib
 import numpy as np
 import pytest
 from linear_model.references import CANCER, DIABETES, IRIS, SCALED_DIABETES, logistic, objective, text_like
 from sklearn import linear_model as peers
 from sklearn.metrics import mean_tweedie_deviance
-from sklearn.model_selection import KFold
+from sklearn.model_selection import GroupKFold, KFold, LeaveOneGroupOut
 
 from o2bjax.linear_model import O2BClassifier, O2BClassifierCV, O2BRegressor, O2BRegressorCV
 from o2bjax.solver.linear import _fit
@@ -92,3 +94,20 @@ def test_a_path_on_tied_targets_starts_at_zero():
     X, y = SCALED_DIABETES
     model = O2BRegressorCV("quantile", penalty="l1", alphas=6, cv=2).fit(X, np.round(y / 150))
     assert np.abs(model.coef_path_[0]).max() < 0.01 * np.abs(model.coef_path_).max()
+
+
+def test_groups_stay_in_one_fold():
+    X, y = SCALED_DIABETES
+    groups = np.array(list("abcdefg"))[np.arange(len(y)) % 7]
+    ours = O2BRegressorCV(penalty="l1", alphas=[1, 0.1], cv=3, tol=1e-9).fit(X, y, groups=groups)
+    peer = peers.LassoCV(alphas=[1, 0.1], cv=GroupKFold(3).split(X, y, groups), tol=1e-10, max_iter=10**6).fit(X, y)
+    np.testing.assert_allclose(2 * ours.loss_path_, peer.mse_path_, rtol=1e-4)
+    for cv, folds in (None, 5), (LeaveOneGroupOut(), 7):
+        assert O2BClassifierCV("log_loss", alphas=[1], cv=cv).fit(X, y > 140, groups=groups).loss_path_.shape == (
+            1,
+            folds,
+        )
+    with pytest.raises(ValueError, match="one label for each"):
+        ours.fit(X, y, groups=groups[1:])
+    with pytest.raises(ValueError, match="both sides"), warnings.catch_warnings(action="ignore"):
+        ours.set_params(cv=KFold(3)).fit(X, y, groups=groups)

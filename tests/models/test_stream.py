@@ -115,3 +115,36 @@ def test_a_signal_leaves_a_usable_model_even_while_a_pipe_waits(ending, status):
         assert job.wait(60) == status
     assert not Path("m").exists()
     assert_near_the_best_rule(models.load("m.partial"))
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.parquet", "rows.svm"])
+def test_streamed_predictions_are_those_of_the_whole_file(name, capsys):
+    new = FRAME.assign(code=[f"{row:07}" for row in range(ROWS)], town=FRAME["town"].replace("t3", "new"))
+    FRAME[:200].to_csv("train", index=False), new.to_csv("rows.csv", index=False), new.to_parquet("rows.parquet")
+    flags = ["--keep", "code"]
+    if name == "rows.svm":
+        dump_svmlight_file(np.column_stack([TOWNS, YEARS - 2005]), FRAME["y"] == "yes", name)
+        Path("train").write_text("".join(Path(name).read_text().splitlines(True)[:200]))
+        flags = []
+    models.fit("train", drop=()).save("m")
+    assert main(["predict", "m", name, "--out", "whole", *flags]) == 0
+    capsys.readouterr()
+    assert main(["predict", "m", name, "--out", "streamed", "--stream", *flags]) == 0
+    pd.testing.assert_frame_equal(*(pd.read_csv(each, dtype={"code": str}) for each in ("whole", "streamed")))
+    assert capsys.readouterr().out.count("unseen in training") == (name != "rows.svm")
+
+
+def test_a_late_fault_leaves_earlier_predictions(capsys):
+    models.fit(FRAME[:200]).save("m")
+    Path("rows.csv").write_text(FRAME.to_csv(index=False) + "t1,soon,no\n"), Path("p").write_text("earlier")
+    assert main(["predict", "m", "rows.csv", "--out", "p", "--stream"]) != 0
+    assert "line 12002" in capsys.readouterr().err and Path("p").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("flags", [["--alpha", "0"], ["--stream"]])
+def test_show_ranks_by_effect(flags, capsys):
+    tiny, large = 1e-4 * np.random.default_rng(1).normal(size=ROWS), 900 + 10.0 * (YEARS - 2005)
+    pd.DataFrame({"tiny": tiny, "large": large, "y": large / 100 + 100 * tiny}).to_csv("rows.csv", index=False)
+    assert main(["fit", "rows.csv", "--out", "m", *flags]) == 0 and main(["show", "m", "--top", "1"]) == 0
+    assert capsys.readouterr().out.split("Largest coefficients")[1].splitlines()[1].split()[0] == "large"
+    np.testing.assert_allclose(models.load("m").spreads, [tiny.std(), large.std()], rtol=0.1)

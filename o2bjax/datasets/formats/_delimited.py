@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import operator
 from collections.abc import Iterator
 
 import numpy as np
@@ -25,47 +26,42 @@ class Delimited:
         self._separator = options.separator or find_separator(text.head, schema)
         self._long: set[int] = set()  # The positions of the columns whose cells do not fit `_SHORT`.
 
-    def _table(self, arrays: list[np.ndarray], lines: object, notes: list[str], may_end_in_totals: bool) -> RawTable:
+    def _table(self, arrays: list[np.ndarray], lines: object, notes: list[str]) -> RawTable:
         arrays = list(itertools.compress(arrays, self._used))
-        rest = {"notes": notes, "separator": self._separator, "may_end_in_totals": may_end_in_totals}
-        return RawTable.of(self._header, arrays, lines, "line", **rest)
+        return RawTable.of(self._header, arrays, lines, "line", notes, not self._text.ahead, self._separator)
 
-    def first_table(self, most_cells: int | None = None) -> RawTable:
-        rows = filled_rows(split_lines(self._text.lines(), self._separator))
-        self._header, self._used, cells, lines, notes = find_grid(rows, self._options, self._schema, most_cells)
-        return self._table(list(cells.T), lines, notes, True)
+    def first_table(self, size: int, is_whole: bool) -> RawTable:
+        rows = itertools.starmap(self._rows, itertools.islice(self._text.blocks(size), None if is_whole else 1))
+        found = find_grid(filled_rows(itertools.chain.from_iterable(rows)), self._options, self._schema)
+        self._header, self._used, cells, lines, notes = found
+        return self._table(list(cells.T), lines, notes)
 
     def later_tables(self, schema: Schema, size: int) -> Iterator[RawTable]:
-        """Chunks of about `size` characters. pandas reads those that are plain, and the rest go row by row."""
-        text = self._text
-        for block, first in text.blocks(size):
-            end = text.line
-            # Only a file's last block is short, and that may end in totals.
-            arrays = self._plain_columns(block, end - first, schema) if len(block) >= size else None
-            if arrays is not None:
-                yield self._table(arrays, np.arange(first, end), [], False)
+        """Chunks of about `size` characters. Training reads the plain ones with pandas, which is far faster."""
+        for block, first in self._text.blocks(size):
+            if self._schema is None and self._text.ahead and (arrays := self._plain_columns(block, schema)):
+                yield self._table(arrays, first + np.arange(len(arrays[0])), [])
                 continue
-            text.put_back(block)
-            notes: list[str] = []
-            cells, lines = stack(filled_rows(self._rows_before(end)), len(self._used), notes)
+            cells, lines = stack(filled_rows(self._rows(block, first)), len(self._used), notes := list[str]())
             if lines:
-                yield self._table(list(cells.T), lines, notes, len(block) < size)
+                yield self._table(list(cells.T), lines, notes)
 
-    def _rows_before(self, end: int) -> Iterator[tuple[int, list[str]]]:
-        """The rows that begin before this line. The last may go on past it, inside quotes."""
-        for row in split_lines(self._text.lines(), self._separator, self._text.line):
+    def _rows(self, block: str, first: int) -> Iterator[tuple[int, list[str]]]:
+        """The rows that begin in a block. The last may go on past it, inside quotes."""
+        lines, more = iter(block.split("\n")[:-1]), (line[:-1] for line, _ in self._text.blocks(1))
+        for row in split_lines(itertools.chain(lines, more), self._separator, first):
             yield row
-            if self._text.line >= end:
+            if not operator.length_hint(lines):
                 return
 
-    def _plain_columns(self, block: str, lines: int, schema: Schema) -> list[np.ndarray] | None:
+    def _plain_columns(self, block: str, schema: Schema) -> list[np.ndarray] | None:
         """The block's columns, if each line is one whole row and each number is plainly written."""
-        separator, width = self._separator, len(self._used)
+        separator, width, lines = self._separator, len(self._used), block.count("\n")
         if not separator.isascii() or (schema.decimal is None and separator == ";" and "." in block):
             return None
-        kinds = dict(zip(np.flatnonzero(self._used).tolist(), (column.kind for column in schema.columns), strict=True))
-        numeric = {at for at, kind in kinds.items() if kind in ("number", "weight", "offset")}
-        numeric |= {at for at, kind in kinds.items() if kind == "label" and not schema.text_labels}
+        kinds = ["number", "weight", "offset"] + ["label"] * (not schema.text_labels)
+        columns = zip(np.flatnonzero(self._used).tolist(), schema.columns, strict=True)
+        numeric = {at for at, column in columns if column.kind in kinds and not column.notation}
         # Short text is read as bytes, which spares a Python string for each cell.
         types = {at: float if at in numeric else object if at in self._long else _SHORT for at in range(width)}
         try:
@@ -87,7 +83,7 @@ class Delimited:
         arrays = [column.to_numpy() for _, column in frame.items()]
         if cut := {at for at, array in enumerate(arrays) if array.dtype == _SHORT and _may_be_cut(array)}:
             self._long |= cut
-            return self._plain_columns(block, lines, schema)
+            return self._plain_columns(block, schema)
         # pandas pads a short row with empty cells, so one of those at the end calls for a count.
         is_empty = np.isnan(arrays[-1]) if width - 1 in numeric else ~arrays[-1].astype(bool)
         if is_empty.any() and ('"' in block or separator == " " or block.count(separator) != lines * (width - 1)):

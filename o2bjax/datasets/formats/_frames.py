@@ -1,6 +1,7 @@
 """Tables whose cells come with their types: DataFrames, and Parquet, Excel and ARFF files."""
 
-import contextlib
+import dataclasses
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,38 +9,54 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.io import arff
 
 from o2bjax.datasets._cells import RawTable, as_text
-from o2bjax.datasets._options import ReadingOptions
+from o2bjax.datasets._names import joined_names, wanted_names
+from o2bjax.datasets._options import ReadingOptions, encoding_of
 from o2bjax.datasets._schema import DataError, Dataset, Schema, listed
 from o2bjax.datasets.formats._layout import filled_rows, find_grid
+from o2bjax.datasets.tables import read_table
 
-_FORMATS = {
-    ".parquet": "Parquet",
-    ".pq": "Parquet",
-    ".xlsx": "Excel",
-    ".xlsm": "Excel",
-    ".xls": "Excel",
-    ".arff": "ARFF",
-}
+_FORMATS = {".parquet": "Parquet", ".pq": "Parquet", ".arff": "ARFF"} | dict.fromkeys(
+    [".xlsx", ".xlsm", ".xls"], "Excel"
+)
+_ARFF_CELL = re.compile(r"""'((?:\\.|[^'])*)'|"((?:\\.|[^"])*)"|%.*|([^,\s%]+)""")
 
 
 def is_typed_file(path: Path) -> bool:
     return path.suffix.lower() in _FORMATS
 
 
-def is_numbered(frame: pd.DataFrame) -> bool:
-    return bool(frame.columns.equals(pd.RangeIndex(frame.shape[1])))
-
-
-def table_of_frame(frame: pd.DataFrame, may_end_in_totals: bool) -> RawTable:
+def _table(frame: pd.DataFrame, options: ReadingOptions, schema: Schema | None, may_end_in_totals: bool) -> RawTable:
     """Columns that are only numbered 0, 1, 2, … have no names. The index is no part of the table."""
     if frame.empty:
         raise DataError(f"the table has no {'data rows' if frame.shape[1] else 'columns'}")
-    header = None if is_numbered(frame) else list(map(_name, frame.columns))
+    levels = [list(map(as_text, frame.columns.get_level_values(level))) for level in range(frame.columns.nlevels)]
+    header = None if _is_numbered(frame) else joined_names(levels, wanted_names(options, schema))
     arrays = [_array(column) for _, column in frame.items()]
-    return RawTable.of(header, arrays, frame.index, "row", notes=[], may_end_in_totals=may_end_in_totals)
+    return RawTable.of(header, arrays, frame.index, "row", [], may_end_in_totals)
+
+
+def _is_numbered(frame: pd.DataFrame) -> bool:
+    return bool(frame.columns.equals(pd.RangeIndex(frame.shape[1])))
+
+
+def read_frame(frame: pd.DataFrame, options: ReadingOptions, schema: Schema | None) -> Dataset:
+    if given := [name for name in ("header", "separator", "encoding") if getattr(options, name) is not None]:
+        raise DataError(f"{given[0]} applies only to files")
+    if schema and schema.format == "libsvm":
+        return _libsvm_of_frame(frame, schema)
+    indexes = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    if wanted := [column.name for column in schema.columns if column.name in indexes] if schema else []:
+        frame = frame.reset_index(wanted).set_axis(frame.index)
+    if schema and not schema.header and frame.columns.dtype.kind == "i" and not _is_numbered(frame):
+        # These labels are the training table's positions, and so survive a selection of its columns.
+        frame, schema = frame.add_prefix("column_"), dataclasses.replace(schema, header=True)
+    # Each row of a frame gets its own prediction, whatever it holds.
+    table = _table(frame, options, schema, may_end_in_totals=schema is None)
+    if indexes and schema is None:
+        table.notes.append(f"The index, {listed(indexes)}, is not used; reset_index() makes it a column.")
+    return read_table(table, options.with_numbers_as_names(frame.columns), schema)
 
 
 def _array(column: pd.Series) -> Any:
@@ -48,65 +65,53 @@ def _array(column: pd.Series) -> Any:
     return column.to_numpy() if isinstance(column.dtype, np.dtype) and column.dtype.kind != "M" else column.array
 
 
-def _name(name: object) -> str:
-    return " ".join(map(as_text, name)).strip() if isinstance(name, tuple) else as_text(name)
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[str]:
-    """Gives the file's format, and turns the many errors of the libraries that read it into one."""
-    kind = _FORMATS[path.suffix.lower()]
+def typed_tables(path: Path, options: ReadingOptions, schema: Schema | None, cells: int) -> Iterator[RawTable]:
+    """The file's table, or for a stream its chunks of about this many cells."""
+    kind, first_row = _FORMATS[path.suffix.lower()], 1
     path.open("rb").close()  # The system's own message is the clearest for a file that cannot be read.
+    if options.separator:
+        raise DataError(f"{kind} files have no --separator")
+    if options.streams and kind != "Parquet":
+        raise DataError(f"{kind} files are read whole; leave out --stream, or save it as CSV")
     try:
-        yield kind
+        if kind != "Parquet":
+            yield (_first_sheet if kind == "Excel" else _arff_table)(path, options, schema)
+            return
+        import pyarrow.parquet
+
+        file = pyarrow.parquet.ParquetFile(path) if options.streams else None
+        batches = file.iter_batches(cells // len(file.schema_arrow) + 1) if file and file.metadata.num_rows else None
+        for frame in (batch.to_pandas() for batch in batches) if batches else [pd.read_parquet(path)]:
+            frame = frame.reset_index(drop=None in frame.index.names)  # A named index was a column before it was saved.
+            yield _table(frame.set_axis(frame.index + first_row), options, schema, may_end_in_totals=False)
+            first_row += len(frame)
     except ImportError:
         remedy = "save it as .xlsx" if path.suffix.lower() == ".xls" else "run pip install 'o2bjax[tables]'"
         raise DataError(f"no reader of this {kind} file is installed; {remedy}") from None
-    except (DataError, MemoryError):
+    except (DataError, MemoryError, UnicodeError):
         raise
     except Exception as error:
         raise DataError(f"it cannot be read as {kind}: {str(error) or 'it ends too soon'}") from None
 
 
-def _table_from_row(frame: pd.DataFrame, first_row: int) -> RawTable:
-    """A frame from a file, whose rows messages will count from `first_row`."""
-    frame = frame.reset_index(drop=None in frame.index.names)  # A named index was a column before it was saved.
-    return table_of_frame(frame.set_axis(frame.index + first_row), may_end_in_totals=False)
-
-
-def read_typed_file(path: Path, options: ReadingOptions, schema: Schema | None) -> RawTable:
-    with _reading(path) as kind:
-        if options.separator:
-            raise DataError(f"{kind} files have no --separator")
-        if kind == "Excel":
-            return _first_sheet(path, options, schema)
-        frame = pd.read_parquet(path) if kind == "Parquet" else _arff_frame(path, options, schema)
-        return _table_from_row(frame, 1)
-
-
-def parquet_tables(path: Path, cells: int) -> Iterator[RawTable]:
-    """A Parquet file in chunks of about this many cells."""
-    with _reading(path) as kind:
-        if kind != "Parquet":
-            raise DataError(f"{kind} files are read whole; leave out --stream, or save it as CSV")
-        import pyarrow.parquet
-
-        file, first_row = pyarrow.parquet.ParquetFile(path), 1
-        for batch in file.iter_batches(cells // len(file.schema_arrow) + 1):
-            yield _table_from_row(batch.to_pandas(), first_row)
-            first_row += len(batch)
-        if first_row == 1:
-            raise DataError("the table has no data rows")
-
-
-def _arff_frame(path: Path, options: ReadingOptions, schema: Schema | None) -> pd.DataFrame:
-    with path.open(encoding=options.encoding or (schema and schema.encoding) or "utf-8-sig") as file:
-        try:
-            rows, attributes = arff.loadarff(file)
-        except UnicodeDecodeError:
-            raise DataError(f"it is not {options.encoding or 'UTF-8'} text; give its --encoding") from None
-    nominal = [name for name in attributes if attributes[name][0] == "nominal"]
-    return pd.DataFrame(rows).astype(dict.fromkeys(nominal, "category"))
+def _arff_table(path: Path, options: ReadingOptions, schema: Schema | None) -> RawTable:
+    """SciPy's reader drops row weights and extra cells in silence, and reads quotes only if the first row has some."""
+    types, rows, weights = dict[str, Any](), {}, []
+    for number, line in enumerate(path.read_text(encoding_of(options, schema)).lstrip("\ufeff").split("\n"), 1):
+        cells = [match[match.lastindex] for match in _ARFF_CELL.finditer(line) if match.lastindex]
+        cells = [re.sub(r"\\(.)", r"\1", cell) for cell in cells] if "\\" in line else cells
+        if line.lstrip().lower().startswith("@attribute"):
+            types[cells[1]] = "category" if cells[2].startswith("{") else object
+        elif cells and not line.lstrip().startswith("@"):
+            weight = re.fullmatch(r"\{([\d.]+(E-?\d+)?)\}", "".join(cells[len(types) :]) or "{1}")
+            if not weight or len(cells) < len(types) or line.lstrip().startswith("{"):
+                raise ValueError(f"line {number} is sparse, or lacks one cell for each of the {len(types)} attributes")
+            rows[number] = cells[: len(types)]
+            weights.append(float(weight[1]))
+    table = _table(pd.DataFrame(rows.values(), list(rows), list(types)).astype(types), options, schema, False)
+    if set(weights) == {1}:
+        return table
+    return dataclasses.replace(table, weights=np.array(weights), notes=["The numbers in braces weight the rows."])
 
 
 def _first_sheet(path: Path, options: ReadingOptions, schema: Schema | None) -> RawTable:
@@ -119,12 +124,12 @@ def _first_sheet(path: Path, options: ReadingOptions, schema: Schema | None) -> 
         notes.append(f"Read the first sheet, {names[0]!r}, and not {listed(names[1:])}.")
     columns = sheet.iloc[np.array(lines) - 1, np.flatnonzero(used)].infer_objects()
     arrays = [_array(column) for _, column in columns.items()]
-    return RawTable.of(header, arrays, lines, "row", notes=notes)
+    return RawTable.of(header, arrays, lines, "row", notes)
 
 
-def libsvm_of_frame(frame: pd.DataFrame, schema: Schema) -> Dataset:
+def _libsvm_of_frame(frame: pd.DataFrame, schema: Schema) -> Dataset:
     """The features of a model that learnt from a LIBSVM file: all its columns in order, or any that indices name."""
-    names = list(map(_name, frame.columns))
+    names = list(map(as_text, frame.columns))
     places = np.array([int(name) - schema.index_base if name.isdecimal() else -1 for name in names], np.int64)
     are_indices = ((places >= 0) & (places < schema.width)).all() and len(set(names)) == len(names)
     if not are_indices and len(names) != schema.width:

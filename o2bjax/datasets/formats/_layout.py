@@ -12,14 +12,15 @@ import numpy as np
 
 from o2bjax.datasets._cells import TEXT, name_key, spelling_key
 from o2bjax.datasets._dates import is_date
-from o2bjax.datasets._names import NEEDED_KINDS
+from o2bjax.datasets._names import NEEDED_KINDS, joined_names, wanted_names
 from o2bjax.datasets._numbers import is_number, is_word
 from o2bjax.datasets._options import ReadingOptions
-from o2bjax.datasets._schema import DataError, Schema
+from o2bjax.datasets._schema import DataError, Schema, listed
 
 _SAMPLE_ROWS = 100  # The separator, the width and the header are inferred from this many rows.
 _LAST_ROWS = 5  # This many rows at the end of a sample are surely data, and not a title or a header.
 _LEAST_POSITIONS = 3  # A first row of 0, 1, 2, … could be the names that pandas gives, if it is this long.
+_MOST_LEVELS = 4  # A header has at most this many rows of column names.
 _BATCH_CELLS = 100_000  # No more cells than this are held as Python strings at once.
 _SPACED_NUMBERS = re.compile(r" *(-?\d+(,\d+)? +)+-?\d+(,\d+)? *")
 
@@ -30,31 +31,18 @@ class TextRow(NamedTuple):
     blank_rows_above: int = 0
 
 
-class Grid(NamedTuple):
-    """A rectangle of text.
-
-    Attributes:
-        header: The names of the used columns, or None.
-        used: Marks the columns of `cells` that are not empty margins.
-    """
-
-    header: list[str] | None
-    used: np.ndarray
-    cells: np.ndarray
-    lines: list[int]
-    notes: list[str]
-
-
 def find_grid(
-    rows: Iterator[TextRow], options: ReadingOptions, schema: Schema | None, most_cells: int | None = None
-) -> Grid:
-    """Reads the rows from the top of a table, and stops after about `most_cells`."""
+    rows: Iterator[TextRow], options: ReadingOptions, schema: Schema | None
+) -> tuple[list[str] | None, np.ndarray, np.ndarray, list[int], list[str]]:
+    """Any header, a mask of the columns that are not empty margins, the cells, their lines, and notes."""
     sample = list(itertools.islice(rows, _SAMPLE_ROWS))
     if not sample:
         raise DataError("the file has no data rows")
     width, _ = _usual_width([row.cells for row in sample])
 
     start = next((i for i, row in enumerate(sample) if not _may_be_title(row.cells, width)), 0)
+    # A spreadsheet merges the equal cells of a header's first row, which leaves that as empty as a title.
+    start -= start > 0 and _has_repeats(sample[start].cells) and sum(map(bool, sample[start - 1].cells)) > 1
     first, below, has_header = sample[start], [row.cells for row in sample[start + 1 :]], options.header
     if has_header is not False and _lacks_a_name_for_row_names(first.cells, below, width):
         first, has_header = first._replace(cells=["", *first.cells]), True
@@ -64,38 +52,62 @@ def find_grid(
         start = next((i for i in range(start) if not _is_plain_title(sample[i].cells, width)), start)
     notes = [f"Skipped line {row.line} as a title: {' '.join(row.cells).strip()[:60]!r}." for row in sample[:start]]
 
-    later = rows if most_cells is None else itertools.islice(rows, most_cells // width)
-    cells, lines = stack(itertools.chain(sample[start + has_header :], later), width, notes)
+    names, count = _header(first.cells, below, wanted_names(options, schema)) if has_header else ([], 0)
+    if count > 1:
+        notes.append(f"The header has {count} rows, and names the columns {listed(names)}.")
+    cells, lines = stack(itertools.chain(sample[start + count :], rows), width, notes)
     if not lines:
         raise DataError("the file has a header but no data rows")
     used, header = (cells != "").any(axis=0), None
     if has_header:
-        header = first.cells
-        if not used[len(header) :].any():  # Only the data rows end in a separator.
-            header = header + [""] * (width - len(header))
-        header = _cells_of(TextRow(first.line, [header[0].removeprefix("# "), *header[1:]]), width)
+        if not used[len(names) :].any():  # Only the data rows end in a separator.
+            names = names + [""] * (width - len(names))
+        header = _cells_of(TextRow(first.line, [names[0].removeprefix("# "), *names[1:]]), width)
         used |= [bool(name) for name in header]
         header = list(itertools.compress(header, used))
     elif schema and width <= len(schema.columns):
         used[:] = True
     else:  # Empty margins go, while inner columns keep their positions.
         used[used.argmax() : width - used[::-1].argmax()] = True
-    if not has_header:
-        notes.append(f"Line {lines[0]} is read as data; give --header if it holds column names.")
-    return Grid(header, used, cells, lines, notes)
+    notes += [f"Line {lines[0]} is read as data; give --header if it holds column names."] * (not has_header)
+    return header, used, cells, lines, notes
+
+
+def _has_repeats(cells: list[str]) -> bool:
+    return len(set(names := list(filter(None, cells)))) < len(names)
+
+
+def _header(first: list[str], below: list[list[str]], wanted: set[str]) -> tuple[list[str], int]:
+    """The names, and how many rows hold them. pandas writes a row for each level, and one for the index's names."""
+    has_values = [any(map(_is_value, cells)) for cells in zip(*below[-_LAST_ROWS:], strict=False)]
+    levels, index = [first], list[str]()
+    for row, following in itertools.pairwise(below[: _MOST_LEVELS + 1]):
+        if len(row) != len(first) or row == first or not all(map(_is_name, names := list(filter(None, row)))):
+            break
+        if len(levels) > 1 and not any(row[len(names) :]) and row[-1] == "":
+            index = names
+            break
+        over_text = [cell for cell, is_value in zip(row, has_values, strict=False) if cell and not is_value]
+        # A first data row with a word among its numbers must not pass for names.
+        if len(names) - len(over_text) < 2 or (over_text and not _has_repeats(first) and any(following[1:])):
+            break
+        levels.append(row)
+    if len(levels) == 1:
+        return first, 1
+    start = len(index) or next(at for at, cell in enumerate(first) if cell)
+    merged = [list(itertools.accumulate(level[start:], lambda last, cell: cell or last)) for level in levels[:-1]]
+    return (index or first[:start]) + joined_names([*merged, levels[-1][start:]], wanted), len(levels) + bool(index)
 
 
 def stack(rows: Iterator[TextRow], width: int, notes: list[str]) -> tuple[np.ndarray, list[int]]:
     """The rows as an array of text, and their lines."""
-    blocks: list[np.ndarray] = [np.empty((0, width), TEXT)]
-    lines, blank = list[int](), 0
+    blocks, lines, blank = [np.empty((0, width), TEXT)], list[int](), 0
     while chunk := list(itertools.islice(rows, _BATCH_CELLS // width + 1)):
         blocks.append(np.array([_cells_of(row, width) for row in chunk], TEXT))
         inner = chunk if lines else chunk[1:]  # Blank rows above the first one are not among the data.
         blank += sum(row.blank_rows_above for row in inner)
         lines += [row.line for row in chunk]
-    if blank:
-        notes.append(f"Skipped {blank} blank row(s).")
+    notes += [f"Skipped {blank} blank row(s)."] * (blank > 0)
     return np.concatenate(blocks), lines
 
 
@@ -222,8 +234,7 @@ def _is_header(first: TextRow, body: list[list[str]], options: ReadingOptions, s
     line, cells, _ = first
     if schema:
         return _is_training_header(cells, schema)
-    named = [options.label, *(choice for _, choice in options.roles())]
-    if {name_key(each) for each in named if isinstance(each, str) and is_word(each)} & set(map(name_key, cells)):
+    if set(filter(is_word, wanted_names(options, None))) & set(map(name_key, cells)):
         return True
 
     # A name is a word above numbers or dates. Data is one of those, or a word that comes again below.

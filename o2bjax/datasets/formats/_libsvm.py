@@ -1,13 +1,12 @@
 """LIBSVM files: one `label index:value ...` line a row."""
 
 import csv
-import dataclasses
 import io
 import itertools
 import math
 import re
 from collections.abc import Iterable
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import pandas as pd
@@ -42,14 +41,8 @@ def is_libsvm(lines: list[str], schema: Schema | None) -> bool:
     return 2 * sum(bool(_ROW.fullmatch(row)) for row in sample) >= len(sample)
 
 
-class _Block(NamedTuple):
-    labels: np.ndarray
-    lines: np.ndarray
-    X: sparse.csr_array
-
-
-def _parse_block(text: str, first_line: int) -> _Block:
-    """pandas reads the pairs as a table with one on each line, several times as fast as scikit-learn reads rows."""
+def _parse_block(text: str, first_line: int) -> tuple[np.ndarray, np.ndarray, sparse.csr_array]:
+    """The labels, lines and entries. pandas reads a pair a line, four times as fast as scikit-learn reads rows."""
     plain = _IGNORED.sub("", text) if "#" in text or "qid:" in text else text
     parts = _LINE_START.split(b"\n" + plain.encode().removesuffix(b"\n"))
     if max(map(len, parts[1::2])) > _LONGEST_LABEL:
@@ -72,25 +65,21 @@ def _parse_block(text: str, first_line: int) -> _Block:
             raise ValueError("a row is malformed")
     except (ValueError, OverflowError) as error:
         _raise_first_fault(text, first_line, str(error))
-    return _Block(labels[rows], (first_line + rows).astype(np.min_scalar_type(first_line + len(labels))), X)
+    return labels[rows], (first_line + rows).astype(np.min_scalar_type(first_line + len(labels))), X
 
 
-def _joined(blocks: Iterable[tuple[str, int]]) -> _Block:
+def _joined(blocks: Iterable[tuple[str, int]]) -> tuple[np.ndarray, np.ndarray, sparse.csr_array]:
     # A bytearray grows in place, so the entries are never held twice.
-    values, indices, labels, lines, lengths = bytearray(), bytearray(), [], [], [np.zeros(1, np.int32)]
-    for block in itertools.starmap(_parse_block, blocks):
-        values += block.X.data.data
-        indices += block.X.indices.data
-        labels.append(block.labels)
-        lines.append(block.lines)
-        lengths.append(np.diff(block.X.indptr))
+    values, indices, by_row = bytearray(), bytearray(), []
+    for labels, lines, X in itertools.starmap(_parse_block, blocks):
+        values += X.data.data
+        indices += X.indices.data
+        by_row.append((labels, lines, np.diff(X.indptr)))
     if len(indices) // 4 > np.iinfo(np.int32).max:
         raise DataError("it has more than 2³¹ entries; use --stream")
-    ends = np.concatenate(lengths).cumsum(dtype=np.int32)
-    arrays = np.frombuffer(values), np.frombuffer(indices, np.int32), ends
-    return _Block(
-        np.concatenate(labels), np.concatenate(lines), sparse.csr_array(arrays, (len(ends) - 1, MAX_FEATURES + 1))
-    )
+    labels, lines, lengths = map(np.concatenate, zip(*by_row, strict=True))
+    arrays = np.frombuffer(values), np.frombuffer(indices, np.int32), np.insert(lengths, 0, 0).cumsum(dtype=np.int32)
+    return labels, lines, sparse.csr_array(arrays, (len(lines), MAX_FEATURES + 1))
 
 
 def read_libsvm(blocks: Iterable[tuple[str, int]], options: ReadingOptions, schema: Schema | None) -> Dataset:
@@ -109,8 +98,8 @@ def read_libsvm(blocks: Iterable[tuple[str, int]], options: ReadingOptions, sche
         base = 0 if options.streams else min(int(X.indices.min()), 1)
         hashed = 2**options.hash_bits * options.streams
         width = hashed or int(X.indices.max()) + 1 - base
-        schema = Schema("libsvm", width, index_base=base, encoding=options.encoding, hashed=hashed)
-        schema = dataclasses.replace(schema, merges_spellings=not options.exact_text, **labels.facts or {})
+        facts = {"encoding": options.encoding, "merges_spellings": not options.exact_text, **(labels.facts or {})}
+        schema = Schema("libsvm", width, index_base=base, hashed=hashed, **facts)
     X = _on_training_indices(X if labels.rows is None else X[labels.rows], schema, options.streams, notes)
     return Dataset(X, labels.y, schema, tuple(notes), unlabelled=labels.left_out)
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from o2bjax.datasets._calendar import DAY, UNITS, spelt_time, supported_parts
+from o2bjax.datasets._calendar import DAY, UNITS, instants_of, offsets_in, spelt_time, supported_parts, zone_of
 from o2bjax.datasets._cells import MISSING, Cells, spelling_key, usual_spellings
 from o2bjax.datasets._dates import are_compact_dates, holds_dates, parse_dates
 from o2bjax.datasets._hashing import commonest, commonest_words
@@ -59,8 +59,8 @@ def learn_column(
         return Column(name, "unused"), values
     if options.streams:
         notes.append(f"Column {name!r} is text, and its categories are hashed.")
-        tokens = commonest([category_token(cell, not options.exact_text) for cell in cells.distinct], cells.counts)
-        return Column(name, "hashed", tokens=tokens), values
+        tokens = [category_token(cell, not options.exact_text) for cell in cells.distinct]
+        return Column(name, "hashed", tokens=commonest(tokens, np.bincount(cells.codes))), values
     categories = set(usual_spellings(cells, filled, options.exact_text, notes).values())
     notes.append(f"Column {name!r} is text with {len(categories)} categories.")
     return Column(name, "text", categories=tuple(sorted(categories | (set() if filled.all() else {""})))), values
@@ -81,15 +81,17 @@ def _mean_words(cells: Cells, filled: np.ndarray) -> float:
 
 
 def _date_column(name: str, cells: Cells, options: ReadingOptions, notes: list[str]) -> tuple[Column, np.ndarray]:
-    seconds, order = parse_dates(cells, options.dates, remedy=OR_CATEGORICAL)
+    clock, offsets, order = parse_dates(cells, options.dates, None, OR_CATEGORICAL)
+    seconds = instants_of(clock, offsets, zone := zone_of(clock, offsets, cells.values.dtype))
     present = seconds[~np.isnan(seconds)]
-    unit, origin = "days" if np.ptp(present) >= DAY or not (present % DAY).any() else "minutes", float(present.min())
-    parts = supported_parts(present, is_sample=options.streams)
-    start, end = spelt_time(origin, unit), spelt_time(present.max(), unit)
+    local, origin = present + offsets_in(zone, present), float(present.min())
+    unit = "days" if np.ptp(present) >= DAY or not (local % DAY).any() else "minutes"
+    parts = supported_parts(local, is_sample=options.streams)
+    span = f"{spelt_time(origin, unit, zone)} to {spelt_time(present.max(), unit, zone)}" + f" in {zone}" * bool(zone)
     with_parts = f", and its {' and '.join(parts)}" * bool(parts)
-    notes.append(f"Column {name!r} runs from {start} to {end}, and gives the {unit} since its start{with_parts}.")
+    notes.append(f"Column {name!r} runs from {span}, and gives the {unit} since its start{with_parts}.")
     fill = _mean((present - origin) / UNITS[unit])
-    return Column(name, "date", fill, origin=origin, unit=unit, parts=parts, order=order), seconds
+    return Column(name, "date", fill, origin=origin, unit=unit, parts=parts, order=order, zone=zone), seconds
 
 
 def is_numeric_identifier(name: str, values: np.ndarray, is_first_and_unnamed: bool) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from o2bjax.datasets._calendar import PARTS, UNITS, levels_of
+from o2bjax.datasets._calendar import PARTS, UNITS, levels_of, offsets_in
 from o2bjax.datasets._cells import MISSING, Cells, name_key, spelling_key
 from o2bjax.datasets._hashing import as_numbers, bags_of_words, category_hashes, category_places
 from o2bjax.datasets._schema import Column, Doubt, Schema
@@ -55,7 +55,8 @@ def _entries(
             measured = (values - column.origin) / (UNITS[column.unit] if column.unit else 1)
             yield np.where(np.isnan(values), column.fill, measured), first
             first += 1
-        coded = [(levels_of(values, part), len(PARTS[part].levels)) for part in column.parts]
+        local = values + offsets_in(column.zone, values) if column.parts else values
+        coded = [(levels_of(local, part), len(PARTS[part].levels)) for part in column.parts]
         if column.kind == "text":
             coded.append((_category_codes(column, cells, schema, notes), len(column.categories)))
         for codes, width in coded:

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from o2bjax.datasets._calendar import instants_of
 from o2bjax.datasets._cells import Cells, RawTable
 from o2bjax.datasets._dates import parse_dates
 from o2bjax.datasets._labels import Labels, read_labels
 from o2bjax.datasets._names import choose, match, refuse_duplicates, roles_by_position
-from o2bjax.datasets._numbers import check_numbers, parse_columns
+from o2bjax.datasets._numbers import Notation, check_numbers, notation_of, parse_columns
 from o2bjax.datasets._options import ReadingOptions
 from o2bjax.datasets._schema import FEATURE_KINDS, MAX_FEATURES, Column, DataError, Dataset, Doubt, Schema, listed
 from o2bjax.datasets.tables._columns import (
@@ -40,25 +41,22 @@ def read_table(table: RawTable, options: ReadingOptions, schema: Schema | None) 
 
 
 def _data_rows(
-    table: RawTable, numeric: set[int], options: ReadingOptions, schema: Schema | None
+    table: RawTable, notations: dict[int, Notation], options: ReadingOptions, schema: Schema | None
 ) -> tuple[_Rows, str | None]:
-    """The rows above any totals, and the decimal mark."""
-    positions, count = sorted(numeric), len(table.columns[0].places)
-    parsed, decimal = parse_columns([table.columns[at] for at in positions], options.decimal, table.separator, schema)
-    by_position, blank = dict(zip(positions, parsed, strict=True)), np.full(count, np.nan)
+    """The rows above any totals, and the decimal mark. The columns that have `notations` are read as numbers."""
+    numeric, count = [(table.columns[at], each) for at, each in notations.items()], len(table.columns[0].places)
+    parsed, decimal = parse_columns(numeric, options.decimal, table.separator, schema)
+    by_position, blank = dict(zip(notations, parsed, strict=True)), np.full(count, np.nan)
     rows = _Rows(table.columns, [by_position.get(at, blank) for at in range(len(table.names))])
     end = count_data_rows(table, parsed, schema) if table.may_end_in_totals else count
     return rows.take(slice(end) if end < count else None), decimal
 
 
-def _labels(
-    table: RawTable, rows: _Rows, position: int | None, options: ReadingOptions, schema: Schema | None
-) -> Labels:
-    if position is None:
+def _labels(table: RawTable, rows: _Rows, at: int | None, options: ReadingOptions, schema: Schema | None) -> Labels:
+    if at is None:
         return Labels()
-    table.notes.append(f"The label is column {table.names[position]!r}.")
-    remedy = OR_CATEGORICAL * (schema is None)
-    return read_labels(rows.cells[position], rows.values[position], schema, options, table.notes, remedy)
+    table.notes.append(f"The label is column {table.names[at]!r}.")
+    return read_labels(rows.cells[at], rows.values[at], schema, options, table.notes, OR_CATEGORICAL * (not schema))
 
 
 def _training_table(table: RawTable, options: ReadingOptions) -> Dataset:
@@ -68,8 +66,9 @@ def _training_table(table: RawTable, options: ReadingOptions) -> Dataset:
     for at, cells in enumerate(table.columns):
         if cells.values.dtype.name == "category" and at != label:
             roles.setdefault(at, "categorical")
-    numeric = {at for at in range(len(names)) if roles.get(at) not in ("categorical", "text", "drop")}
-    rows, decimal = _data_rows(table, numeric, options, None)
+    numeric = [at for at in range(len(names)) if roles.get(at) not in ("categorical", "text", "drop")]
+    notations = {at: notation_of(table.columns[at], (), at in roles, notes) for at in numeric}
+    rows, decimal = _data_rows(table, notations, options, None)
     labels = _labels(table, rows, label, options, None)
     roles |= dict.fromkeys(_identifiers(table, rows, roles, label), "drop")
     rows, found = rows.take(labels.rows), []
@@ -79,34 +78,33 @@ def _training_table(table: RawTable, options: ReadingOptions) -> Dataset:
             column = Column(name, "unused" if role == "drop" else role)  # type: ignore[arg-type]
         else:
             column, values = learn_column(name, cells, values, role, options, notes)
-        found.append(Found(column, cells, values))
+        found.append(Found(dataclasses.replace(column, notation=notations.get(at, ())), cells, values))
     columns = tuple(each.column for each in found)
     hashed = 2**options.hash_bits * any(column.kind in ("words", "hashed") for column in columns)
-    schema = Schema(
-        "table",
-        _width(columns, hashed),
-        columns,
-        header=table.header is not None,
-        separator=table.separator,
-        decimal=decimal,
-        encoding=options.encoding,
-        merges_spellings=not options.exact_text,
-        hashed=hashed,
-    )
-    return _dataset(table, rows, found, labels, options, dataclasses.replace(schema, **labels.facts or {}))
+    if not (width := sum(column.width for column in columns) + hashed):
+        reasons = [note for note in notes if note.startswith("Left out")] or ["Check --separator and --label."]
+        raise DataError(" ".join([f"no usable feature among the column(s) {listed(names)}.", *reasons[:3]]))
+    if width > MAX_FEATURES:
+        raise DataError(f"the categories make {width:,} features; the limit is {MAX_FEATURES:,}")
+    facts = {"encoding": options.encoding, "merges_spellings": not options.exact_text, **(labels.facts or {})}
+    schema = Schema("table", width, columns, table.header is not None, table.separator, decimal, hashed=hashed, **facts)
+    return _dataset(table, rows, found, labels, options, schema)
 
 
 def _identifiers(table: RawTable, rows: _Rows, roles: dict[int, str], label: int | None) -> list[int]:
     """The columns that only number or name the rows. A file sorted by its labels would give them away through these."""
     free = [at for at in range(len(table.names)) if at != label and at not in roles]
     has_others = len(free) + sum(role in ("categorical", "numeric", "text") for role in roles.values()) > 1
+    is_unnamed = has_others and table.header is None  # If a count is all that there is, it is a time.
     chosen = []
     for at in free:
         name, values = table.names[at], rows.values[at]
-        if has_others and at == 0 and table.header and not table.header[0] and names_the_rows(rows.cells[0], values):
-            table.notes.append("Left out the unnamed first column, which numbers or names the rows.")
+        if at == 0 and table.header and not table.header[0] and names_the_rows(rows.cells[0], values):
+            table.notes.append(
+                "Left out the unnamed first column, which numbers or names the rows; --numeric 0 keeps it."
+            )
             chosen.append(at)
-        elif has_others and is_numeric_identifier(name, values, at == 0 and table.header is None):
+        elif is_numeric_identifier(name, values, at == 0 and is_unnamed):
             table.notes.append(f"Left out column {name!r}, an identifier of the rows; --numeric keeps it.")
             chosen.append(at)
         elif might_number_the_rows(values):
@@ -114,25 +112,18 @@ def _identifiers(table: RawTable, rows: _Rows, roles: dict[int, str], label: int
     return chosen
 
 
-def _width(columns: tuple[Column, ...], hashed: int) -> int:
-    width = sum(column.width for column in columns) + hashed
-    if width == 0:
-        found = listed([column.name for column in columns])
-        raise DataError(f"no usable feature among the column(s) {found}; check --separator and --label")
-    if width > MAX_FEATURES:
-        raise DataError(f"the categories make {width:,} features; the limit is {MAX_FEATURES:,}")
-    return width
-
-
 def _later_table(table: RawTable, options: ReadingOptions, schema: Schema) -> Dataset:
     positions = match(schema, table, options)
     label = positions.get(schema.label or "") if options.labelled else None
     label = label if options.label is None else choose(options.label, table.names, "label")
     present = [(column, positions[column.name]) for column in schema.columns if column.name in positions]
-    numeric = {at for column, at in present if column.kind in ("number", "weight", "offset")}
+    known = {at: column.notation for column, at in present if column.kind in ("number", "weight", "offset")}
     if label is not None and not schema.text_labels:
-        numeric.add(label)
-    rows, _ = _data_rows(table, numeric, options, schema)
+        known[label] = next((column.notation for column in schema.columns if column.kind == "label"), ())
+    notations = {at: notation_of(table.columns[at], each, False, table.notes) for at, each in known.items()}
+    rows, decimal = _data_rows(table, notations, options, schema)
+    if options.streams and decimal:  # The next chunk may not show the mark.
+        schema = dataclasses.replace(schema, separator=table.separator, decimal=decimal)
     labels = _labels(table, rows, label, options, schema)
     rows, found = rows.take(labels.rows), []
     for column, at in present:
@@ -142,7 +133,10 @@ def _later_table(table: RawTable, options: ReadingOptions, schema: Schema) -> Da
         elif column.kind == "date":
             # A stream's chunks are parts of one file, so they cannot differ in their order.
             order = None if options.dates == "text" else options.dates or (column.order if options.streams else None)
-            values, shown = parse_dates(cells, order, column.order)
+            clock, offsets, shown = parse_dates(cells, order, column.order, ", or give --dates" * options.streams)
+            values = instants_of(clock, offsets, column.zone)
+            if column.zone == "" and not np.isnan(offsets).all():
+                table.notes.append(Doubt(f"The zones in column {column.name!r} are ignored, since training had none."))
             if not order and column.order and shown not in (None, column.order):
                 change = f"has the order {shown}, where training had {column.order}"
                 table.notes.append(Doubt(f"Column {column.name!r} {change}. If a date is mistyped, correct it."))
@@ -159,6 +153,10 @@ def _dataset(
     X = encode([each for each in found if each.column.kind in FEATURE_KINDS], schema, table.notes)
     kept = {table.names[at]: rows.cells[at].text for at in (choose(each, table.names, "keep") for each in options.keep)}
     weights, offsets = (_complete_numbers(found, kind) for kind in ("weight", "offset"))
+    if table.weights is not None:
+        weights = table.weights[slice(None) if labels.rows is None else labels.rows] * (
+            1 if weights is None else weights
+        )
     return Dataset(X, labels.y, schema, tuple(table.notes), weights, offsets, kept, labels.left_out)
 
 
