@@ -1,4 +1,4 @@
-"""Trains six networks with o2bjax's optimisers at their defaults, and with Optax's at their best rates."""
+"""Trains nine networks with o2bjax's optimisers at their defaults, and with Optax's at their best rates."""
 
 import dataclasses
 import functools
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import networks_images
 import networks_text
@@ -27,48 +26,47 @@ TASKS = {
     "Language model, width 32": networks_text.SMALL_LANGUAGE_MODEL,
     "Language model, width 64": networks_text.LARGER_LANGUAGE_MODEL,
     "Fine-tuning MiniLM": networks_text.FINE_TUNING,
-    "Vision transformer (held out)": networks_images.PATCHES,
+    "Vision transformer": networks_images.PATCHES,
+    "Fine-tuning ResNet-18 (held out)": networks_images.RESNET,
+    "Autoencoder (held out)": networks_images.AUTOENCODER,
+    "Language model, long run (held out)": networks_text.LONG_RUN,
 }
-RECORDS, HELD_OUT_ROWS = 6, 4000
+QUARTERS, HELD_OUT_ROWS = 4, 4000
 
 
-def decayed(rate, steps):
-    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, steps // 20, steps)
-    return lambda count: rate * shape(count)
+def adamw(schedule):
+    return optax.adamw(schedule, b2=0.99, weight_decay=0.01)
 
 
-def adamw(rate, steps):
-    return optax.adamw(decayed(rate, steps), b2=0.99, weight_decay=0.01)
-
-
-def muon(rate, steps):
+def muon(schedule):
     def axes(path, leaf):
         is_hidden = leaf.ndim > 1 and not any(word in jax.tree_util.keystr(path) for word in ("embedding", "head"))
         return optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), leaf.ndim - 1) if is_hidden else None
 
     hidden = functools.partial(jax.tree.map_with_path, axes)
     return optax.contrib.muon(
-        decayed(rate, steps), adam_b2=0.99, weight_decay=0.01, consistent_rms=0.2, muon_weight_dimension_numbers=hidden
+        schedule, adam_b2=0.99, weight_decay=0.01, consistent_rms=0.2, muon_weight_dimension_numbers=hidden
     )
 
 
 class Contender(NamedTuple):
-    build: Callable  # (learning rate, steps) -> optimiser
+    build: Callable  # schedule -> optimiser
     is_ours: bool
 
 
 CONTENDERS = {
     "AdamW, tuned": Contender(adamw, False),
     "Muon, tuned": Contender(muon, False),
-    "`schedule_free_prodigy()`": Contender(lambda *_: o2b.schedule_free_prodigy(), True),
-    "`schedule_free_muon()`": Contender(lambda *_: o2b.schedule_free_muon(), True),
+    "`schedule_free_prodigy()`": Contender(lambda _: o2b.schedule_free_prodigy(), True),
+    "`schedule_free_muon()`": Contender(lambda _: o2b.schedule_free_muon(), True),
 }
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def train(task, contender, rate, params, statistics, rows, training, held_out):
-    """The held-out loss after each leg of `rows`, whose axes are the legs, the steps and the batch."""
-    tx = contender.build(rate, task.steps)
+def train(task, contender, rate, quarters, carry, rows, training, held_out):
+    """The carry and the held-out loss after the batches in `rows`. The schedule ends after so many quarters."""
+    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, task.steps // 20, task.steps)
+    tx = contender.build(lambda count: rate * shape(count * QUARTERS / quarters))
 
     def step(carry, rows):
         params, state, statistics = carry
@@ -77,30 +75,30 @@ def train(task, contender, rate, params, statistics, rows, training, held_out):
         updates, state = tx.update(grads, state, params)
         return (optax.apply_updates(params, updates), state, statistics), None
 
-    def leg(carry, rows):
-        params, state, statistics = carry = jax.lax.scan(step, carry, rows)[0]
-        answer = o2b.averaged_params(state, params) if contender.is_ours else params
-        if statistics is not None:
-            loss, options = o2b.BatchLoss(task.loss), {"batch_size": task.batch_size, "steps": 50}
-            statistics = o2b.refresh_statistics(loss, answer, statistics, training, **options)
-        return carry, task.loss(answer, held_out, None, statistics)[0]
-
-    return jax.lax.scan(leg, (params, tx.init(params), statistics), rows)[1]
+    params, state, statistics = carry = jax.lax.scan(step, carry, rows)[0]
+    answer = o2b.averaged_params(state, params) if contender.is_ours else params
+    if statistics is not None:
+        loss, options = o2b.BatchLoss(task.loss), {"batch_size": task.batch_size, "steps": 50}
+        statistics = o2b.refresh_statistics(loss, answer, statistics, training, **options)
+    return carry, task.loss(answer, held_out, None, statistics)[0]
 
 
-def curve(task, contender, rate, seed):
-    """All the contenders share a seed's start and batches."""
+def curve(task, contender, rate, seed, quarters):
+    """The held-out loss after each quarter. All the contenders share a seed's start and batches."""
     (training, held_out), random = task.load(), np.random.default_rng(seed)
-    start, count, needed = task.init(random), len(training[1]), task.steps * task.batch_size
+    (params, statistics), count, needed = task.init(random), len(training[1]), task.steps * task.batch_size
     rows = np.concatenate([random.permutation(count) for _ in range(math.ceil(needed / count))])[:needed]
     held_out = jax.tree.map(lambda column: column[:HELD_OUT_ROWS], held_out)
-    losses = train(task, contender, rate, *start, rows.reshape(RECORDS, -1, task.batch_size), training, held_out)
-    return jnp.where(jnp.isnan(losses), jnp.inf, losses).tolist()
+    carry, losses = (params, jax.jit(contender.build(lambda _: 0.0).init)(params), statistics), []
+    for batches in rows.reshape(QUARTERS, -1, task.batch_size)[:quarters]:
+        carry, loss = train(task, contender, rate, quarters, carry, batches, training, held_out)
+        losses.append(float(np.nan_to_num(loss, nan=np.inf)))
+    return losses
 
 
 @dataclasses.dataclass
 class Benchmark:
-    """Trains six networks with o2bjax's optimisers at their defaults, and with Optax's at their best rates."""
+    """Trains nine networks with o2bjax's optimisers at their defaults, and with Optax's at their best rates."""
 
     seeds: int = 3
     """Runs of each optimiser on each model."""
@@ -114,36 +112,52 @@ class Benchmark:
             sys.exit("--seeds must be at least 2, to give a spread.")
         self.run = functools.cache(self.run)
 
-    def run(self, task, name, rate, seed):
-        label = f"{task} {name} {rate} {seed}"
+    def run(self, task, name, rate, seed, quarters):
+        label = f"{task} {name} {rate} {seed} {quarters}"
         file = self.cache and self.cache / f"{label}.json"
         if file and file.exists():
             return json.loads(file.read_text())
-        losses = curve(TASKS[task], CONTENDERS[name], rate, seed)
+        losses = curve(TASKS[task], CONTENDERS[name], rate, seed, quarters)
         print(f"{label}: {losses[-1]:.3f}", file=sys.stderr)
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(losses))
         return losses
 
-    def best_rate(self, task, name):
+    def best_rate(self, task, name, quarters):
         """The rate that beats its half and its double on seed 0."""
+
+        def loss(rate):
+            return self.run(task, name, rate, 0, quarters)[-1]
+
         rate = TASKS[task].first_rate
-        while (best := min(rate, rate / 2, rate * 2, key=lambda each: self.run(task, name, each, 0)[-1])) != rate:
+        while (best := min(rate, rate / 2, rate * 2, key=loss)) != rate:
             rate = best
         return rate
 
-    def curves(self, task, name):
-        rate = None if CONTENDERS[name].is_ours else self.best_rate(task, name)
-        return rate, np.array([self.run(task, name, rate, seed) for seed in range(self.seeds)])
+    def curves(self, task, name, quarters):
+        """The rate, and the losses by seed and quarter. A rival is tuned and run anew for a shorter horizon."""
+        is_ours = CONTENDERS[name].is_ours
+        rate, length = (None, QUARTERS) if is_ours else (self.best_rate(task, name, quarters), quarters)
+        return rate, np.array([self.run(task, name, rate, seed, length)[:quarters] for seed in range(self.seeds)])
 
     def report(self):
         tasks = [task for task in TASKS if not self.only or any(word in task for word in self.only)]
-        results = {task: {name: self.curves(task, name) for name in CONTENDERS} for task in tasks}
+        quarter, whole = (
+            {task: {name: self.curves(task, name, quarters) for name in CONTENDERS} for task in tasks}
+            for quarters in (1, QUARTERS)
+        )
         if not self.only:
-            rows = [[task, *(cell(*each) for each in by_name.values())] for task, by_name in results.items()]
-            publish("networks", ["Model", *CONTENDERS], rows)
-            plot(results)
+            for table, results in ("networks", whole), ("networks-quarter", quarter):
+                publish(table, ["Model", *CONTENDERS], table_rows(results))
+            plot(whole)
+
+
+def table_rows(results):
+    rows = [[task, *(cell(*each) for each in by_name.values())] for task, by_name in results.items()]
+    means = np.array([[curves[:, -1].mean() for _, curves in by_name.values()] for by_name in results.values()])
+    ratios = np.exp(np.log(means / means[:, 1:2]).mean(axis=0))
+    return [*rows, ["Geometric mean ÷ tuned Muon's", *(f"{ratio:.3f}" for ratio in ratios)]]
 
 
 def cell(rate, curves):
@@ -151,11 +165,11 @@ def cell(rate, curves):
 
 
 def plot(results):
-    figure, axes = plt.subplots(2, 3, figsize=(11, 6), layout="constrained")
+    figure, axes = plt.subplots(3, 3, figsize=(11, 8), layout="constrained")
     for axis, (task, by_name) in zip(axes.flat, results.items(), strict=True):
-        steps = np.arange(1, RECORDS + 1) * TASKS[task].steps / RECORDS
+        steps = np.arange(1, QUARTERS + 1) * TASKS[task].steps / QUARTERS
         for name, (_, curves) in by_name.items():
-            style = "-" if CONTENDERS[name].is_ours else "--"
+            style = ".-" if CONTENDERS[name].is_ours else ".--"
             (line,) = axis.plot(steps, curves.mean(axis=0), style, label=name.strip("`"))
             axis.fill_between(steps, curves.min(axis=0), curves.max(axis=0), color=line.get_color(), alpha=0.15, lw=0)
         axis.set_title(task)

@@ -12,14 +12,15 @@ import optax
 class Task(NamedTuple):
     load: Callable  # () -> training examples, held-out examples; each is (inputs, labels).
     init: Callable  # NumPy generator -> parameters, BatchNorm's statistics or None
-    apply: Callable  # (parameters, inputs, statistics, key) -> logits, statistics. Without a key it evaluates.
+    apply: Callable  # (parameters, inputs, statistics, key) -> outputs, statistics. Without a key it evaluates.
     batch_size: int
     steps: int
     first_rate: float  # The search for the best learning rate starts here.
+    criterion: Callable = optax.softmax_cross_entropy_with_integer_labels
 
     def loss(self, params, batch, key, statistics):
-        logits, statistics = self.apply(params, batch[0], statistics, key)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean(), statistics, {}
+        outputs, statistics = self.apply(params, batch[0], statistics, key)
+        return self.criterion(outputs, batch[1]).mean(), statistics, {}
 
 
 def normal(random, shape, deviation):

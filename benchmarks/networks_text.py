@@ -1,4 +1,4 @@
-"""Two language models, and a pretrained encoder to fine-tune, on WordNet (Miller 1995) from Debian's wordnet-base."""
+"""Three language models, and a pretrained encoder to fine-tune, on WordNet (Miller 1995) from Debian's wordnet-base."""
 
 import functools
 import re
@@ -99,11 +99,12 @@ def encoder(params, tokens, statistics, key):
     return dense(params["head"], x.mean(axis=1, where=is_word[..., None])), statistics
 
 
-def language_task(part_of_speech, first_rate, **sizes):
+def language_task(part_of_speech, first_rate, steps=1200, **sizes):
     load, init = functools.partial(load_bytes, part_of_speech), functools.partial(init_language_model, **sizes)
-    return Task(load, init, language_model, batch_size=12, steps=1200, first_rate=first_rate)
+    return Task(load, init, language_model, batch_size=12, steps=steps, first_rate=first_rate)
 
 
-SMALL_LANGUAGE_MODEL = language_task("verb", 0.016, width=32, depth=2, deviation=None)
+SMALL_LANGUAGE_MODEL = language_task("verb", 0.032, width=32, depth=2, deviation=None)
 LARGER_LANGUAGE_MODEL = language_task("adj", 0.004, width=64, depth=3, deviation=0.02)
+LONG_RUN = language_task("noun", 0.008, steps=12_000, width=32, depth=2, deviation=0.02)
 FINE_TUNING = Task(lambda: load_glosses()[0], init_encoder, encoder, batch_size=16, steps=120, first_rate=0.001)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import ArrayLike
+from optax.contrib import MuonDimensionNumbers
 
 from o2bjax import _numerics as nx
 from o2bjax._inputs import require_shaped_like
@@ -15,7 +16,7 @@ from o2bjax._settings import PyTree, Scalar, Settings, static
 from o2bjax.conversions import Interpolated, Method
 from o2bjax.learners import StepSize, step_size_at
 from o2bjax.optax_adapter._boxes import box_like, unbox
-from o2bjax.optax_adapter._matrices import Mask, longer_side, matrix_axes
+from o2bjax.optax_adapter._matrices import Mask, matrix_axes, sides_of
 from o2bjax.optax_adapter._roots import with_finite_roots
 from o2bjax.optax_adapter._transformation import trained_part
 from o2bjax.weights import Weights
@@ -24,6 +25,8 @@ _ADAM_STEP_RMS = 0.2  # The typical size of an entry of AdamW's direction (Liu e
 # A rate that suits the matrices would wipe out a head or pretrained embeddings, so a leaf with smaller entries than
 # this takes steps in proportion to them. The least share lets one that starts at zero move.
 _FULL_STEP_RMS, _LEAST_STEP_SHARE = 0.5, 0.1
+# With this many inputs, a square matrix's step has this many times the default rate as its spectral norm.
+_BASE_INPUTS, _SPECTRAL_GAIN = 64, 1.75
 
 
 class Direction(Settings, abc.ABC):
@@ -59,7 +62,8 @@ class Normalised(Direction):
 class Orthogonalised(Direction):
     """Muon (Jordan et al. 2024) for the hidden matrices, and an Adam-like step for the rest.
 
-    Weight decay goes to the leaves in `mask`, or by default to those matrices.
+    Weight decay goes to the leaves in `mask`, or by default to those matrices. A matrix's direction has entries of the
+    size of AdamW's, unless `is_spectral` gives it a spectral norm that suits its shape.
     """
 
     momentum: Scalar
@@ -68,22 +72,22 @@ class Orthogonalised(Direction):
     weight_decay: Scalar
     matrices: Mask = static()
     mask: Mask = static(default=None)
+    is_spectral: bool = static(default=False)
 
     def transformation(self, params: PyTree) -> optax.GradientTransformation:
         axes = matrix_axes(params, self.matrices)
         chosen = [each for each in axes if each is not None]
 
-        def like_adam(orthogonal: PyTree, _: PyTree) -> PyTree:
-            """Gives each matrix entries of the size of AdamW's, so that one learning rate serves all the leaves."""
-            pairs = zip(jax.tree.leaves(orthogonal), chosen, strict=True)
-            return box_like([_ADAM_STEP_RMS * longer_side(a.shape, sides) ** 0.5 * a for a, sides in pairs], orthogonal)
+        def scaled(orthogonal: PyTree, _: PyTree) -> PyTree:
+            scale = _spectral if self.is_spectral else _like_adam
+            return box_like(list(map(scale, jax.tree.leaves(orthogonal), chosen)), orthogonal)
 
         def axes_of(matrices: PyTree) -> PyTree:
             return jax.tree.unflatten(jax.tree.structure(matrices), chosen)
 
         muon = optax.chain(
             _sharded_by_compiler(optax.contrib.scale_by_muon(beta=self.momentum, weight_dimension_numbers=axes_of)),
-            optax.stateless(like_adam),
+            optax.stateless(scaled),
             optax.add_decayed_weights(self.weight_decay if self.mask is None else 0.0),
         )
         labels = ["other" if each is None else "matrices" for each in axes]
@@ -101,6 +105,21 @@ class Orthogonalised(Direction):
             return decay.update(direction, decay.init(params), params)[0], state
 
         return optax.GradientTransformation(both.init, update)
+
+
+def _like_adam(orthogonal: Array, axes: MuonDimensionNumbers) -> Any:
+    return _ADAM_STEP_RMS * max(sides_of(orthogonal.shape, axes)) ** 0.5 * orthogonal
+
+
+def _spectral(orthogonal: Array, axes: MuonDimensionNumbers) -> Any:
+    """Muon's own scaling, with equal steps for all the outputs (Li et al. 2025), and shorter ones for many inputs.
+
+    More inputs give noise more directions to fill. The power was chosen on the models of benchmarks/networks.py.
+    """
+    (inputs, outputs), (of_inputs, of_outputs) = sides_of(orthogonal.shape, axes), map(jax.tree.leaves, axes)
+    squares = jnp.square(orthogonal).sum(of_inputs, keepdims=True)
+    equalised = nx.divide(orthogonal, nx.sqrt(squares)) * nx.sqrt(squares.mean(of_outputs, keepdims=True))
+    return _SPECTRAL_GAIN * max(outputs / inputs, 1) ** 0.5 * (_BASE_INPUTS / inputs) ** 0.25 * equalised
 
 
 def _sharded_by_compiler(tx: optax.GradientTransformation) -> optax.GradientTransformation:

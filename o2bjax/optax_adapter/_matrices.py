@@ -116,6 +116,6 @@ def _chosen_axes(choice: Any, parameter: _Parameter) -> MuonDimensionNumbers | N
     return _axes(parameter) if choice else None
 
 
-def longer_side(shape: tuple[int, ...], axes: MuonDimensionNumbers) -> int:
-    """The larger of a matrix's numbers of inputs and of outputs."""
-    return max(math.prod(shape[axis] for axis in jax.tree.leaves(side)) for side in axes)
+def sides_of(shape: tuple[int, ...], axes: MuonDimensionNumbers) -> list[int]:
+    """A matrix's numbers of inputs and of outputs."""
+    return [math.prod(shape[axis] for axis in jax.tree.leaves(side)) for side in axes]

@@ -1,5 +1,6 @@
 """Ready-made optimisers for networks."""
 
+import jax.numpy as jnp
 import optax
 from jax import Array
 
@@ -12,6 +13,7 @@ from o2bjax.optax_adapter._transformation import Optimiser, as_compact_optax, as
 from o2bjax.weights import Polynomial
 
 _RECENT_WEIGHTS = Polynomial(4)  # The average then forgets the first iterates, with no horizon to be given.
+_FIRST_RATE, _STEADY_STEPS = 0.02, 300  # Muon's default rate falls as 1/√t after about this many updates.
 
 
 class OptimiserSettings(Settings):
@@ -85,25 +87,26 @@ def schedule_free_adamw(
 
 
 def schedule_free_muon(
-    learning_rate: StepSize = 0.02,
+    learning_rate: StepSize | None = None,
     *,
     matrices: Mask = None,
-    warmup_steps: int | Array = 50,
-    b1: Scalar = 0.7,
+    warmup_steps: int | Array = 10,
+    b1: Scalar = 0.6,
     momentum: Scalar = 0.8,
     b2: Scalar = 0.99,
     eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0.02,
+    weight_decay: Scalar = 0.1,
     mask: Mask = None,
     lean: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """Muon (Jordan et al. 2024) inside Schedule-Free, with no schedule and no horizon. Evaluate at `averaged_params`.
+    """Muon (Jordan et al. 2024) inside Schedule-Free, with no tuning and no horizon. Evaluate at `averaged_params`.
 
     The hidden matrices step along their orthogonalised momentum. The other leaves step as in `schedule_free_adamw`,
     but up to ten times more slowly if their entries are small. The average has the weights t⁴. No bound is known.
 
     Args:
-        learning_rate: The rate after warm-up, on the scale of AdamW's.
+        learning_rate: By default it is `0.02/√(1 + k/300)` in update k, and each matrix's step is set by its shape. A
+            rate or a schedule that you give serves all the leaves alike, on the scale of AdamW's.
         matrices: Which leaves to orthogonalise: booleans shaped like the parameters, or a function that makes them.
             An `optax.contrib.MuonDimensionNumbers` in place of True names a leaf's axes. By default they are the
             kernels of dense, convolutional and attention layers, stacked or not, less the embeddings and the head.
@@ -129,10 +132,17 @@ def schedule_free_muon(
         >>> bool(loss(o2b.averaged_params(state, params)) < 0.01)
         True
     """
-    given = OptimiserSettings(b1, b2, eps, weight_decay, learning_rate, warmup_steps, momentum)
-    direction = Orthogonalised(given.momentum, given.b2, given.eps, given.weight_decay, matrices, mask)
+    rate = _falling_rate if learning_rate is None else learning_rate
+    given = OptimiserSettings(b1, b2, eps, weight_decay, rate, warmup_steps, momentum)
+    direction = Orthogonalised(
+        given.momentum, given.b2, given.eps, given.weight_decay, matrices, mask, learning_rate is None
+    )
     method = Directed(OGD(WarmedRate(given.learning_rate, given.warmup_steps)), _RECENT_WEIGHTS, given.b1, direction)
     return _chained(method, _compact(method, lean))
+
+
+def _falling_rate(count: Array) -> Array:
+    return _FIRST_RATE / jnp.sqrt(1 + jnp.asarray(count + 1, float) / _STEADY_STEPS)
 
 
 def schedule_free_prodigy(

@@ -43,6 +43,7 @@ METHODS = {name: o2b.classic(learner) for name, learner in LEARNERS.items()} | {
     "non_convex discount": o2b.non_convex(L.OGD(0.1), discount=0.9, penalty=0.1),
     "schedule_free_adamw": as_method(o2b.schedule_free_adamw(0.1, warmup_steps=2.5, b2=0.9, weight_decay=0.1)),
     "schedule_free_muon": as_method(o2b.schedule_free_muon(0.1, warmup_steps=2.5, matrices={"bias": 0, "weights": 1})),
+    "muon's own rate": as_method(o2b.schedule_free_muon(warmup_steps=2.5, matrices={"bias": 0, "weights": 1})),
     "schedule_free_prodigy": as_method(o2b.schedule_free_prodigy(initial_step_size=0.01, weight_decay=0.1)),
 }
 QUICK = {"FullMatrixAdaGrad rank 3", "schedule_free_adamw"}
@@ -111,7 +112,10 @@ def assert_derivatives_match_differences(function, cases):
 
 
 def run(method, x0, rows):
-    step = lambda state, row: (method.advance(state, jax.grad(loss)(method.query(state), row)), None)
+    def step(state, row):
+        value, grad = jax.value_and_grad(loss)(method.query(state), row)
+        return method.advance(state, grad, value if method.takes_value else None), None
+
     return method.average(jax.lax.scan(step, method.init(x0), rows)[0])
 
 

@@ -95,7 +95,8 @@ def test_the_lean_state_follows_the_full_one(warmup_steps):
 
 
 @pytest.mark.parametrize("lean", [False, True])
-def test_muon_follows_a_recursion_in_float64(lean):
+@pytest.mark.parametrize("rate", [0.01, None])
+def test_muon_follows_a_recursion_in_float64(lean, rate):
     random = np.random.default_rng(0)
     start, targets = random.normal(size=(3, 5)), random.normal(size=(1100, 3, 5))  # The average is recentred once.
     z, query, mean, momentum, total = start, start, start, 0, 0
@@ -108,8 +109,12 @@ def test_muon_follows_a_recursion_in_float64(lean):
         left, values, right = np.linalg.svd(ahead / np.linalg.norm(ahead), full_matrices=False)
         for _ in range(5):
             values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
-        z = z - 0.01 * min(t / 9, 1) * (0.2 * 5**0.5 * left * values @ right + 0.1 * query)
-    tx = o2b.schedule_free_muon(0.01, warmup_steps=9, b1=0.7, momentum=0.8, weight_decay=0.1, lean=lean)
+        lengths = np.linalg.norm(direction := left * values @ right, axis=0)
+        scale = (
+            0.2 * 5**0.5 if rate else 1.75 * (5 / 3) ** 0.5 * (64 / 3) ** 0.25 * np.mean(lengths**2) ** 0.5 / lengths
+        )
+        z = z - (rate or 0.02 / (1 + t / 300) ** 0.5) * min(t / 9, 1) * (scale * direction + 0.1 * query)
+    tx = o2b.schedule_free_muon(rate, warmup_steps=9, b1=0.7, momentum=0.8, weight_decay=0.1, lean=lean)
     distance = lambda x, target: jnp.sum((x - target) ** 2) / 2
     np.testing.assert_allclose(train(tx, np.float32(start), distance, np.float32(targets))[2], mean, atol=2e-4)
 

@@ -53,11 +53,13 @@ METHODS = {
     "hint": o2b.classic(L.OptimisticOGD(domain=BALL), hint=True),
     "last_iterate": o2b.last_iterate(DESCENT),
 }
+# The first three restore the defaults of this release, as the changelog says.
+MUON = {"learning_rate": 0.02, "b1": 0.7, "weight_decay": 0.02, "matrices": {"w": True, "b": False}, "warmup_steps": 3}
 READY_MADE = {
     "adamw": o2b.schedule_free_adamw(0.1, warmup_steps=3, weight_decay=0.1),
     "adamw lean": o2b.schedule_free_adamw(0.1, warmup_steps=3, lean=True),
-    "muon": o2b.schedule_free_muon(matrices={"w": True, "b": False}, warmup_steps=3),
-    "muon lean": o2b.schedule_free_muon(matrices={"w": True, "b": False}, warmup_steps=3, lean=True),
+    "muon": o2b.schedule_free_muon(**MUON),
+    "muon lean": o2b.schedule_free_muon(**MUON, lean=True),
     "prodigy": o2b.schedule_free_prodigy(initial_step_size=1e-2),
     "chain": optax.chain(optax.clip(0.5), o2b.schedule_free_adamw(0.1, warmup_steps=3)),
 }

@@ -26,6 +26,12 @@ CHANGED = {
     "o2bjax.Solution": {"reason=None": "status"},
     "o2bjax.Proof": {"reason=None": "status"},
     "o2bjax.solve": {"rtol=0.001": "rtol=None", "atol=0.0": "atol=None"},
+    "o2bjax.schedule_free_muon": {
+        "learning_rate=0.02": "learning_rate=None",
+        "warmup_steps=50*": "warmup_steps=10*",
+        "b1=0.7*": "b1=0.6*",
+        "weight_decay=0.02*": "weight_decay=0.1*",
+    },
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
@@ -226,6 +232,16 @@ def test_an_optax_state_carries_on(file):
     params, state = cases.train(file.name, *unpickled(file))
     expected = json.loads(beside(file, "optax.json").read_text())[file.name]["average"]
     np.testing.assert_allclose(cases.numbers(o2b.averaged_params(state, params)), expected, rtol=1e-4, atol=1e-5)
+
+
+@each("optax/muon*")
+def test_a_state_of_muon_trains_on_under_the_new_defaults(file):
+    params, state = unpickled(file)
+    tx = o2b.schedule_free_muon(matrices=cases_0_2.MUON["matrices"], lean="lean" in file.name)
+    before = o2b.averaged_params(state, params)
+    updates, state = jax.jit(tx.update)(jax.tree.map(np.zeros_like, params), state, params)
+    after = o2b.averaged_params(state, jax.tree.map(np.add, params, updates))
+    np.testing.assert_allclose(cases.numbers(after), cases.numbers(before), atol=0.02)
 
 
 @pytest.mark.slow
