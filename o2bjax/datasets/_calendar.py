@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-DAY = 86_400.0
+DAY, _FARTHEST = 86_400.0, 9e9
 UNITS = {"days": DAY, "minutes": 60.0}
 _LEAST_CYCLES = 1.5  # Over fewer cycles than this, a season cannot be told from the trend.
 _ROWS_A_LEVEL = 3  # With fewer rows than this for each value of a part, its coefficients would be noise.
@@ -37,12 +37,9 @@ def _times(seconds: np.ndarray) -> pd.DatetimeIndex:
 
 
 def offsets_in(zone: str | None, instants: np.ndarray) -> Any:
-    """How many seconds the zone's clocks are ahead of UTC at these instants."""
-    return (
-        (times := _times(instants)).tz_localize("UTC").tz_convert(zone).tz_localize(None).asi8 - times.asi8
-        if zone
-        else 0
-    )
+    """How many seconds the zone's clocks are ahead of UTC. Databases write the year 9999, where Python overflows."""
+    times = _times(np.clip(instants, -_FARTHEST, _FARTHEST))
+    return times.tz_localize("UTC").tz_convert(zone).tz_localize(None).asi8 - times.asi8 if zone else 0
 
 
 def zone_of(clock: np.ndarray, offsets: np.ndarray, dtype: Any) -> str:
@@ -54,10 +51,12 @@ def zone_of(clock: np.ndarray, offsets: np.ndarray, dtype: Any) -> str:
     return next((zone for zone in zones if np.all(offsets_in(zone, clock[is_known] - known) == known)), str(commonest))
 
 
-def instants_of(clock: np.ndarray, offsets: np.ndarray, zone: str | None) -> np.ndarray:
+def instants_of(clock: np.ndarray, offsets: np.ndarray, zone: str | None, is_daily: bool) -> np.ndarray:
     """Seconds since 1970 in UTC. A time with no offset is in `zone`. With no zone, the clock is taken as it is."""
     usual = offsets_in(zone, clock - offsets_in(zone, clock))
-    return clock - np.where(np.isnan(offsets), usual, offsets) if zone else clock
+    # A winter's data shows no summer time, which must not move a later midnight to the day before.
+    is_date = is_daily & (clock % DAY == 0) & (np.abs(offsets - usual) <= 3600)
+    return clock - np.where(np.isnan(offsets) | is_date, usual, offsets) if zone else clock
 
 
 def levels_of(seconds: np.ndarray, part: str) -> np.ndarray:
@@ -86,7 +85,6 @@ def supported_parts(seconds: np.ndarray, is_sample: bool) -> tuple[str, ...]:
 
 def spelt_time(instant: float, unit: str | None, zone: str | None) -> str:
     """A date, a time of day, or both, in a column that is counted in `unit`."""
-    date, clock = str(pd.Timestamp(round(instant), unit="s", tz=zone or None).tz_localize(None)).split()
-    if date == "1970-01-01" and unit == "minutes":  # A time without a date is stored on this day.
-        return clock
-    return date if clock == "00:00:00" else f"{date} {clock}"
+    date, clock = str(_times(np.round([instant]) + offsets_in(zone, np.array([instant])))[0]).split()
+    is_clock = date == "1970-01-01" and unit == "minutes"  # A time without a date is stored on this day.
+    return clock if is_clock else date if clock == "00:00:00" else f"{date} {clock}"

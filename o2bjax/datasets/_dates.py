@@ -64,7 +64,7 @@ def _full_year(digits: str) -> str:
 
 def _offset(match: re.Match[str] | None) -> float:
     """How many seconds the cell's clock is ahead of UTC, or NaN if it does not say."""
-    if match and (hours := match["hours"]):
+    if match and (hours := match["hours"]) and abs(int(hours)) <= 14:
         return 3600.0 * int(hours) + 60 * int(hours[0] + (match["minutes"] or "0"))
     return _OFFSETS.get(match["zone"], np.nan) if match else np.nan
 

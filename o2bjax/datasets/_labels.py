@@ -31,10 +31,7 @@ class Labels(NamedTuple):
     y: np.ndarray | None = None
     rows: np.ndarray | None = None
     facts: dict[str, Any] | None = None
-
-    @property
-    def left_out(self) -> int:
-        return 0 if self.rows is None else int(np.count_nonzero(~self.rows))
+    left_out: int = 0
 
 
 def read_labels(
@@ -63,7 +60,7 @@ def read_labels(
         notes.append(f"Left out {missing.sum()} row(s) without a label, first {cells.place(int(missing.argmax()))}.")
         cells, values = cells.take(~missing), values[~missing]
     y, facts = _classes(cells, schema, options, notes) if is_text else _numbers(cells, values)
-    return Labels(y, ~missing if missing.any() else None, facts)
+    return Labels(y, ~missing if missing.any() else None, facts, int(missing.sum()))
 
 
 def _is_text(cells: Cells, values: np.ndarray) -> bool:

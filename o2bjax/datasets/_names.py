@@ -24,7 +24,7 @@ def joined_names(levels: list[list[str]], wanted: set[str]) -> list[str]:
     """Of a header's rows, one that tells the columns apart, or else all joined. The `wanted` names decide a choice."""
     joined = [" ".join(filter(None, names)) for names in zip(*levels, strict=True)]
     choices = [level for level in levels if all(level) and len(set(level)) == len(level)]
-    return max([*choices, joined], key=lambda names: len(wanted.intersection(map(name_key, names))))
+    return max([*choices, joined, *levels], key=lambda names: len(wanted.intersection(map(name_key, names))))
 
 
 def choose(choice: Choice, names: list[str], option: str) -> int:

@@ -11,11 +11,11 @@ from o2bjax.datasets._cells import NO_NUMBER, Cells
 from o2bjax.datasets._schema import Schema
 
 _PLAIN = str.maketrans({**dict.fromkeys("−–—", "-"), **dict.fromkeys("'’\u00a0\u202f", " ")})
-_CURRENCY = re.compile(r"(?:US|CA?|AU?|HK|NZ|R)?\$|[€£¥₹₩₽₺₪]|Rs\.?|kr\.?|zł|USD|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR")
+_CURRENCY = re.compile(r"(?:US|CA?|AU?|HK|NZ|R)?\$|[€£¥₹₩₽₺₪]|Rs\.?|kr\.?|zł|(?:USD|EUR|GBP|JPY|CHF|CAD|INR)(?!\d+$)")
 _DURATION = re.compile(r"-?\d{1,5} days( \+?\d\d:\d\d:\d\d(\.\d+)?)?", re.ASCII)  # This is how pandas writes one.
 _SCALES = {3: "k thousand", 5: "lakh lakhs", 6: "m mm mn million", 7: "crore", 9: "b bn billion", 12: "t tn trillion"}
 _POWERS = {scale: power for power, scales in _SCALES.items() for scale in scales.split()}
-_UNITS = frozenset({"m", "mm", "b", "t"})  # In lower case these are as likely to be metres, bits or tonnes.
+_UNITS = frozenset({"m", "mm", "b", "t", "T"})  # These are as likely to be metres, bits, tonnes or turbochargers.
 _NUMBER = {
     mark: re.compile(
         rf"""((?P<bracket>\()|(?P<sign>[-+]))?\ *
@@ -27,11 +27,11 @@ _NUMBER = {
     )
     for mark, group in (".,", (",", r"\."))
 }
-_CODE = re.compile(r"[\d.,]+ ?[A-Za-z]+")
+_CODE, _FOOTNOTE = re.compile(r"[\d.,]+ ?[A-Za-z]+"), re.compile(r"\(\d\)")
 _MARK_SAMPLE = 100  # A point that cannot mark thousands in this many cells spares parsing the column a second time.
 _FEW_NUMBERS = 10  # Among mostly words, no more different numbers than this are taken for categories too.
 
-Notation = tuple[str, ...]
+Notation = tuple[str, ...]  # It is that of a `Column`, or has "codes" if suffixes and brackets are text.
 
 
 def _bare(cell: str) -> str:
@@ -40,55 +40,50 @@ def _bare(cell: str) -> str:
 
 def _is_surely_scaled(cell: str, match: re.Match[str]) -> bool:
     """Whether the cell alone shows that its suffix multiplies it, as `$5M` and `2.3M` do and `5M` does not."""
-    return bool(_CURRENCY.search(cell) or (match["scale"] not in _UNITS and not match["digits"].isdecimal()))
+    return bool(_CURRENCY.search(cell) or (match["scale"] not in _UNITS and re.search(r"[.,]\d", cell)))
 
 
 def _parse_number(cell: str, mark: str, notation: Notation) -> float:
     if (text := _bare(cell)) == "-":
         return 0.0 if "accounting" in notation or len(cell) > 1 else np.nan
-    if not (match := _NUMBER[mark].fullmatch(text)) or (match["scale"] and "scaled" not in notation):
+    if not (match := _NUMBER[mark].fullmatch(text)) or ("codes" in notation and (match["scale"] or match["bracket"])):
         return pd.Timedelta(cell) / pd.Timedelta(days=1) if _DURATION.fullmatch(cell) else np.nan
+    if match["scale"] and "scaled" not in notation and not _is_surely_scaled(cell, match):
+        return np.nan
     digits = match["digits"].replace(" ", "").replace("," if mark == "." else ".", "").replace(",", ".")
     power = f"e{_POWERS[match['scale'].lower()]}" if match["scale"] else match["exponent"] or ""
     value = float(digits + power * (digits[0] not in "iI")) / (100 if "%" in text else 1)
     return -value if match["bracket"] or match["minus"] or match["sign"] == "-" else value
 
 
-def _match(cell: str) -> re.Match[str] | None:
-    return _NUMBER["."].fullmatch(text := _bare(cell)) or _NUMBER[","].fullmatch(text)
-
-
 def is_number(cell: str) -> bool:
-    if (match := _match(cell)) and match["scale"]:
-        return _is_surely_scaled(cell, match)
-    return bool(match) or not np.isnan(_parse_number(cell, ".", ()))
+    return not _FOOTNOTE.fullmatch(cell) and any(not np.isnan(_parse_number(cell, mark, ())) for mark in ".,")
 
 
 def is_word(cell: str) -> bool:
     return cell.lower() not in NO_NUMBER and not is_number(cell)
 
 
-def notation_of(cells: Cells, known: Notation, is_numeric: bool, notes: list[str]) -> Notation:
-    """What is `known` from training, and what this column shows. `is_numeric` says that it must hold numbers."""
+def notation_of(cells: Cells, is_numeric: bool, is_label: bool, notes: list[str]) -> Notation:
+    """What a training column shows of its notation. `is_numeric` says that the user has asked for numbers."""
     if cells.numbers is not None or not np.strings.strip(cells.text, "0123456789.,+-").any():
-        return known
-    matches = {cell: _match(cell) for cell in cells.distinct if cell.lower() not in NO_NUMBER}
-    words = [cell for cell, match in matches.items() if not match and _bare(cell) != "-"]
-    if 2 * len(words) > len(matches):
-        return known
-    accounts = [cell for cell, match in matches.items() if (match["bracket"] if match else _bare(cell) == "-")]
+        return ()
+    bare = {cell: _bare(cell) for cell in cells.distinct if cell.lower() not in NO_NUMBER}
+    matches = {cell: _NUMBER["."].fullmatch(text) or _NUMBER[","].fullmatch(text) for cell, text in bare.items()}
+    words = [cell for cell, match in matches.items() if not match and bare[cell] != "-"]
+    if 2 * len(words) > len(bare) or (all(map(_FOOTNOTE.fullmatch, bare)) and not is_numeric):
+        return ("codes",) * bool(bare)
+    accounts = [cell for cell, match in matches.items() if (match["bracket"] if match else bare[cell] == "-")]
     scaled = {cell: match for cell, match in matches.items() if match and match["scale"]}
     scales = {match["scale"] for match in scaled.values()} - _UNITS
-    # Sizes of clothing and numbers of flats have few values, and only the letters M, T or B.
-    is_likely = len(scales - {"T"}) > 1 or bool(scales - {"M", "B", "T"} or (scales and len(scaled) > _FEW_NUMBERS))
+    # Sizes of clothing, numbers of flats and classes have few values. The first two have only the letters M and B.
+    is_likely = (scales and len(scaled) > _FEW_NUMBERS) or (not is_label and scales not in (set(), {"M"}, {"B"}))
     is_sure = any(itertools.starmap(_is_surely_scaled, scaled.items())) and not any(map(_CODE.fullmatch, words))
-    is_scaled = bool(scaled) and (is_numeric or is_sure or (is_likely and not words))
-    if accounts and "accounting" not in known:
-        notes.append(f"In {cells.title}, brackets mean a negative number and a dash is 0, as in {accounts[0]!r}.")
-    if scaled and "scaled" not in known:
-        meaning = "multiplies its number; --categorical" if is_scaled else "is text; --numeric"
-        notes.append(f"In {cells.title}, a suffix as in {next(iter(scaled))!r} {meaning} overrides this.")
-    return tuple(sorted({*known, *["accounting"] * bool(accounts), *["scaled"] * is_scaled}))
+    is_scaled = bool(is_numeric or is_sure or (is_likely and not words))
+    meaning = "multiplies its number; --categorical" if is_scaled else "is text; --numeric"
+    notes += [f"In {cells.title}, a suffix as in {cell!r} {meaning} overrides this." for cell in list(scaled)[:1]]
+    notes += [f"In {cells.title}, brackets are negative and a dash is 0, as in {cell!r}." for cell in accounts[:1]]
+    return ("accounting",) * bool(accounts) + ("scaled" if is_scaled else "codes",) * bool(scaled)
 
 
 def parse_numbers(text: np.ndarray, mark: str, notation: Notation = ()) -> np.ndarray:

@@ -11,18 +11,9 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from o2bjax.datasets import formats
 from o2bjax.datasets._options import Choice, ReadingOptions, encoding_of
 from o2bjax.datasets._schema import DataError, Dataset, Schema
-from o2bjax.datasets.formats import (
-    Delimited,
-    Text,
-    is_libsvm,
-    is_typed_file,
-    open_text,
-    read_frame,
-    read_libsvm,
-    typed_tables,
-)
 from o2bjax.datasets.tables import read_table
 
 _BLOCK = 1 << 19  # A whole file is parsed this many characters at a time, which bounds the temporaries.
@@ -97,7 +88,7 @@ def read(
             label, labelled, header, decimal, separator, *roles, encoding, dates, exact_text, hash_bits
         )
         if isinstance(path, pd.DataFrame):
-            return read_frame(path, options, schema)
+            return formats.read_frame(path, options, schema)
         (data,) = _chunks(Path(path), options, schema)
         return data
 
@@ -116,27 +107,29 @@ def _chunks(path: Path, options: ReadingOptions, schema: Schema | None) -> Itera
             yield (data := reader(part, options, schema))
             schema = data.schema
 
-    if is_typed_file(path):
+    if path.suffix.lower() in formats.TYPED_FORMATS:
         _check_format("table", options, schema)
-        yield from each(read_table, typed_tables(path, options, schema, _CHUNK_CELLS), schema)
+        yield from each(read_table, formats.typed_tables(path, options, schema, _CHUNK_CELLS), schema)
         return
-    with open_text(path, encoding_of(options, schema)) as file:
-        text, size = Text(file), _CHUNK if options.streams else _BLOCK
-        if options.separator is None and is_libsvm(text.head, schema):
+    with formats.open_text(path, encoding_of(options, schema)) as file:
+        text, size = formats.Text(file), _CHUNK if options.streams else _BLOCK
+        if options.separator is None and formats.is_libsvm(text.head, schema):
             _check_format("libsvm", options, schema)
-            yield from each(read_libsvm, zip(text.blocks(size)) if options.streams else [text.blocks(size)], schema)
+            yield from each(
+                formats.read_libsvm, zip(text.blocks(size)) if options.streams else [text.blocks(size)], schema
+            )
             return
         _check_format("table", options, schema)
-        table = Delimited(text, options, schema)
+        table = formats.Delimited(text, options, schema)
         # The first chunk is all held as text, which takes more memory.
         yield (first := read_table(table.first_table(size // 2, not options.streams), options, schema))
         yield from each(read_table, table.later_tables(first.schema, size), first.schema)
 
 
 def _check_format(found: str, options: ReadingOptions, schema: Schema | None) -> None:
-    if schema and schema.format != found:
-        if found == "libsvm":
-            raise DataError("this is a LIBSVM file, but the training file was a table")
+    if schema and schema.format == "table" != found:
+        raise DataError("this is a LIBSVM file, but the training file was a table")
+    if schema and schema.format == "libsvm" != found:
         raise DataError("the training file was LIBSVM ('label index:value ...'), but this file is not")
     flags = ["label"] * (options.label not in (None, 0, "0"))  # A LIBSVM row's label does come first.
     flags += [role for role, _ in options.roles()] + ["keep"] * len(options.keep)

@@ -138,8 +138,8 @@ class Schema:
             for rank, (place, token) in enumerate(zip(places.tolist(), column.tokens, strict=True)):
                 ranked = rank, f"{column.name}{mark}{token or '(missing)'}"
                 hashed[place] = min(hashed.get(place, ranked), ranked)
-        places = (at - len(names) for at in positions)  # Those before the hashed block are negative.
-        return [names[place] if place < 0 else hashed.get(place, (0, f"#{place}"))[1] for place in places]
+        in_block = (at - len(names) for at in positions)  # Those before the hashed block are negative.
+        return [names[at] if at < 0 else hashed.get(at, (0, f"#{at}"))[1] for at in in_block]
 
     def spell(self, labels: Iterable[Any]) -> list[str]:
         """Returns predicted classes as the training file spelt them, such as `+1` or `2.50`."""

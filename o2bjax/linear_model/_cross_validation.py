@@ -97,14 +97,17 @@ class _PenaltyPath(LinearModel):
         splitter = check_cv(self.cv, y, classifier=is_classifier(self))
         if groups is None:
             return splitter.split(X, y)
-        if np.shape(groups) != (len(y),) or pd.isna(np.asarray(groups, object)).any():
+        if (
+            np.shape(groups) != (len(y),)
+            or (groups := pd.factorize(np.asarray(groups, object), sort=True)[0]).min() < 0
+        ):
             raise ValueError(f"groups must have one label for each of the {len(y):,} rows, and none may be missing")
         if self.cv is None or isinstance(self.cv, Integral):
             splitter = (StratifiedGroupKFold if isinstance(splitter, StratifiedKFold) else GroupKFold)(
                 splitter.n_splits
             )
         for train, test in (folds := list(splitter.split(X, y, groups))):
-            if pd.Index(np.asarray(groups)[test]).isin(np.asarray(groups)[train]).any():
+            if np.isin(groups[test], groups[train]).any():
                 raise ValueError(f"cv={self.cv!r} puts a group on both sides of a fold. Give a count, or a GroupKFold.")
         return folds
 

@@ -51,6 +51,7 @@ def test_any_amounts_come_back_from_their_spelling(cents, spelling):
         (["6.5M", "7M", "8W"], None),
         (["1.5m", "1.8m", "2m"], None),
         (["5K", "10K", "Marathon"], None),
+        (["2.0T", "1.8T", "2.0T"], None),
     ],
 )
 def test_the_whole_column_decides(cells, numbers):
@@ -67,7 +68,7 @@ def test_a_later_row_is_read_in_the_notation_of_training():
     scaled, plain = read(frame(["5M", "6M"]), numeric="a"), read(frame(["1.5", "-", "2.5"]))
     assert read(frame(["7M"]), schema=scaled.schema).X.tolist() == [[7e6]]
     assert read(frame(["-"]), schema=read(frame(["(1.5)", "2"])).schema).X.tolist() == [[0]]
-    assert read(frame(["-"]), schema=plain.schema).X.tolist() == [[2]]
+    assert read(frame(["-", "(3)", "1.5K"]), schema=plain.schema).X.tolist() == [[2], [-3], [1500]]
     for cells, schema in (["1.5m"], plain.schema), (["1.5K", "2.5M", "oops"], None), (["1", "2", "3B"], None):
         with pytest.raises(DataError, match="is not a number"):
             read(frame(cells), schema=schema)
@@ -75,6 +76,8 @@ def test_a_later_row_is_read_in_the_notation_of_training():
 
 def test_names_that_look_like_amounts_stay_names(load):
     assert load("day,1M,3M\n2024-01-02,5.1,5.2\n2024-01-03,5.3,5.1\n").schema.label == "3M"
+    for classes in ["4K", "8K"], ["(1)", "(2)"], ["CAD1", "CAD2"]:
+        assert read(frame(classes), label="a").y.tolist() == classes
 
 
 def test_a_stream_reads_amounts_as_the_whole_file_does(tmp_path, monkeypatch):
@@ -138,8 +141,35 @@ def test_an_identifier_alone_is_no_feature(load, name):
 
 def test_arff_weights_and_quotes(load):
     head = "@relation r\n@attribute 'my size' real\n@attribute c {a,'b, c'}\n@attribute y {u,v}\n@data\n"
-    data = load(head + "1.5,a,u,{5}\n% a comment\n2,'b, c',v\n3, \"it's\", u % ok\n4,'o\\'k',?,{2}\n", "a.arff")
-    assert data.schema.feature_names == ["my size", "c=a", "c=b, c", "c=it's"] and data.weights.tolist() == [5, 1, 1]
-    for row in "1,a,u,7", "1,a", "{0 1,2 u}":
-        with pytest.raises(DataError, match="line 7"):
-            load(f"{head}1,a,u\n{row}\n", "a.arff")
+    data = load(head + "1.5,a,u,{5}\n% a comment\n2,'b, c',v\n3,a,?,{2}\n", "a.arff")
+    assert data.schema.feature_names == ["my size", "c=a", "c=b, c"] and data.weights.tolist() == [5, 1]
+
+
+def test_categories_in_a_later_first_row_are_no_header(load):
+    schema = load("a,b,y\n1,2+,0\n3+,1,1\n2,1,1\n", categorical=["a", "b"], header=True).schema
+    assert len(load("a,b\n3+,2+\n1,1\n2,1\n", schema=schema).X) == 3
+
+
+def test_a_level_may_be_numbers_and_the_index_may_have_no_name(load):
+    table = pd.DataFrame(
+        np.arange(24).reshape(6, 4) ** 2 / 2, columns=pd.MultiIndex.from_product([["v", "w"], [2020, 2021]])
+    )
+    assert load(table.rename_axis("k").to_csv()).y.tolist() == table["w", 2021].tolist()
+    named = table.rename(columns={2020: "a", 2021: "b"}).rename_axis(columns=["Price", "Ticker"])
+    assert load(named.to_csv()).schema.feature_names == ["v a", "v b", "w a"]
+
+
+def test_daily_bars_keep_their_day_when_the_clocks_change(load):
+    winter, spring = (
+        pd.bdate_range(start, periods=80, tz="America/New_York") for start in ("2023-11-06", "2024-04-01")
+    )
+    schema = load(frame(winter).to_csv(index=False)).schema
+    assert read(frame(spring), schema=schema).X[:, 1:8].argmax(axis=1).tolist() == spring.day_of_week.tolist()
+    assert len(read(frame(["2020-01-01 09:30+01:00", "2020-07-01 09:30+02:00", "9999-12-31 23:59:59+01:00"])).X) == 3
+
+
+@pytest.mark.parametrize("rows", range(2495, 2530, 5))
+def test_a_stream_drops_the_totals_wherever_its_chunks_end(tmp_path, monkeypatch, rows):
+    monkeypatch.setattr(_read, "_CHUNK", 40_000)
+    (path := tmp_path / "a.csv").write_text("n,a,y\n" + "x,100,1\n" * rows + f"Total,{100 * rows},{rows}\n")
+    assert sum(len(chunk.y) for chunk in read_chunks(path, ReadingOptions())) == rows

@@ -1,7 +1,7 @@
 """The formats of data files, each read as far as its cells or its entries."""
 
 from o2bjax.datasets.formats._delimited import Delimited as Delimited
-from o2bjax.datasets.formats._frames import is_typed_file as is_typed_file
+from o2bjax.datasets.formats._frames import TYPED_FORMATS as TYPED_FORMATS
 from o2bjax.datasets.formats._frames import read_frame as read_frame
 from o2bjax.datasets.formats._frames import typed_tables as typed_tables
 from o2bjax.datasets.formats._libsvm import is_libsvm as is_libsvm

@@ -1,8 +1,8 @@
 """Delimited text as tables: the whole file, or one chunk after another."""
 
+import collections
 import io
 import itertools
-import operator
 from collections.abc import Iterator
 
 import numpy as np
@@ -48,10 +48,16 @@ class Delimited:
 
     def _rows(self, block: str, first: int) -> Iterator[tuple[int, list[str]]]:
         """The rows that begin in a block. The last may go on past it, inside quotes."""
-        lines, more = iter(block.split("\n")[:-1]), (line[:-1] for line, _ in self._text.blocks(1))
-        for row in split_lines(itertools.chain(lines, more), self._separator, first):
+        waiting = collections.deque(block.split("\n")[:-1])
+
+        def lines() -> Iterator[str]:
+            while waiting or self._text.ahead:
+                waiting.extend([] if waiting else next(self._text.blocks(1))[0].split("\n")[:-1])
+                yield waiting.popleft()
+
+        for row in split_lines(lines(), self._separator, first):
             yield row
-            if not operator.length_hint(lines):
+            if not waiting:
                 return
 
     def _plain_columns(self, block: str, schema: Schema) -> list[np.ndarray] | None:

@@ -1,6 +1,7 @@
 """Tables whose cells come with their types: DataFrames, and Parquet, Excel and ARFF files."""
 
 import dataclasses
+import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.io import arff
 
 from o2bjax.datasets._cells import RawTable, as_text
 from o2bjax.datasets._names import joined_names, wanted_names
@@ -17,22 +19,21 @@ from o2bjax.datasets._schema import DataError, Dataset, Schema, listed
 from o2bjax.datasets.formats._layout import filled_rows, find_grid
 from o2bjax.datasets.tables import read_table
 
-_FORMATS = {".parquet": "Parquet", ".pq": "Parquet", ".arff": "ARFF"} | dict.fromkeys(
-    [".xlsx", ".xlsm", ".xls"], "Excel"
-)
-_ARFF_CELL = re.compile(r"""'((?:\\.|[^'])*)'|"((?:\\.|[^"])*)"|%.*|([^,\s%]+)""")
+TYPED_FORMATS = {".parquet": "Parquet", ".pq": "Parquet", ".arff": "ARFF"}
+TYPED_FORMATS |= dict.fromkeys([".xlsx", ".xlsm", ".xls"], "Excel")
+_ARFF_WEIGHT = re.compile(r",\s*\{([\d.E+-]+)\}\s*$")
 
 
-def is_typed_file(path: Path) -> bool:
-    return path.suffix.lower() in _FORMATS
+def _with_one_level(frame: pd.DataFrame, options: ReadingOptions, schema: Schema | None) -> pd.DataFrame:
+    levels = [list(map(as_text, frame.columns.get_level_values(level))) for level in range(frame.columns.nlevels)]
+    return frame.set_axis(joined_names(levels, wanted_names(options, schema)), axis=1) if levels[1:] else frame
 
 
-def _table(frame: pd.DataFrame, options: ReadingOptions, schema: Schema | None, may_end_in_totals: bool) -> RawTable:
+def _table(frame: pd.DataFrame, may_end_in_totals: bool) -> RawTable:
     """Columns that are only numbered 0, 1, 2, … have no names. The index is no part of the table."""
     if frame.empty:
         raise DataError(f"the table has no {'data rows' if frame.shape[1] else 'columns'}")
-    levels = [list(map(as_text, frame.columns.get_level_values(level))) for level in range(frame.columns.nlevels)]
-    header = None if _is_numbered(frame) else joined_names(levels, wanted_names(options, schema))
+    header = None if _is_numbered(frame) else list(map(as_text, frame.columns))
     arrays = [_array(column) for _, column in frame.items()]
     return RawTable.of(header, arrays, frame.index, "row", [], may_end_in_totals)
 
@@ -46,6 +47,7 @@ def read_frame(frame: pd.DataFrame, options: ReadingOptions, schema: Schema | No
         raise DataError(f"{given[0]} applies only to files")
     if schema and schema.format == "libsvm":
         return _libsvm_of_frame(frame, schema)
+    frame = _with_one_level(frame, options, schema)
     indexes = [name for name in frame.index.names if name is not None and name not in frame.columns]
     if wanted := [column.name for column in schema.columns if column.name in indexes] if schema else []:
         frame = frame.reset_index(wanted).set_axis(frame.index)
@@ -53,7 +55,7 @@ def read_frame(frame: pd.DataFrame, options: ReadingOptions, schema: Schema | No
         # These labels are the training table's positions, and so survive a selection of its columns.
         frame, schema = frame.add_prefix("column_"), dataclasses.replace(schema, header=True)
     # Each row of a frame gets its own prediction, whatever it holds.
-    table = _table(frame, options, schema, may_end_in_totals=schema is None)
+    table = _table(frame, may_end_in_totals=schema is None)
     if indexes and schema is None:
         table.notes.append(f"The index, {listed(indexes)}, is not used; reset_index() makes it a column.")
     return read_table(table, options.with_numbers_as_names(frame.columns), schema)
@@ -67,7 +69,7 @@ def _array(column: pd.Series) -> Any:
 
 def typed_tables(path: Path, options: ReadingOptions, schema: Schema | None, cells: int) -> Iterator[RawTable]:
     """The file's table, or for a stream its chunks of about this many cells."""
-    kind, first_row = _FORMATS[path.suffix.lower()], 1
+    kind, first_row = TYPED_FORMATS[path.suffix.lower()], 1
     path.open("rb").close()  # The system's own message is the clearest for a file that cannot be read.
     if options.separator:
         raise DataError(f"{kind} files have no --separator")
@@ -82,8 +84,9 @@ def typed_tables(path: Path, options: ReadingOptions, schema: Schema | None, cel
         file = pyarrow.parquet.ParquetFile(path) if options.streams else None
         batches = file.iter_batches(cells // len(file.schema_arrow) + 1) if file and file.metadata.num_rows else None
         for frame in (batch.to_pandas() for batch in batches) if batches else [pd.read_parquet(path)]:
-            frame = frame.reset_index(drop=None in frame.index.names)  # A named index was a column before it was saved.
-            yield _table(frame.set_axis(frame.index + first_row), options, schema, may_end_in_totals=False)
+            # A named index was a column before it was saved.
+            frame = _with_one_level(frame, options, schema).reset_index(drop=None in frame.index.names)
+            yield _table(frame.set_axis(frame.index + first_row), may_end_in_totals=False)
             first_row += len(frame)
     except ImportError:
         remedy = "save it as .xlsx" if path.suffix.lower() == ".xls" else "run pip install 'o2bjax[tables]'"
@@ -95,23 +98,19 @@ def typed_tables(path: Path, options: ReadingOptions, schema: Schema | None, cel
 
 
 def _arff_table(path: Path, options: ReadingOptions, schema: Schema | None) -> RawTable:
-    """SciPy's reader drops row weights and extra cells in silence, and reads quotes only if the first row has some."""
-    types, rows, weights = dict[str, Any](), {}, []
-    for number, line in enumerate(path.read_text(encoding_of(options, schema)).lstrip("\ufeff").split("\n"), 1):
-        cells = [match[match.lastindex] for match in _ARFF_CELL.finditer(line) if match.lastindex]
-        cells = [re.sub(r"\\(.)", r"\1", cell) for cell in cells] if "\\" in line else cells
-        if line.lstrip().lower().startswith("@attribute"):
-            types[cells[1]] = "category" if cells[2].startswith("{") else object
-        elif cells and not line.lstrip().startswith("@"):
-            weight = re.fullmatch(r"\{([\d.]+(E-?\d+)?)\}", "".join(cells[len(types) :]) or "{1}")
-            if not weight or len(cells) < len(types) or line.lstrip().startswith("{"):
-                raise ValueError(f"line {number} is sparse, or lacks one cell for each of the {len(types)} attributes")
-            rows[number] = cells[: len(types)]
-            weights.append(float(weight[1]))
-    table = _table(pd.DataFrame(rows.values(), list(rows), list(types)).astype(types), options, schema, False)
-    if set(weights) == {1}:
-        return table
-    return dataclasses.replace(table, weights=np.array(weights), notes=["The numbers in braces weight the rows."])
+    head, *body = re.split(
+        r"(?im)^\s*@data.*", path.read_text(encoding_of(options, schema)).lstrip("\ufeff"), maxsplit=1
+    )
+    lines = [line for line in "".join(body).split("\n") if line.strip() and not line.startswith("%")]
+    # SciPy drops the weights, and learns the quotes from the first row alone. So it gets a made-up row first.
+    quote = re.search(r"""(?m)(?:^|,) *(['"])""", "\n".join(lines))
+    first = [", ".join([f"{quote[1]}?{quote[1]}"] * head.lower().count("@attribute"))] if quote else []
+    rows, attributes = arff.loadarff(io.StringIO("\n".join([head, "@data" * bool(body), *first, *lines])))
+    nominal = dict.fromkeys((name for name in attributes if attributes[name][0] == "nominal"), "category")
+    table = _table(pd.DataFrame(rows[len(first) :], range(1, len(lines) + 1)).astype(nominal), may_end_in_totals=False)
+    weights = np.array([float(match[1]) if (match := _ARFF_WEIGHT.search(line)) else 1 for line in lines])
+    notes = ["The numbers in braces weight the rows."]
+    return table if np.all(weights == 1) else dataclasses.replace(table, weights=weights, notes=notes)
 
 
 def _first_sheet(path: Path, options: ReadingOptions, schema: Schema | None) -> RawTable:

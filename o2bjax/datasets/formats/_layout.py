@@ -42,7 +42,9 @@ def find_grid(
 
     start = next((i for i, row in enumerate(sample) if not _may_be_title(row.cells, width)), 0)
     # A spreadsheet merges the equal cells of a header's first row, which leaves that as empty as a title.
-    start -= start > 0 and _has_repeats(sample[start].cells) and sum(map(bool, sample[start - 1].cells)) > 1
+    top, wanted = list(filter(None, sample[start].cells)), wanted_names(options, schema)
+    if start and _has_repeats(top) and all(map(_is_name, top)) and not (schema and wanted & set(map(name_key, top))):
+        start -= sum(map(bool, sample[start - 1].cells)) > 1
     first, below, has_header = sample[start], [row.cells for row in sample[start + 1 :]], options.header
     if has_header is not False and _lacks_a_name_for_row_names(first.cells, below, width):
         first, has_header = first._replace(cells=["", *first.cells]), True
@@ -52,7 +54,7 @@ def find_grid(
         start = next((i for i in range(start) if not _is_plain_title(sample[i].cells, width)), start)
     notes = [f"Skipped line {row.line} as a title: {' '.join(row.cells).strip()[:60]!r}." for row in sample[:start]]
 
-    names, count = _header(first.cells, below, wanted_names(options, schema)) if has_header else ([], 0)
+    names, count = _header(first.cells, below, wanted) if has_header else ([], 0)
     if count > 1:
         notes.append(f"The header has {count} rows, and names the columns {listed(names)}.")
     cells, lines = stack(itertools.chain(sample[start + count :], rows), width, notes)
@@ -80,28 +82,33 @@ def _has_repeats(cells: list[str]) -> bool:
 def _header(first: list[str], below: list[list[str]], wanted: set[str]) -> tuple[list[str], int]:
     """The names, and how many rows hold them. pandas writes a row for each level, and one for the index's names."""
     has_values = [any(map(_is_value, cells)) for cells in zip(*below[-_LAST_ROWS:], strict=False)]
-    levels, index = [first], list[str]()
-    for row, following in itertools.pairwise(below[: _MOST_LEVELS + 1]):
-        if len(row) != len(first) or row == first or not all(map(_is_name, names := list(filter(None, row)))):
-            break
-        if len(levels) > 1 and not any(row[len(names) :]) and row[-1] == "":
-            index = names
-            break
-        over_text = [cell for cell, is_value in zip(row, has_values, strict=False) if cell and not is_value]
-        # A first data row with a word among its numbers must not pass for names.
-        if len(names) - len(over_text) < 2 or (over_text and not _has_repeats(first) and any(following[1:])):
-            break
-        levels.append(row)
-    if len(levels) == 1:
+    is_grouped = _has_repeats(first) or any(name and not last for last, name in itertools.pairwise(first[1:]))
+
+    def is_level(row: list[str]) -> bool:
+        """A first data row with words among its numbers must not pass for names, so they need more evidence."""
+        is_one_name = len(row) > 2 and set(row[1:]) == {row[1]} != {row[0]} and (has_values[0] or not row[0])
+        is_likely = _has_repeats(first) or is_one_name or first[0] == row[0] == ""
+        return is_likely and all(map(_is_name, filter(None, row))) and any(itertools.compress(row, has_values))
+
+    rows = below[:-1][:_MOST_LEVELS]
+    rows = list(
+        itertools.takewhile(lambda row: len(row) == len(first) and row != first and not _is_value(row[0]), rows)
+    )
+    levels, index = [first, *itertools.takewhile(is_level, rows)], list[str]()
+    for count, row in enumerate(rows[1:] * bool(rows and (is_grouped or has_values[0])), 1):
+        if not any(row[len(names := list(filter(None, row))) :]) and any(has_values[len(names) :]):
+            levels, index = [first, *rows[:count]], names * all(map(_is_name, names))
+    if len(levels) == 1 or (not index and not all(map(is_level, levels[1:]))):
         return first, 1
-    start = len(index) or next(at for at, cell in enumerate(first) if cell)
-    merged = [list(itertools.accumulate(level[start:], lambda last, cell: cell or last)) for level in levels[:-1]]
-    return (index or first[:start]) + joined_names([*merged, levels[-1][start:]], wanted), len(levels) + bool(index)
+    is_numbered = [row[0] for row in below[len(levels) - 1 :][:2]] == ["0", "1"]
+    start = len(index) or int(is_numbered) or next(at for at, cell in enumerate(first) if cell)
+    merged = [[*itertools.accumulate(level[start:], lambda last, cell: str(cell or last))] for level in levels[:-1]]
+    return (index or [""] * start) + joined_names([*merged, levels[-1][start:]], wanted), len(levels) + bool(index)
 
 
 def stack(rows: Iterator[TextRow], width: int, notes: list[str]) -> tuple[np.ndarray, list[int]]:
     """The rows as an array of text, and their lines."""
-    blocks, lines, blank = [np.empty((0, width), TEXT)], list[int](), 0
+    blocks, lines, blank = list[np.ndarray]([np.empty((0, width), TEXT)]), list[int](), 0
     while chunk := list(itertools.islice(rows, _BATCH_CELLS // width + 1)):
         blocks.append(np.array([_cells_of(row, width) for row in chunk], TEXT))
         inner = chunk if lines else chunk[1:]  # Blank rows above the first one are not among the data.

@@ -35,7 +35,10 @@ class Text:
         """Whole lines of about `size` characters in all, with the number of the first."""
         while block := self.ahead:
             block += self._file.read(size - len(block)) + self._file.readline() if len(block) < size else ""
-            first, self.ahead, self._line = self._line, self._file.readline(), self._line + block.count("\n")
+            lines = list(itertools.islice(self._file, _HEAD_LINES))
+            # The last few lines join this block, so that a row of totals stays with the rows above it.
+            block, self.ahead = (block, "".join(lines)) if len(lines) == _HEAD_LINES else (block + "".join(lines), "")
+            first, self._line = self._line, self._line + block.count("\n")
             if ("\0" in block or not block.isascii()) and (fault := _UNDECODED.search(block)):
                 line = first + block.count("\n", 0, fault.start())
                 cause = "holds a NUL byte, so it is damaged or" if fault[0] == "\0" else "is"

@@ -82,7 +82,8 @@ def _mean_words(cells: Cells, filled: np.ndarray) -> float:
 
 def _date_column(name: str, cells: Cells, options: ReadingOptions, notes: list[str]) -> tuple[Column, np.ndarray]:
     clock, offsets, order = parse_dates(cells, options.dates, None, OR_CATEGORICAL)
-    seconds = instants_of(clock, offsets, zone := zone_of(clock, offsets, cells.values.dtype))
+    zone = zone_of(clock, offsets, cells.values.dtype)
+    seconds = instants_of(clock, offsets, zone, is_daily=not np.any(clock % DAY > 0))
     present = seconds[~np.isnan(seconds)]
     local, origin = present + offsets_in(zone, present), float(present.min())
     unit = "days" if np.ptp(present) >= DAY or not (local % DAY).any() else "minutes"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from o2bjax.datasets._calendar import instants_of
+from o2bjax.datasets._calendar import instants_of, spelt_time
 from o2bjax.datasets._cells import Cells, RawTable
 from o2bjax.datasets._dates import parse_dates
 from o2bjax.datasets._labels import Labels, read_labels
@@ -67,7 +67,7 @@ def _training_table(table: RawTable, options: ReadingOptions) -> Dataset:
         if cells.values.dtype.name == "category" and at != label:
             roles.setdefault(at, "categorical")
     numeric = [at for at in range(len(names)) if roles.get(at) not in ("categorical", "text", "drop")]
-    notations = {at: notation_of(table.columns[at], (), at in roles, notes) for at in numeric}
+    notations = {at: notation_of(table.columns[at], at in roles, at == label, notes) for at in numeric}
     rows, decimal = _data_rows(table, notations, options, None)
     labels = _labels(table, rows, label, options, None)
     roles |= dict.fromkeys(_identifiers(table, rows, roles, label), "drop")
@@ -78,7 +78,8 @@ def _training_table(table: RawTable, options: ReadingOptions) -> Dataset:
             column = Column(name, "unused" if role == "drop" else role)  # type: ignore[arg-type]
         else:
             column, values = learn_column(name, cells, values, role, options, notes)
-        found.append(Found(dataclasses.replace(column, notation=notations.get(at, ())), cells, values))
+        notation = tuple(each for each in notations.get(at, ()) if each != "codes")
+        found.append(Found(dataclasses.replace(column, notation=notation), cells, values))
     columns = tuple(each.column for each in found)
     hashed = 2**options.hash_bits * any(column.kind in ("words", "hashed") for column in columns)
     if not (width := sum(column.width for column in columns) + hashed):
@@ -94,9 +95,8 @@ def _training_table(table: RawTable, options: ReadingOptions) -> Dataset:
 def _identifiers(table: RawTable, rows: _Rows, roles: dict[int, str], label: int | None) -> list[int]:
     """The columns that only number or name the rows. A file sorted by its labels would give them away through these."""
     free = [at for at in range(len(table.names)) if at != label and at not in roles]
-    has_others = len(free) + sum(role in ("categorical", "numeric", "text") for role in roles.values()) > 1
-    is_unnamed = has_others and table.header is None  # If a count is all that there is, it is a time.
-    chosen = []
+    features, chosen = len(free) + sum(role in ("categorical", "numeric", "text") for role in roles.values()), []
+    is_unnamed = table.header is None and features > 1  # If an unnamed count is all that there is, it is a time.
     for at in free:
         name, values = table.names[at], rows.values[at]
         if at == 0 and table.header and not table.header[0] and names_the_rows(rows.cells[0], values):
@@ -120,8 +120,7 @@ def _later_table(table: RawTable, options: ReadingOptions, schema: Schema) -> Da
     known = {at: column.notation for column, at in present if column.kind in ("number", "weight", "offset")}
     if label is not None and not schema.text_labels:
         known[label] = next((column.notation for column in schema.columns if column.kind == "label"), ())
-    notations = {at: notation_of(table.columns[at], each, False, table.notes) for at, each in known.items()}
-    rows, decimal = _data_rows(table, notations, options, schema)
+    rows, decimal = _data_rows(table, known, options, schema)
     if options.streams and decimal:  # The next chunk may not show the mark.
         schema = dataclasses.replace(schema, separator=table.separator, decimal=decimal)
     labels = _labels(table, rows, label, options, schema)
@@ -134,7 +133,8 @@ def _later_table(table: RawTable, options: ReadingOptions, schema: Schema) -> Da
             # A stream's chunks are parts of one file, so they cannot differ in their order.
             order = None if options.dates == "text" else options.dates or (column.order if options.streams else None)
             clock, offsets, shown = parse_dates(cells, order, column.order, ", or give --dates" * options.streams)
-            values = instants_of(clock, offsets, column.zone)
+            is_daily = "hour" not in column.parts and " " not in spelt_time(column.origin, None, column.zone)
+            values = instants_of(clock, offsets, column.zone, is_daily)
             if column.zone == "" and not np.isnan(offsets).all():
                 table.notes.append(Doubt(f"The zones in column {column.name!r} are ignored, since training had none."))
             if not order and column.order and shown not in (None, column.order):
