@@ -102,8 +102,9 @@ def _header(first: list[str], below: list[list[str]], wanted: set[str]) -> tuple
         return first, 1
     is_numbered = [row[0] for row in below[len(levels) - 1 :][:2]] == ["0", "1"]
     start = len(index) or int(is_numbered) or next(at for at, cell in enumerate(first) if cell)
-    merged = [[*itertools.accumulate(level[start:], lambda last, cell: str(cell or last))] for level in levels[:-1]]
-    return (index or [""] * start) + joined_names([*merged, levels[-1][start:]], wanted), len(levels) + bool(index)
+    levels = [level[start : 1 + max(at for each in levels for at, cell in enumerate(each) if cell)] for level in levels]
+    merged = [[*itertools.accumulate(level, lambda last, cell: str(cell or last))] for level in levels[:-1]]
+    return (index or [""] * start) + joined_names([*merged, levels[-1]], wanted), len(levels) + bool(index)
 
 
 def stack(rows: Iterator[TextRow], width: int, notes: list[str]) -> tuple[np.ndarray, list[int]]:
