@@ -5,14 +5,15 @@ theme:
   name: readthedocs
 
 nav:
-  - Home: index.md
-  - Solving and certifying: solving.md
+  - Where to start: index.md
+  - Tutorial: tutorial.md
   - Concepts and guarantees: guarantees.md
   - Choosing a method: choosing-a-method.md
   - Running a method: running.md
   - Comparing methods: comparing.md
   - Online play and games: games.md
   - Training networks with Optax: optax.md
+  - Solving and certifying: solving.md
   - Linear models: linear-models.md
   - From a table to a model: tables.md
   - Command line: command-line.md

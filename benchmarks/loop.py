@@ -51,14 +51,13 @@ def with_optax(X, y):
 
     @jax.jit
     def run(X, y):
-        def step(carry, key):
+        def step(carry, row):
             w, state, total = carry
-            row = jax.random.randint(key, (), 0, ROWS)
             updates, state = optimiser.update(jax.grad(hinge)(w, (X[row], y[row])), state)
             return (optax.apply_updates(w, updates), state, total + w), None
 
-        w = jnp.zeros_like(X[0])
-        return jax.lax.scan(step, (w, optimiser.init(w), w), jax.random.split(jax.random.key(0), STEPS))[0][2] / STEPS
+        w, rows = jnp.zeros_like(X[0]), jax.random.randint(jax.random.key(0), (STEPS,), 0, ROWS)
+        return jax.lax.scan(step, (w, optimiser.init(w), w), rows)[0][2] / STEPS
 
     return lambda: run(*data)
 

@@ -54,7 +54,7 @@ class _Optimum(NamedTuple):
         return cls(best.point, best.nearby, state.trial.mixture.normal, steps, prices.multipliers, holds, gap, slope)
 
 
-@jit_by_code
+@functools.partial(jit_by_code, is_large=True)
 def run_transformed(searches: list[Search], table: Table, start: Start) -> SearchResult:
     """The searches in turn, with derivatives from the conditions of optimality."""
     space, goal = searches[0].problem.space(), searches[-1].goal

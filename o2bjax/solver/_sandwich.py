@@ -49,7 +49,7 @@ class Sandwich(NamedTuple):
 
 def sandwich(problem: Problem, table: Table, x: Array, clusters: Any, cluster_count: int) -> Sandwich:
     """`clusters` gives each row a number below `cluster_count`, or is None."""
-    return jit_by_code(_sandwich, (4,))(problem, table, x, clusters, cluster_count)  # type: ignore[no-any-return]
+    return jit_by_code(_sandwich, (4,), is_large=True)(problem, table, x, clusters, cluster_count)  # type: ignore[no-any-return]
 
 
 def _sandwich(problem: Problem, table: Table, x: Array, clusters: Any, cluster_count: int) -> Sandwich:

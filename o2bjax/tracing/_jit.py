@@ -12,6 +12,8 @@ from o2bjax._settings import Settings
 from o2bjax.tracing._code import Code, is_users_function
 
 _KEPT_PROGRAMS = 128  # A run takes two or three of these, and each holds about a megabyte of compiled code.
+# The solver's programs take about a thousand memory mappings each, and Linux kills a process that needs over 65,530.
+_KEPT_LARGE_PROGRAMS = 20
 # JAX's own caches would keep every function that it is passed alive, so it gets only the leaves of the arguments.
 _structure = contextvars.ContextVar[Any]("structure")
 
@@ -23,6 +25,7 @@ class _Signature:
     function: Callable[..., Any]
     statics: tuple[tuple[int, Any], ...]
     compiler_options: tuple[tuple[str, Any], ...]
+    shapes: tuple[Any, ...]
     outline: Any = dataclasses.field(hash=False)
 
 
@@ -45,10 +48,7 @@ def _without_functions(value: Any) -> Any:
     return structure, [... if is_users_function(leaf) else leaf for leaf in leaves]
 
 
-@functools.lru_cache(_KEPT_PROGRAMS)
 def _jitted(signature: _Signature) -> Any:
-    """JAX frees what it has compiled for a function once that function is dropped from this cache."""
-
     def run(*leaves: Any) -> Any:
         arguments = jax.tree.unflatten(_structure.get(), leaves)
         for place, value in signature.statics:
@@ -59,19 +59,27 @@ def _jitted(signature: _Signature) -> Any:
     return jax.jit(run, compiler_options=dict(signature.compiler_options) or None)
 
 
-def jit_by_code(function: Callable[..., Any], static_argnums: tuple[int, ...] = (), **compiler_options: Any) -> Any:
+# JAX frees what it has compiled for a function once that function is dropped from these caches.
+_kept, _kept_large = (functools.lru_cache(size)(_jitted) for size in (_KEPT_PROGRAMS, _KEPT_LARGE_PROGRAMS))
+
+
+def jit_by_code(
+    function: Callable[..., Any], static_argnums: tuple[int, ...] = (), is_large: bool = False, **compiler_options: Any
+) -> Any:
     """Like `jax.jit`, for a function among whose arguments is a `Code` that covers all the user's code in them.
 
     The result has the method `trace`, whose compiled program takes the leaves of the arguments that are not static.
+    Few programs are kept if it `is_large`, and each shape of the arguments counts as one.
     """
 
     @functools.wraps(function)
     def call(*arguments: Any, only_trace: bool = False) -> Any:
         statics, codes = tuple((place, arguments[place]) for place in static_argnums), list[Code]()
         leaves, structure = jax.tree.flatten([each for at, each in enumerate(arguments) if at not in static_argnums])
-        signature = _Signature(function, statics, tuple(compiler_options.items()), _outline(structure, codes))
+        shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves) if is_large else ()
+        signature = _Signature(function, statics, tuple(compiler_options.items()), shapes, _outline(structure, codes))
         is_reusable = bool(codes) and not any(code.is_traced for code in codes)
-        jitted = (_jitted if is_reusable else _jitted.__wrapped__)(signature)
+        jitted = ((_kept_large if is_large else _kept) if is_reusable else _jitted)(signature)
         earlier = _structure.set(structure)
         try:
             return (jitted.trace if only_trace else jitted)(*leaves)

@@ -207,7 +207,7 @@ def test_neither_functions_nor_old_programs_are_kept(monkeypatch):
         assert loss() is None
         return len(jax.devices()[0].client.live_executables())
 
-    monkeypatch.setattr(_jit, "_jitted", functools.lru_cache(4)(_jit._jitted.__wrapped__))
+    monkeypatch.setattr(_jit, "_kept", functools.lru_cache(4)(_jit._jitted))
     counts = [programs_after(target) for target in (2.0, 3.0, 4.0, 5.0)]
     assert counts[1] >= counts[3]
 

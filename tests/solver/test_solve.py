@@ -1,3 +1,5 @@
+import functools
+import gc
 import pickle
 
 import jax
@@ -23,6 +25,7 @@ from solver.problems import (
 import o2bjax as o2b
 from o2bjax.domains import Ball, Box, Domain, L1Ball, Product, Simplex
 from o2bjax.penalties import L1, L2, GroupL1
+from o2bjax.tracing import _jit
 
 POLYHEDRA = {
     "free": (None, {}),
@@ -332,3 +335,15 @@ def test_no_width_is_a_cliff(columns):
     assert_proved(
         o2b.solve(squared, np.zeros(columns), (rows, targets), penalty=L2(0.01)), least_squares(rows, targets, 0.01)
     )
+
+
+@slow
+def test_a_loop_over_dimensions_keeps_few_programs(monkeypatch):
+    """Each takes a thousand memory mappings, so a process that kept them all would be killed."""
+    monkeypatch.setattr(_jit, "_kept_large", functools.lru_cache(1)(_jit._jitted))
+    client, counts = jax.devices()[0].client, []
+    for width in 1, 2:
+        o2b.solve(squared, np.zeros(width), (X[:, :width], Y))
+        gc.collect()
+        counts.append(sum(each.hlo_modules()[0].name == "jit__run" for each in client.live_executables()))
+    assert counts[1] <= counts[0] > 0
