@@ -44,10 +44,12 @@ def _is_surely_scaled(cell: str, match: re.Match[str]) -> bool:
 
 
 def _parse_number(cell: str, mark: str, notation: Notation) -> float:
+    if ":" in cell or "days" in cell:
+        return pd.Timedelta(cell) / pd.Timedelta(days=1) if _DURATION.fullmatch(cell) else np.nan
     if (text := _bare(cell)) == "-":
         return 0.0 if "accounting" in notation or len(cell) > 1 else np.nan
     if not (match := _NUMBER[mark].fullmatch(text)) or ("codes" in notation and (match["scale"] or match["bracket"])):
-        return pd.Timedelta(cell) / pd.Timedelta(days=1) if _DURATION.fullmatch(cell) else np.nan
+        return np.nan
     if match["scale"] and "scaled" not in notation and not _is_surely_scaled(cell, match):
         return np.nan
     digits = match["digits"].replace(" ", "").replace("," if mark == "." else ".", "").replace(",", ".")
@@ -66,8 +68,11 @@ def is_word(cell: str) -> bool:
 
 def notation_of(cells: Cells, is_numeric: bool, is_label: bool, notes: list[str]) -> Notation:
     """What a training column shows of its notation. `is_numeric` says that the user has asked for numbers."""
-    if cells.numbers is not None or not np.strings.strip(cells.text, "0123456789.,+-").any():
+    if cells.numbers is not None:
         return ()
+    ends = np.strings.rstrip(cells.text, " .%€")
+    if cells.take(np.strings.rstrip(ends, "0123456789") == ends).among(NO_NUMBER).all():
+        return ()  # Every number ends in a digit, so none has a suffix or brackets.
     bare = {cell: _bare(cell) for cell in cells.distinct if cell.lower() not in NO_NUMBER}
     matches = {cell: _NUMBER["."].fullmatch(text) or _NUMBER[","].fullmatch(text) for cell, text in bare.items()}
     words = [cell for cell, match in matches.items() if not match and bare[cell] != "-"]
@@ -88,7 +93,7 @@ def notation_of(cells: Cells, is_numeric: bool, is_label: bool, notes: list[str]
 
 def parse_numbers(text: np.ndarray, mark: str, notation: Notation = ()) -> np.ndarray:
     """Returns float64 values, with NaN for each cell that is no number with this decimal mark."""
-    if not any((np.strings.find(text, other) >= 0).any() for other in ("_", "," if mark == "." else ".")):
+    if not any((np.strings.find(text, other) >= 0).any() for other in ("_" if mark == "." else "_.")):
         with contextlib.suppress(ValueError), np.errstate(over="ignore"):
             return (text if mark == "." else np.strings.replace(text, mark, ".")).astype(float)
     codes, distinct = pd.factorize(text.astype(object))
@@ -109,12 +114,12 @@ def parse_columns(
             values.append(parse_numbers(cells.text, decimal or ".", notation) if numbers is None else numbers)
             continue
         values.append(point := parse_numbers(text := cells.text, ".", notation))
-        if not (np.strings.find(text, ",") >= 0).any():
-            if not len(dotted := text[np.strings.find(text, ".") >= 0]):
-                continue
-            if not np.isnan(point).any() and np.isnan(parse_numbers(dotted[:_MARK_SAMPLE], ",", notation)).any():
-                shown.add(".")
-                continue
+        dotted = text[np.flatnonzero(np.strings.find(text, ".") >= 0)[:_MARK_SAMPLE]]
+        if not np.isnan(point).any() and np.isnan(parse_numbers(dotted, ",", notation)).any():
+            shown.add(".")
+            continue
+        if not len(dotted) and not (np.strings.find(text, ",") >= 0).any():
+            continue
         comma = parse_numbers(text, ",", notation)
         point_count, comma_count = (~np.isnan(point)).sum(), (~np.isnan(comma)).sum()
         if 2 * max(point_count, comma_count) < (~cells.among(NO_NUMBER)).sum():
@@ -142,14 +147,11 @@ def parse_columns(
 
 def holds_numbers(cells: Cells, values: np.ndarray) -> bool:
     """Whether numbers dominate, so that any word in the column is a fault and not a category."""
-    parsed = ~np.isnan(values)
-    if parsed.all() or not parsed.any():
+    if (parsed := ~np.isnan(values)).all() or not parsed.any():
         return bool(parsed.any())
     others = cells.take(~parsed)
     words = others.codes[~others.among(NO_NUMBER)]
-    if parsed.sum() >= len(words):
-        return True
-    return len(pd.unique(values[parsed])) > max(_FEW_NUMBERS, len(np.unique(words)))
+    return parsed.sum() >= len(words) or len(pd.unique(values[parsed])) > max(_FEW_NUMBERS, len(np.unique(words)))
 
 
 def check_numbers(cells: Cells, values: np.ndarray, remedy: str = "") -> None:

@@ -32,8 +32,8 @@ class Delimited:
 
     def first_table(self, size: int, is_whole: bool) -> RawTable:
         rows = itertools.starmap(self._rows, itertools.islice(self._text.blocks(size), None if is_whole else 1))
-        found = find_grid(filled_rows(itertools.chain.from_iterable(rows)), self._options, self._schema)
-        self._header, self._used, cells, lines, notes = found
+        filled = filled_rows(itertools.chain.from_iterable(rows))
+        self._header, self._used, cells, lines, notes = find_grid(filled, self._options, self._schema)
         return self._table(list(cells.T), lines, notes)
 
     def later_tables(self, schema: Schema, size: int) -> Iterator[RawTable]:

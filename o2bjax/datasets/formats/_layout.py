@@ -111,7 +111,7 @@ def stack(rows: Iterator[TextRow], width: int, notes: list[str]) -> tuple[np.nda
     """The rows as an array of text, and their lines."""
     blocks, lines, blank = list[np.ndarray]([np.empty((0, width), TEXT)]), list[int](), 0
     while chunk := list(itertools.islice(rows, _BATCH_CELLS // width + 1)):
-        blocks.append(np.array([_cells_of(row, width) for row in chunk], TEXT))
+        blocks.append(np.array([row[1] if len(row[1]) == width else _cells_of(row, width) for row in chunk], TEXT))
         inner = chunk if lines else chunk[1:]  # Blank rows above the first one are not among the data.
         blank += sum(row.blank_rows_above for row in inner)
         lines += [row.line for row in chunk]
@@ -122,9 +122,9 @@ def stack(rows: Iterator[TextRow], width: int, notes: list[str]) -> tuple[np.nda
 def filled_rows(rows: Iterable[tuple[int, list[str]]]) -> Iterator[TextRow]:
     blank = 0
     for line, cells in rows:
-        if any(cells):
+        if is_filled := any(cells):
             yield TextRow(line, cells, blank)
-        blank = 0 if any(cells) else blank + 1
+        blank = 0 if is_filled else blank + 1
 
 
 def split_lines(lines: Iterable[str], separator: str, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
