@@ -169,6 +169,9 @@ class Piecewise(Loss):
         return residual
 
     def value(self, score: Values, label: Values) -> Values:
+        if not self.smoothing and nx.namespace(score, label) is np:
+            residual, (lowest, highest) = self._beyond_dead_zone(score - self._target(label)), self.slope_range(label)
+            return np.maximum(lowest * residual, highest * residual)  # NumPy's `where` is several times slower.
         slope = self.derivative(score, label)  # This q attains the maximum, so `jax.grad` gives it back.
         return slope * (self._beyond_dead_zone(score - self._target(label)) - self.smoothing * slope / 2)
 

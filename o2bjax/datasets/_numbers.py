@@ -151,7 +151,7 @@ def holds_numbers(cells: Cells, values: np.ndarray) -> bool:
         return bool(parsed.any())
     others = cells.take(~parsed)
     words = others.codes[~others.among(NO_NUMBER)]
-    return parsed.sum() >= len(words) or len(pd.unique(values[parsed])) > max(_FEW_NUMBERS, len(np.unique(words)))
+    return int(parsed.sum()) >= len(words) or len(pd.unique(values[parsed])) > max(_FEW_NUMBERS, len(np.unique(words)))
 
 
 def check_numbers(cells: Cells, values: np.ndarray, remedy: str = "") -> None:

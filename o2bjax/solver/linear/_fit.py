@@ -9,15 +9,19 @@ import numpy as np
 from o2bjax._threads import in_parallel
 from o2bjax.conversions import Method
 from o2bjax.solver.linear._evidence import falls_where_slopes_are_lost
-from o2bjax.solver.linear.passes import WorkingSet, dual_feasible, factoring_cost, suits_newton
+from o2bjax.solver.linear.passes import (
+    WorkingSet,
+    dual_feasible,
+    factoring_cost,
+    is_small,
+    suits_newton,
+    suits_rounded_kinks,
+)
 from o2bjax.solver.linear.problem import Bracket, LinearProblem, dual_value
 from o2bjax.solver.linear.stages import MOST_EPOCHS, SAGA, DualCoordinateAscent
 
 Tolerance: TypeAlias = Callable[[Bracket], float]
 
-_SMALL = 1e9  # Up to this many operations for a Newton pass, the passes do it all. Stages would have to be compiled.
-_ROW_WORK = 2e4  # Besides its factorisation, a pass counts as this many operations for each row.
-_ENTRY_WORK = 4e3  # A pass that does not factorise counts as this many for each entry of the data.
 _STAGE_SHARE = 0.25  # A stage lasts this share of the epochs so far, so that checks take a shrinking part of the time.
 _NEAR = 3e-3  # Stages give way to passes once one of them changes the objective by less than this share.
 _LONGEST_WAIT = 24  # They also give way after this many epochs or, on a smooth loss, once they need as many more.
@@ -214,15 +218,14 @@ def _passes_suffice(problem: LinearProblem) -> bool:
     # The stages run in float32 with steps that suit a bounded curvature, and these losses may need more.
     if problem.loss.has_log_link or not problem.loss.is_built_in:
         return True
-    (rows, outputs), cost = problem.targets.shape, factoring_cost(problem)
+    cost = factoring_cost(problem)
     # A smooth loss takes few passes if they can factorise, or if an L1 penalty leaves them few of the columns.
     if suits_newton(problem) and (cost < np.inf or problem.l1):
         return True
     # On wide data the stages would leave so many columns in use that no working set could be factorised.
     if problem.l1 and not problem.l2 and cost == np.inf:
         return True
-    iterating = _ENTRY_WORK * problem.rows.entries * outputs**0.5
-    return bool(min(cost + _ROW_WORK * rows, iterating) <= _SMALL)
+    return is_small(problem) or suits_rounded_kinks(problem)
 
 
 def _run_stages(fitting: _Fitting, method: Method | None, seed: int, finishes: bool) -> None:
@@ -236,7 +239,9 @@ def _run_stages(fitting: _Fitting, method: Method | None, seed: int, finishes: b
     needed = np.inf
     while fitting.epochs_left:
         usual = min(max(int(_STAGE_SHARE * fitting.epoch), stages.least_epochs), MOST_EPOCHS)
-        length, excess = int(min(usual, needed, fitting.epochs_left)), fitting.excess
+        # A check that is sure to fail is skipped, if the end is in sight.
+        length = int(min(needed if needed <= 2 * usual else usual, MOST_EPOCHS, fitting.epochs_left))
+        excess = fitting.excess
         model = stages.advance(length)
         fitting.epoch += length
         if not np.isfinite(model).all():

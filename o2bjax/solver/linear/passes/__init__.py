@@ -3,6 +3,6 @@
 from o2bjax.solver.linear.passes._factors import factoring_cost
 from o2bjax.solver.linear.passes._feasibility import dual_feasible
 from o2bjax.solver.linear.passes._newton import suits_newton
-from o2bjax.solver.linear.passes._working_set import WorkingSet
+from o2bjax.solver.linear.passes._working_set import WorkingSet, is_small, suits_rounded_kinks
 
-__all__ = ["WorkingSet", "dual_feasible", "factoring_cost", "suits_newton"]
+__all__ = ["WorkingSet", "dual_feasible", "factoring_cost", "is_small", "suits_newton", "suits_rounded_kinks"]

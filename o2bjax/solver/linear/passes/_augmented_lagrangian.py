@@ -4,11 +4,13 @@ Kinks, of the loss and of an L1 penalty, are rounded around the present slopes, 
 method of multipliers (Rockafellar 1976) with semismooth Newton steps (Li, Sun and Toh 2018).
 """
 
+import functools
+
 import numpy as np
 import scipy.optimize
 
-from o2bjax.solver.linear.passes._hessian import Hessian
-from o2bjax.solver.linear.problem import MOST_FACTORED_COLUMNS, LinearProblem
+from o2bjax.solver.linear.passes._hessian import NEAR, Hessian
+from o2bjax.solver.linear.problem import MOST_FACTORED_COLUMNS, LinearProblem, by_chunks
 
 _FIRST_WIDTH = 0.3  # A rounded kink is this many typical scores wide at first.
 _NARROWING = 2.0  # Each time that the rounded problem is solved, the width shrinks by this factor,
@@ -25,8 +27,6 @@ _DIFFERENCE = 1e-4  # A loss's curvature is measured over this share of the widt
 
 class AugmentedLagrangian:
     """Minimises a problem with one output. It has the attributes of `Newton`, but its zeros are approximate."""
-
-    may_prove = True
 
     def __init__(self, problem: LinearProblem, model: np.ndarray, scores: np.ndarray, slopes: np.ndarray) -> None:
         self._problem, self._narrowing = problem, 1.0
@@ -48,9 +48,9 @@ class AugmentedLagrangian:
         """The curvature along each coefficient if every row were on a kink. The L1 penalty's kinks are given it."""
         return self._kink_curvature * self._problem.column_squares[:, None]
 
-    def _slopes(self, scores: np.ndarray) -> np.ndarray:
-        loss, targets = self._problem.loss, self._problem.targets
-        return loss.damped_derivative(scores, targets, self._anchor, 1 / self._kink_curvature)
+    def _slopes(self, scores: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        slopes = functools.partial(self._problem.loss.damped_derivative, damping=1 / self._kink_curvature)
+        return np.concatenate(by_chunks(slopes, scores, self._problem.targets[rows], self._anchor[rows]))
 
     def _l1_slopes(self, model: np.ndarray) -> np.ndarray:
         return np.clip(self._l1_anchor + self._column_curvature * model, -self._l1, self._l1)
@@ -83,11 +83,13 @@ class AugmentedLagrangian:
         movement = problem.scores(direction)
         # The slopes that the step predicts cancel the gradient exactly, which the true ones need not.
         self.slopes = slopes + curvatures * movement
-        length = self._line_search(direction, movement)
+        length = self._line_search(direction, movement, slopes)
         self.model, self.scores = self.model + length * direction, self.scores + length * movement
         change = _DAMPING_FACTOR if length > 0.5 else np.clip(_DAMPING_FACTOR / (length or 1), 1, _MOST_DAMPING_GROWTH)
         self._damping = np.clip(self._damping * change, _LEAST_DAMPING, _MOST_DAMPING)
-        return self._move_anchors(-np.vdot(gradient, direction), length) or length > 0
+        promise = -np.vdot(gradient, direction)
+        self.may_prove = promise <= NEAR * accuracy
+        return self._move_anchors(promise, length) or length > 0
 
     def _move_anchors(self, promise: float, length: float) -> bool:
         """Rounds the kinks around the present slopes, if the last step all but solved the rounded problem."""
@@ -105,11 +107,14 @@ class AugmentedLagrangian:
         self._anchor, self._l1_anchor, self._steps = slopes, l1_slopes, 0
         return bool(gain > 0)
 
-    def _line_search(self, direction: np.ndarray, movement: np.ndarray) -> float:
+    def _line_search(self, direction: np.ndarray, movement: np.ndarray, slopes: np.ndarray) -> float:
+        # Slopes are monotone, so one that is the same at both ends of the step is the same all the way.
+        rows = np.flatnonzero(self._slopes(self.scores + movement) != slopes)
         weighted = self._problem.weights * movement
+        first, scores, movement = np.vdot(weighted, slopes), self.scores[rows], movement[rows]
 
         def derivative(length: float) -> float:
-            of_losses = np.vdot(weighted, self._slopes(self.scores + length * movement))
+            of_losses = first + np.vdot(weighted[rows], self._slopes(scores + length * movement, rows) - slopes[rows])
             return float(of_losses + np.vdot(direction, self._penalty_gradient(self.model + length * direction)))
 
         if not derivative(0.0) < 0:

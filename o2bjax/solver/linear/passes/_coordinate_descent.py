@@ -19,8 +19,8 @@ from o2bjax.solver.linear.problem import LinearProblem, on_cpu, padded, put_row
 _MOST_SWEEPS = 200  # More sweeps would gain less than a new quadratic does.
 _PROGRESS = 0.1  # The sweeps stop once the steepest slope has shrunk by this factor,
 _ENOUGH = 0.3  # or once it would cost the proof only this share of the wanted gap.
-_CALM = 0.2  # A column whose slope is below this share of that goal is left alone for a while.
-_OVERRELAXATION = 1.4  # Steps this much too long move faster along nearly equal columns. Any factor below 2 descends.
+_CALM = 0.05  # A column whose slope is below this share of that goal is left alone for a while.
+_LARGE = 0.98  # Columns above this quantile of the curvatures are visited last, in order of size.
 
 
 class _Columns(NamedTuple):
@@ -123,7 +123,7 @@ class CoordinateDescent:
             *slopes,
             start,
             ridge / problem.l1,
-            np.maximum(diagonal / problem.l1 / _OVERRELAXATION, np.finfo(np.float32).tiny),
+            np.maximum(diagonal / problem.l1, np.finfo(np.float32).tiny),
         )
         arrays = on_cpu(
             (
@@ -133,6 +133,9 @@ class CoordinateDescent:
         )
         cells = on_cpu(np.zeros((self._height + self._width, start.shape[1]), np.float32))
         wanted = np.flatnonzero(((start != 0) | (np.abs(gradient) > l1)).any(axis=1))
+        # Every move disturbs the gradients of the large columns, and the proof depends most on those.
+        sizes = diagonal[wanted].max(axis=1)
+        wanted = wanted[np.argsort(np.maximum(sizes, np.quantile(np.append(sizes, 0), _LARGE)), kind="stable")]
         moved, chosen, goal = np.zeros(start.shape, np.float32), wanted, 0.0
         for _ in range(_MOST_SWEEPS):
             order = padded(chosen, self._width, np.int32)

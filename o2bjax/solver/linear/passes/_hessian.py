@@ -21,6 +21,7 @@ _ACTIVE_SETS = 3  # With it, that pass costs about this many times the cube of t
 _FACTOR_ENTRIES = 1 << 23  # Above this, the classes share one factorisation, so memory does not grow with them.
 _COUPLED_UNKNOWNS = 400  # Up to this many, a multinomial model's whole Hessian is formed,
 _COUPLED_L1_UNKNOWNS = 1000  # or this many under an L1 penalty, where only a part of it is factorised.
+_FLOAT32_DECADES = 16  # Sums of squares within this many decades of 1 leave float32 room for the weights.
 _LEAST_ITERATIONS = 30  # With fewer, a diagonal preconditioner is not worth trying.
 _MOST_ITERATIONS = 200  # More would gain less than a new pass.
 _STEP_RESIDUAL = 1e-2  # The squared residual falls by this factor for a step,
@@ -89,7 +90,7 @@ class Hessian:
         return 1 if outputs * unknowns**2 > _FACTOR_ENTRIES else outputs
 
     @functools.cached_property
-    def _matrix(self) -> np.ndarray:
+    def matrix(self) -> np.ndarray:
         """The whole Hessian, for a model that is flattened by rows."""
         X, (size, classes), probabilities = self._rows.X, self._ridge.shape, self._probabilities
         if probabilities is None:
@@ -108,12 +109,12 @@ class Hessian:
     @functools.cached_property
     def diagonal(self) -> np.ndarray:
         if self.is_formed:
-            return self._matrix.diagonal().reshape(self._ridge.shape)
+            return self.matrix.diagonal().reshape(self._ridge.shape)
         return self._rows.column_squares(self._weights * self._curvatures) + self._ridge
 
     def times(self, direction: np.ndarray) -> np.ndarray:
         if self.is_formed:
-            return (self._matrix @ direction.ravel()).reshape(direction.shape)
+            return (self.matrix @ direction.ravel()).reshape(direction.shape)
 
         def pushes(rows: slice, movement: np.ndarray) -> np.ndarray:
             probabilities = None if self._probabilities is None else self._probabilities[rows]
@@ -127,7 +128,7 @@ class Hessian:
         """The direction whose image is `wanted`, if only the free coordinates move and count. It needs `is_formed`."""
         places, direction = np.flatnonzero(is_free), np.zeros(wanted.shape)
         if len(places):
-            inverse = factorised(self._matrix.take(places, 0).take(places, 1), 0.0)
+            inverse = factorised(self.matrix.take(places, 0).take(places, 1), 0.0)
             direction.flat[places] = inverse(wanted.flat[places])
         return direction
 
@@ -191,12 +192,15 @@ class Hessian:
         columns = X.shape[1]
         count = int(np.clip(_GRAM_OPERATIONS / self._block_count / columns**3, *_GRAM_ROWS) * columns)
         sizes = self._problem.row_sizes[self._kept] if count < X.shape[0] else None
+        squares = self._problem.column_squares
+        is_moderate = np.abs(np.log10(squares[squares > 0])).max() < _FLOAT32_DECADES
 
         def factor_of(output: int) -> Map:
             chosen, kept = (
                 (slice(None), weights[:, output]) if sizes is None else _sample(weights[:, output], sizes, count)
             )
-            gram = gram_matrix(X[chosen], kept)
+            # Products with float32 data are no more exact than that, so their preconditioner need not be.
+            gram = gram_matrix(X[chosen], kept, X.dtype if is_moderate else float)
             gram.flat[:: len(gram) + 1] += ridge[:, output]
             return factorised(gram[:fitted, :fitted], 0.0)
 

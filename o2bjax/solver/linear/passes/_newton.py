@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from o2bjax.solver.linear.passes._coordinate_descent import CoordinateDescent
+from o2bjax.solver.linear.passes._factors import factorised
 from o2bjax.solver.linear.passes._hessian import NEAR, Hessian, response
 from o2bjax.solver.linear.problem import LinearProblem
 
@@ -18,6 +19,9 @@ _LONG_STEP = 0.5  # after a step of at least this length. After a shorter one it
 _WARY_DAMPING = 1e-3  # to at least this, since less would change nothing.
 _ROUNDS = 1000  # The active set changes at most this often in a pass, in case rounding makes it cycle.
 _PROJECTIONS = 0.25 ** np.arange(4)  # These lengths are tried with every coefficient that crosses 0 stopped there.
+_MANY_ENTERING = 10  # With this many coefficients to enter, ADMM finds them sooner than the active set does,
+_MOST_ADMM_UNKNOWNS = 400  # unless there are more unknowns than this, whose inverse would cost more than it saves.
+_ADMM_STEPS, _ADMM_PULL, _ADMM_RELAXATION = 50, 0.05, 1.7  # The pull is a share of each coefficient's curvature.
 _SATISFIED = 1e-10  # A gradient that exceeds the L1 penalty by less than this share may do so only by rounding.
 
 
@@ -104,13 +108,36 @@ class Newton:
         return length, lowest
 
 
+def _better_start(
+    problem: LinearProblem, hessian: Hessian, gradient: np.ndarray, start: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A point whose zeros are nearly right, and the gradient there, from cheap steps of ADMM (Boyd et al. 2011)."""
+    if start.size > _MOST_ADMM_UNKNOWNS or np.count_nonzero(np.abs(gradient[start == 0]) > problem.l1) < _MANY_ENTERING:
+        return start, gradient
+    matrix, pulls = hessian.matrix, _ADMM_PULL * np.where(hessian.diagonal > 0, hessian.diagonal, 1).ravel()
+    limits = np.repeat(problem.per_coordinate(problem.l1), start.shape[1]) / pulls
+    limits[-start.shape[1] :] = 0 if problem.fit_intercept else np.inf
+    inverse = factorised(matrix, pulls)
+    offset, pulled = inverse(matrix @ start.ravel() - gradient.ravel()), inverse(np.diag(pulls))
+    state = start.ravel() - np.clip(gradient.ravel() / pulls, -limits, limits)
+    for _ in range(_ADMM_STEPS):
+        multipliers = np.minimum(np.maximum(state, -limits), limits)
+        point = state - multipliers
+        state += _ADMM_RELAXATION * (offset + pulled @ (point - multipliers) - point)
+    point = point.reshape(start.shape)
+    image = hessian.times(point - start)
+    rise = np.vdot(point - start, gradient + image / 2) + problem.l1 * np.sum(abs(point[:-1]) - abs(start[:-1]))
+    return (point, gradient + image) if rise < 0 else (start, gradient)
+
+
 def _lasso_point(problem: LinearProblem, hessian: Hessian, gradient: np.ndarray, start: np.ndarray) -> np.ndarray:
     """Minimises a quadratic around `start` plus the L1 penalty, by Newton steps that each keep to one orthant.
 
     It is feature-sign search (Lee, Battle, Raina and Ng 2006), with many coefficients entering or leaving at once.
     """
     l1 = problem.per_coordinate(problem.l1)
-    point, is_solved, is_stalled = start, False, False
+    point, gradient = _better_start(problem, hessian, gradient, start)
+    is_solved = is_stalled = False
     for _ in range(_ROUNDS):
         is_free = point != 0
         is_free[-1] = problem.fit_intercept

@@ -9,6 +9,10 @@ from o2bjax.solver.linear.passes._newton import Newton, suits_newton
 from o2bjax.solver.linear.passes._portnoy_koenker import PortnoyKoenker, near_row_count
 from o2bjax.solver.linear.problem import LinearProblem, dual_value
 
+_SMALL = 1e9  # Up to this many operations for a Newton pass, the passes do it all. Stages would have to be compiled.
+_ROW_WORK = 2e4  # Besides its factorisation, a pass counts as this many operations for each row.
+_ENTRY_WORK = 4e3  # A pass that does not factorise counts as this many for each entry of the data.
+_ROUNDED_PASSES = 20  # Rounded kinks that need more passes than this are slow, as on separable classes.
 _LEAST_SMOOTH_COLUMNS = 64  # For a smooth loss, a smaller working set would save less than changing it costs.
 _LEAST_KINKED_COLUMNS = 512  # With kinks a change costs more, since the passes start afresh.
 _COSTLY_TO_PICK = 2e5  # This many sparse entries make a working set costly to change.
@@ -20,6 +24,19 @@ _SOLVED = 0.2  # A working set is chosen again once its own gap is this share of
 
 def _has_known_kinks(problem: LinearProblem) -> bool:
     return problem.loss.is_piecewise and not problem.loss.is_smooth
+
+
+def is_small(problem: LinearProblem) -> bool:
+    """Whether passes on all the rows are so cheap that no method could be worth compiling."""
+    rows, outputs = problem.targets.shape
+    iterating = _ENTRY_WORK * problem.rows.entries * outputs**0.5
+    return bool(min(factoring_cost(problem) + _ROW_WORK * rows, iterating) <= _SMALL)
+
+
+def suits_rounded_kinks(problem: LinearProblem) -> bool:
+    """Whether `AugmentedLagrangian` should go first. On large dense rows it takes less time than whitening them."""
+    is_ridge = problem.l2 > 0 and not problem.l1 and problem.targets.shape[1] == 1
+    return is_ridge and _has_known_kinks(problem) and not problem.is_sparse and not is_small(problem)
 
 
 class WorkingSet:
@@ -40,6 +57,7 @@ class WorkingSet:
     ) -> None:
         """`is_near` says whether the model is near enough to the optimum to tell which rows will end on a kink."""
         self._problem, self.model, self.scores, self.slopes, self._is_near = problem, model, scores, slopes, is_near
+        self._count = 0
         # Picking columns from sparse rows costs several passes, so a large matrix gives all that might be needed.
         self._is_generous = problem.is_sparse and problem.rows.entries > _COSTLY_TO_PICK and suits_newton(problem)
         # Interior points start afresh on each working set, so they take all the columns if they can.
@@ -78,13 +96,17 @@ class WorkingSet:
         share = near_row_count(part, self.scores) / len(self.scores) if self._is_near and cost < np.inf else 1
         if share < _FEW_ROWS and share * cost <= _CHEAP * max(part.rows.entries / _LARGE, 1):
             self._passes = PortnoyKoenker(*start)
-        elif cost <= _CHEAP:
+        elif cost <= _CHEAP and (self._is_near or not suits_rounded_kinks(problem)):
             self._passes = InteriorPoint(*start)
         else:
             self._passes = AugmentedLagrangian(*start, self.slopes)
 
     def step(self, accuracy: float) -> bool:
         """Makes a pass toward a gap of `accuracy`, and returns whether another could gain anything."""
+        self._count += 1
+        if self._count == _ROUNDED_PASSES and not self._is_near and suits_rounded_kinks(self._problem):
+            self._is_near = True
+            self._begin(None)
         passes, problem = self._passes, self._problem
         goes_on = passes.step(accuracy)
         self.model = passes.model

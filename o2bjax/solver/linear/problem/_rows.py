@@ -149,8 +149,8 @@ def gram_cost(X: Matrix) -> float:
     return min(dense, _SPARSE_OPERATION * float(np.square(np.diff(X.indptr), dtype=float).sum()))
 
 
-def gram_matrix(X: Matrix, weights: np.ndarray) -> np.ndarray:
-    """`Xᵀ diag(weights) X`, with a last column of ones added to X."""
+def gram_matrix(X: Matrix, weights: np.ndarray, dtype: type = float) -> np.ndarray:
+    """`Xᵀ diag(weights) X`, with a last column of ones added to X. Dense rows are multiplied in `dtype`."""
     (rows, columns), is_sparse = X.shape, scipy.sparse.issparse(X)
 
     def of_sparse_rows(chunk: slice) -> np.ndarray:
@@ -168,7 +168,7 @@ def gram_matrix(X: Matrix, weights: np.ndarray) -> np.ndarray:
     def of_share(share: slice) -> np.ndarray:
         gram = np.zeros((columns + 1,) * 2)
         for chunk in row_chunks(share, columns, _GRAM_CHUNK):
-            rooted = np.empty((chunk.stop - chunk.start, columns + 1))
+            rooted = np.empty((chunk.stop - chunk.start, columns + 1), dtype)
             rooted[:, -1] = np.sqrt(weights[chunk])
             np.multiply(_Piece(X, chunk).X.toarray() if is_sparse else X[chunk], rooted[:, -1:], out=rooted[:, :-1])
             gram += rooted.T @ rooted

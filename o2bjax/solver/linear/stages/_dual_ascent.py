@@ -102,15 +102,17 @@ class _Ascent(Settings):
             )
             return cells, learn(last_sum, change)
 
+        def visit(carry: tuple[Array, Array], group: tuple[Array, ...]) -> tuple[Array, Array]:
+            return jax.lax.fori_loop(0, _NEIGHBOURS, lambda row, carry: step(carry, row_of(group, row)), carry)
+
         def draw(numbers: Array) -> tuple[Array, ...]:
-            rows = order.at[numbers // _NEIGHBOURS].get(mode="clip") * _NEIGHBOURS + numbers % _NEIGHBOURS
-            arrays = self.ends[:-1], self.ends[1:], progress.slopes, *self.per_row
-            return len(self.steps) + rows, *(array.at[rows].get(mode="promise_in_bounds") for array in arrays)
+            groups = order.at[numbers].get(mode="clip")
+            return tuple(array.at[groups].get(mode="promise_in_bounds") for array in grouped)
 
         sums, anchor, slopes = progress
-        cells, last_sum = scan(
-            step, (jnp.concatenate([sums, slopes]), sums[-1]), 0 * count, count * _NEIGHBOURS, draw=draw
-        )
+        per_row = len(sums) + jnp.arange(len(slopes)), self.ends[:-1], self.ends[1:], slopes, *self.per_row
+        grouped = [array.reshape(-1, _NEIGHBOURS, *array.shape[1:]) for array in per_row]
+        cells, last_sum = scan(visit, (jnp.concatenate([sums, slopes]), sums[-1]), 0 * count, count, draw=draw)
         sums, slopes = cells[: len(sums)].at[-1].set(last_sum), cells[len(sums) :]
         model = self.model(sums)
         return _AscentState(sums + self.pulls * (model - anchor), model, slopes)
