@@ -105,7 +105,7 @@ class _Part:
                 self._working_set = WorkingSet(problem, bracket.model, bracket.scores, slopes, self._slopes is not None)
             goes_on = self._working_set.step(self.target)
             if moves_model:
-                bracket.offer_model(self._working_set.model, self._working_set.scores)
+                bracket.offer_model(self._working_set.model, self._working_set.scores, self._working_set.objective)
             if self._working_set.may_prove or is_last or not goes_on:
                 bracket.offer_slopes(self._working_set.slopes)
             if self.is_near and not self.is_proved:

@@ -20,6 +20,8 @@ _MOST_SWEEPS = 200  # More sweeps would gain less than a new quadratic does.
 _PROGRESS = 0.1  # The sweeps stop once the steepest slope has shrunk by this factor,
 _ENOUGH = 0.3  # or once it would cost the proof only this share of the wanted gap.
 _CALM = 0.05  # A column whose slope is below this share of that goal is left alone for a while.
+_FEW = 0.01  # If only this share of the columns still moves, those are likely to be nearly equal,
+_OVERRELAXATION = 1.7  # and steps this much too long move faster along them.
 _LARGE = 0.98  # Columns above this quantile of the curvatures are visited last, in order of size.
 
 
@@ -39,6 +41,7 @@ def _sweep(
     cells: Array,
     order: Array,
     count: Array,
+    relaxation: Array,
 ) -> Array:
     """Visits the first `count` columns in `order`, and returns the cells.
 
@@ -51,6 +54,7 @@ def _sweep(
             because XLA would break up a kernel that wrote to two large ones.
         order: Numbers of columns.
         count: How many to visit.
+        relaxation: What each step is multiplied by. Any factor below 2 descends.
     """
     curvatures, probabilities = per_row
     before = cells[len(curvatures) :]
@@ -71,6 +75,7 @@ def _sweep(
 
         slope = jax.lax.fori_loop(first, last, add_slope, ridge * moved)
         # The coefficient goes to 0, unless the penalty's slope on either side is too small to take it there.
+        diagonal /= relaxation
         fresh = jnp.clip(-start, moved - (upper + slope) / diagonal, moved - (lower + slope) / diagonal)
         change = fresh - moved
         return jax.lax.fori_loop(
@@ -139,7 +144,8 @@ class CoordinateDescent:
         moved, chosen, goal = np.zeros(start.shape, np.float32), wanted, 0.0
         for _ in range(_MOST_SWEEPS):
             order = padded(chosen, self._width, np.int32)
-            cells = _sweep(self._columns, *arrays, cells, order, np.int32(len(chosen)))
+            relaxation = np.float32(_OVERRELAXATION if len(chosen) < _FEW * len(wanted) else 1)
+            cells = _sweep(self._columns, *arrays, cells, order, np.int32(len(chosen)), relaxation)
             fresh = np.asarray(cells)[self._height + chosen]
             steepness = np.abs((fresh - moved[chosen]) * per_column[-1][chosen]).max(axis=1)
             moved[chosen] = fresh

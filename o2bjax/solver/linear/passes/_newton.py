@@ -40,13 +40,14 @@ class Newton:
     Attributes:
         model: The present model.
         scores: Its scores.
+        objective: Its objective.
         slopes: The latest guess at the derivatives of the rows' losses at the optimum.
         may_prove: Whether those are worth the pass that a proof costs.
     """
 
     def __init__(self, problem: LinearProblem, model: np.ndarray, scores: np.ndarray) -> None:
         self._problem, self.model, self.scores = problem, model, scores
-        self._objective = problem.objective(model, scores)
+        self.objective = problem.objective(model, scores)
         # A rare class has little curvature at first, and an L1 penalty adds none.
         self._damping = _MOST_DAMPING if problem.loss.is_coupled and problem.l1 else _LEAST_DAMPING
 
@@ -77,12 +78,12 @@ class Newton:
         self.slopes = slopes + response(*curvatures, movement)
         promise = -np.vdot(gradient, direction) / 2
         length, objective = self._line_search(direction, movement, promise)
-        self.may_prove = self._objective - objective <= NEAR * accuracy or (
+        self.may_prove = self.objective - objective <= NEAR * accuracy or (
             hessian.is_formed and problem.loss.is_of_residual
         )
         self.model = model + length * direction
         self.scores = self.scores + length * movement
-        self._objective = objective
+        self.objective = objective
         if problem.l1:
             damping_share = (
                 self._damping * _DAMPING_FACTOR
@@ -97,10 +98,10 @@ class Newton:
             return self._problem.objective(self.model + length * direction, self.scores + length * movement)
 
         # A step that only rounding keeps from gaining still improves the slopes.
-        allowed = self._objective + 4 * np.spacing(abs(self._objective))
+        allowed = self.objective + 4 * np.spacing(abs(self.objective))
         found = ((length, value) for length in _LENGTHS if (value := objective(length)) <= allowed)
-        length, lowest = next(found, (0.0, self._objective))
-        if length == 1 and not self._problem.l1 and self._objective - lowest > _SURPRISE * promise > 0:
+        length, lowest = next(found, (0.0, self.objective))
+        if length == 1 and not self._problem.l1 and self.objective - lowest > _SURPRISE * promise > 0:
             for longer in _LONGER:
                 if not (value := objective(longer)) < lowest:
                     break

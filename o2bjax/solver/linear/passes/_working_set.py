@@ -48,6 +48,7 @@ class WorkingSet:
     Attributes:
         model: The latest model, with its exact zeros.
         scores: Its scores.
+        objective: Its objective, if the pass has found that.
         slopes: The latest guess at the derivatives of the rows' losses at the optimum.
         may_prove: Whether those are worth the pass that a proof costs.
     """
@@ -113,6 +114,7 @@ class WorkingSet:
         self.scores = passes.scores
         self.slopes = passes.slopes
         self.may_prove = passes.may_prove
+        self.objective = passes.objective if isinstance(passes, Newton) else None
         if not problem.l1:
             return goes_on
         sparse, self.model = np.where(passes.is_zero, 0, passes.model), np.zeros_like(problem.null_model)

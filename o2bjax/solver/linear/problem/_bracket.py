@@ -35,9 +35,9 @@ class Bracket:
             nudged = self.scores + _SCORE_ROUNDING * (np.abs(problem.null_intercept) + problem.loss.has_log_link)
             self.resolution = max(self.resolution, abs(problem.objective(self.model, nudged) - self.objective))
 
-    def offer_model(self, model: np.ndarray, scores: np.ndarray) -> float:
+    def offer_model(self, model: np.ndarray, scores: np.ndarray, objective: float | None = None) -> float:
         """Keeps the model if it is the best so far, and returns its objective."""
-        objective = self.problem.objective(model, scores)
+        objective = self.problem.objective(model, scores) if objective is None else objective
         if objective < self.objective:
             self.model, self.scores, self.objective = model, scores, objective
             self._trimmed_objective = None
