@@ -119,7 +119,7 @@ def main():
     rows.append(["first call, s", *(f"{seconds:.2f}" for seconds, _ in cold), "", ""])
     rows.append(["peak memory, MB", *(f"{peak:.0f}" for _, peak in cold), "", ""])
     header = ["", *RIVALS, "one run: speed-up over scikit-learn", f"{SEEDS} seeds: speed-up"]
-    publish("loop" if jax.__version_info__ >= (0, 12) else "loop-old", header, rows)
+    publish("loop", header, rows)
 
 
 if __name__ == "__main__":

@@ -25,14 +25,13 @@ def loss(w, example):
 def with_optax(x0, data, seed):
     optimiser = optax.sgd(STEP_SIZE)
 
-    def step(carry, key):
+    def step(carry, row):
         w, state, total = carry
-        row = jax.random.randint(key, (), 0, ROWS)
         updates, state = optimiser.update(jax.grad(loss)(w, (data[0][row], data[1][row])), state)
         return (optax.apply_updates(w, updates), state, total + w), None
 
-    keys = jax.random.split(jax.random.key(seed), STEPS)
-    return jax.lax.scan(step, (x0, optimiser.init(x0), jnp.zeros_like(x0)), keys)[0][2] / STEPS
+    rows = jax.random.randint(jax.random.key(seed), (STEPS,), 0, ROWS)
+    return jax.lax.scan(step, (x0, optimiser.init(x0), jnp.zeros_like(x0)), rows)[0][2] / STEPS
 
 
 def compare(features):

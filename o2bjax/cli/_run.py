@@ -27,7 +27,7 @@ def run(
     """Run an experiment, and measure each method's gap beside its guarantee.
 
     Args:
-        config: A TOML file. By default, online gradient descent on the hinge loss.
+        config: A TOML file. By default, online gradient descent on the hinge loss, with and without averaging.
         data: A LIBSVM file or a table, in place of the config's data. Repeat it for several data sets.
         test: A file on which to score the answers, one for each data file.
         steps: The longest horizon, in place of the config's.

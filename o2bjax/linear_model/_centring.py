@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from o2bjax.linear_model._trend import Trend
-from o2bjax.solver.linear.problem import LinearProblem, Matrix, renumbered, row_chunks
+from o2bjax.solver.linear.problem import LinearProblem, Matrix, renumbered
 
 FIRST_ROWS = 16
 """This many rows show which columns lie far from 0."""
@@ -56,24 +56,25 @@ class Centring(NamedTuple):
         """The rows, each less the means up to it, and the state after the last. The columns are at `places` in X."""
         X, weights = problem.X, problem.weights.max(axis=1, keepdims=True)
         if problem.is_sparse:
-            shifts, after = self._shifts(X[:, places].toarray(), problem.targets, weights)
-            indices, ends = np.tile(places, len(shifts)), np.arange(0, shifts.size + 1, len(places))
-            return X - scipy.sparse.csr_array((shifts.ravel(), indices, ends), X.shape), after
-        X, after = X.copy(), self
-        for rows in row_chunks(*X.shape):
-            entries = X[rows, places]
-            shifts, after = after._shifts(entries, problem.targets[rows], weights[rows])
-            X[rows, places] = entries - shifts
+            entries = X[:, places].toarray()
+            deviations, after = self._deviations(entries, problem.targets, weights)
+            indices, ends = np.tile(places, len(entries)), np.arange(0, entries.size + 1, len(places))
+            return X - scipy.sparse.csr_array(((entries - deviations).ravel(), indices, ends), X.shape), after
+        deviations, after = self._deviations(X.take(places, axis=1), problem.targets, weights)
+        X = X.copy()
+        X[:, places] = deviations
         return X, after
 
-    def _shifts(self, entries: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, "Centring"]:
-        means, after = self.origins, self
+    def _deviations(self, entries: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[Matrix, "Centring"]:
+        deviations, after = entries - self.origins, self
         if self.trend is not None:
-            offsets, seen = entries - self.origins, self.trend.weight + np.cumsum(weights, axis=0)
-            totals = np.cumsum(np.vstack([self.totals, weights * offsets]), axis=0)[1:]
-            means = self.origins + totals / np.where(seen, seen, 1)
-            after = self._replace(totals=totals[-1].copy(), trend=self.trend.after(offsets, targets, weights))
-        return np.where(np.abs(entries - means) > _ROUNDING * np.abs(means), means, entries), after
+            seen, totals = self.trend.weight + np.cumsum(weights, axis=0), weights * deviations
+            totals[0] += self.totals
+            np.cumsum(totals, axis=0, out=totals)
+            after = self._replace(totals=totals[-1].copy(), trend=self.trend.after(deviations, targets, weights))
+            deviations -= np.divide(totals, np.where(seen, seen, 1), out=totals)
+        deviations *= np.abs(deviations) > _ROUNDING * np.abs(entries)
+        return deviations, after
 
     def restore(self, problem: LinearProblem, model: np.ndarray, base: np.ndarray, places: np.ndarray) -> None:
         """Makes `model` take the columns as they are given. Its part `base` does so already."""

@@ -6,6 +6,7 @@ standardised by their running mean and deviation, and columns that lie far from 
 
 import dataclasses
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +34,7 @@ _LOG_STEP = 0.3  # The first steps move a logarithm by about this much.
 _PIECES = (16, 128)  # A row is read between these many entries at a time, so that the loop stays one kernel.
 _LEAST_LENGTH = 1024  # Shorter arrays are padded to this, so that all small chunks share a program.
 _LEAST_ENTRIES = 1 << 16  # Dense rows are padded to this many entries instead, which costs less if they are wide.
+_PART_ENTRIES = 1 << 18  # Dense rows are prepared about this many entries at a time, so that they stay in the cache.
 _TINY = 1e-300
 
 
@@ -196,16 +198,17 @@ class Stream:
             return np.log(np.where(mean > 0, mean, 1)), unit
         return (mean, unit * sums.deviation / total) if problem.fits_residuals else (0 * unit, unit)
 
-    def _rows(self, problem: LinearProblem, base_scores: np.ndarray) -> tuple[Row, _Sums]:
+    def _rows(self, problem: LinearProblem, base_scores: np.ndarray, before: _Sums) -> tuple[Row, _Sums]:
         """The numbers of each row, from the rows up to it, and the sums after the last."""
         X, weights, targets = problem.X, problem.weights.max(axis=1, keepdims=True), problem.targets
-        before = _Sums(*self.sums)
 
         def running(start: Any, terms: np.ndarray) -> np.ndarray:
             return np.cumsum(np.vstack([start + np.zeros(terms.shape[1]), terms]), axis=0)
 
         ends = X.indptr if problem.is_sparse else np.arange(len(X) + 1)
-        lengths = (np.diff(ends) if problem.is_sparse else np.count_nonzero(X, axis=1))[:, None] + problem.fit_intercept
+        lengths = (np.diff(ends) if problem.is_sparse else (X != 0).sum(axis=1, dtype=np.int32))[
+            :, None
+        ] + problem.fit_intercept
         sums = _Sums(running(before.weight, weights), running(before.length, weights * lengths))
         if problem.fits_residuals:
             # The scores so far are taken out of the targets in float64, which leaves float32 all of its digits.
@@ -258,17 +261,25 @@ class Stream:
         pauses = self._pauses(int(self.leaves[1]), count)
         X, used, cells, centred = self._fetch(problem.X, needs_all=bool(pauses))
         given, base, problem = problem, self.base[used], dataclasses.replace(problem, X=X)
-        if centring is not None:
-            deviations, centring = centring.centred(problem, centred)
-            problem = dataclasses.replace(problem, X=deviations)
-        rows, sums = self._rows(problem, _scores(X, base) if base.any() else np.zeros_like(problem.targets))
-        chunk, table, lost = self._chunk(problem, rows), self._table(cells), 0.0
-        code = steps_code(problem.loss, self.method, self.base.shape[1])
-        with jax.default_device(cpu()):
-            for first, last in zip([0, *pauses], [*pauses, count], strict=True):
-                table = _recentred(code, table, self.method) if first else table
-                table, readings, losses = learn_rows(code, chunk, self.method, table, np.int32(first), np.int32(last))
-                lost += float(losses)
+        code, table = steps_code(problem.loss, self.method, self.base.shape[1]), self._table(cells)
+        sums, losses = _Sums(*self.sums), list[Array]()
+        size = count if problem.is_sparse else min(count, round_up(_PART_ENTRIES // X.shape[1] + 1, 1))
+        # The steps on one part of a dense chunk run in the background while the next part is prepared.
+        for start in range(0, count, size):
+            rows, stop = slice(start, start + size), min(start + size, count)
+            targets, weights = problem.targets[rows], problem.weights[rows]
+            part = dataclasses.replace(problem, X=X[rows] if size < count else X, targets=targets, weights=weights)
+            base_scores = _scores(part.X, base) if base.any() else np.zeros_like(targets)
+            if centring is not None:
+                deviations, centring = centring.centred(part, centred)
+                part = dataclasses.replace(part, X=deviations)
+            numbers, sums = self._rows(part, base_scores, sums)
+            chunk, ends = self._chunk(part, numbers, size), [start, *(at for at in pauses if start < at <= stop), stop]
+            with jax.default_device(cpu()):
+                for leg, span in enumerate(itertools.pairwise(np.array(ends, np.int32) - start)):
+                    table = _recentred(code, table, self.method) if leg else table
+                    table, readings, loss = learn_rows(code, chunk, self.method, table, *span)
+                    losses.append(loss)
         model = self._model(problem, readings, base, sums, centring, centred)
         if not np.isfinite(model).all():
             raise FloatingPointError("partial_fit met a value too large for float32; the model is unchanged")
@@ -280,22 +291,26 @@ class Stream:
             as_item = np.dtype((np.void, cells[0].nbytes))
             all_cells, cells = (each.reshape(len(each), -1).view(as_item)[:, 0] for each in (all_cells, cells))
         all_cells[used], self.leaves[1:], self.sums = cells[: len(base)], map(np.array, shared), sums
-        self.forecasts, self.centring = (self.forecasts[0] + lost, self.forecasts[1] + total), centring
+        self.forecasts, self.centring = (
+            (self.forecasts[0] + sum(map(float, losses)), self.forecasts[1] + total),
+            centring,
+        )
         if self.opening is not None:
             kept = given.X.copy(), given.targets, given.weights, total
             self.opening = self.opening._replace(chunks=(*self.opening.chunks, kept))
         # A dot product of the weights would wake the threads of BLAS, which then spin on the other cores.
-        loss = np.sum(problem.weights * problem.loss.value(_scores(X, model), problem.targets)) / total
-        return float(loss), model if isinstance(used, slice) else None
+        lost = np.sum(problem.weights * problem.loss.value(_scores(X, model), problem.targets))
+        return float(lost / total), model if isinstance(used, slice) else None
 
-    def _chunk(self, problem: LinearProblem, rows: Row) -> Chunk:
-        X, length = problem.X, _length(problem.X.shape[0])
+    def _chunk(self, problem: LinearProblem, rows: Row, room: int) -> Chunk:
+        """The arrays for the compiled steps, padded to at least `room` rows."""
+        X, length = problem.X, _length(room)
         rows = Row._make(padded(array, length, np.int32 if array.ndim == 1 else np.float32) for array in rows)
         if problem.is_sparse:
             entries = padded(X.indices, _length(X.nnz + 2), np.int32), padded(X.data, _length(X.nnz + 2))
             piece = int(np.clip(round_up(X.nnz // X.shape[0] + 2, 1), *_PIECES))
         else:
-            values = aligned_zeros((round_up(max(len(X), _LEAST_ENTRIES // X.shape[1]), 1), X.shape[1] + 1))
+            values = aligned_zeros((round_up(max(room, _LEAST_ENTRIES // X.shape[1]), 1), X.shape[1] + 1))
             values[: len(X), :-1], values[: len(X), -1] = X, problem.fit_intercept
             entries, piece = (None, values), 0
         numbers = np.int32(X.shape[1]), np.float32(problem.fit_intercept), np.float32(self.earlier_rows)

@@ -27,15 +27,17 @@ def diabetes():
 
 @pytest.mark.slow
 def test_the_default_run_is_the_hinge_example(run):
-    status, printed, _ = run("--steps", 2000, "--seeds", 4)
+    status, printed, _ = run("--steps", 2000)
     (out,) = Path("results").iterdir()
     assert status == 0 and "F(x*) = 0.5310156 and |x*| = 2.826" in printed
     assert (out / "convergence.png").read_bytes().startswith(b"\x89PNG")
     largest_norm = np.linalg.norm(diabetes()[0], axis=1).max()
-    for row in curve(out):
-        bound = largest_norm * (2.826**2 + 1) / (2 * int(row["horizon"]) ** 0.5)
-        assert float(row["bound"]) == pytest.approx(bound, rel=1e-3)
+    rows = curve(out)
+    for row, last in zip(rows[:7], rows[7:], strict=True):
+        bound = largest_norm * (2.826**2 / 10 + 10) / (2 * int(row["horizon"]) ** 0.5)
+        assert float(row["bound"]) == pytest.approx(bound, rel=1e-3) and not last["bound"]
         assert 0 < float(row["gap_low"]) < float(row["gap"]) < float(row["gap_high"]) < float(row["regret"]) < bound
+        assert float(row["gap_high"]) < float(last["gap_low"])
 
 
 def assert_holds_all_of(frozen, fresh):

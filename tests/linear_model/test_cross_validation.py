@@ -11,7 +11,7 @@ from sklearn.metrics import mean_tweedie_deviance
 from sklearn.model_selection import GroupKFold, KFold, LeaveOneGroupOut
 
 from o2bjax.linear_model import O2BClassifier, O2BClassifierCV, O2BRegressor, O2BRegressorCV
-from o2bjax.solver.linear import _fit
+from o2bjax.solver.linear.passes import _working_set
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 
@@ -63,7 +63,7 @@ def test_weights_and_offsets_follow_their_rows():
 
 
 def test_folds_and_penalties_share_a_compilation(compilations, monkeypatch):
-    monkeypatch.setattr(_fit, "_SMALL", 0)
+    monkeypatch.setattr(_working_set, "_SMALL", 0)
     X, y = text_like(2700, 20_000)
     O2BClassifierCV(alphas=[1e-2, 1e-3], random_state=0).fit(X, y > 150)
     assert compilations.count("jit(_epoch)") == 1

@@ -161,6 +161,17 @@ def rare_columns(rows, bits=20):
     return X, rng.random(rows) < 1 / (1 + np.exp(2 + scores.mean() - scores))
 
 
+def test_a_wide_dense_chunk_is_learnt_in_parts_as_it_would_be_in_small_chunks():
+    """The parts end at row 1,024 among others, where the average is recentred too."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2300, 600)) + 5 * (np.arange(600) < 20)
+    y, whole, pieces = X[:, 0] - X[:, 30] + rng.normal(size=2300), O2BRegressor(), O2BRegressor()
+    for rows in np.array_split(np.arange(2300), 23):
+        pieces.partial_fit(X[rows], y[rows])
+    np.testing.assert_allclose(whole.partial_fit(X, y).coef_, pieces.coef_, rtol=1e-4, atol=1e-6)
+    assert whole.progressive_loss_ == pytest.approx(pieces.progressive_loss_)
+
+
 @pytest.mark.slow
 def test_rare_columns_do_not_overfit_and_chunks_share_a_program(compilations):
     X, y = rare_columns(30_000, bits=18)

@@ -3,6 +3,8 @@
 A test lowers a threshold where data that reaches it would be slow.
 """
 
+import functools
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -16,7 +18,7 @@ from o2bjax._threads import own_threads
 from o2bjax.linear_model import O2BClassifier, O2BRegressor
 from o2bjax.solver.linear import _fit
 from o2bjax.solver.linear.passes import _hessian, _working_set
-from o2bjax.solver.linear.problem import Products, _rows, gram_matrix
+from o2bjax.solver.linear.problem import Products, _arrange, _rows, gram_matrix
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 
@@ -40,7 +42,7 @@ def used(monkeypatch):
 
 @pytest.fixture
 def nothing_is_small(monkeypatch):
-    monkeypatch.setattr(_fit, "_SMALL", 0)
+    monkeypatch.setattr(_working_set, "_SMALL", 0)
 
 
 def words(classes=2):
@@ -108,8 +110,8 @@ def test_coordinate_descent_equals_the_active_set(classes, used, monkeypatch):
 @pytest.mark.parametrize(
     ("model", "form"),
     [
-        (O2BClassifier("hinge"), np.asarray),
-        (O2BRegressor("huber"), np.asarray),
+        (O2BClassifier("hinge", penalty="elasticnet"), np.asarray),
+        (O2BRegressor("huber", penalty="l1"), np.asarray),
         (O2BRegressor("epsilon_insensitive", penalty="l1"), np.asarray),
         (O2BRegressor("quantile", quantile=0.8), scipy.sparse.csr_array),
     ],
@@ -119,11 +121,34 @@ def test_stages_and_near_rows_equal_interior_points(model, form, used, monkeypat
     y = y > 0 if model.loss == "hinge" else y
     exact = clone(model).set_params(tol=1e-8).fit(X, y)
     assert used == {"InteriorPoint"}
-    monkeypatch.setattr(_fit, "_SMALL", 0)
+    monkeypatch.setattr(_working_set, "_SMALL", 0)
     monkeypatch.setattr(_fit, "_LONGEST_WAIT", 3)
     monkeypatch.setattr("o2bjax.solver.linear.problem._training_set._FEW_ENTRIES", 0)
     assert_agree(model.set_params(tol=1e-7, random_state=0).fit(form(X), y), exact, X, y)
     assert {"PortnoyKoenker", "SAGA" if form is np.asarray else "DualCoordinateAscent"} <= used
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge", "huber", "quantile", "epsilon_insensitive"])
+def test_large_dense_kinks_are_rounded_and_need_no_stage(loss, dtype, used, monkeypatch):
+    X, y = tall()
+    X, y = X.astype(dtype), y > 0 if "hinge" in loss else y
+    model = (O2BClassifier if "hinge" in loss else functools.partial(O2BRegressor, quantile=0.8))(loss)
+    exact = clone(model).set_params(tol=1e-8).fit(X, y)
+    for module, threshold in (_working_set, "_SMALL"), (_arrange, "_CHEAP_TO_COPY"), (_hessian, "_GRAM_OPERATIONS"):
+        monkeypatch.setattr(module, threshold, 0)
+    monkeypatch.setattr(_hessian, "_FEW_COLUMNS", 0)
+    assert_agree(model.fit(X, y), exact, X.astype(float), y)
+    assert "AugmentedLagrangian" in used
+    assert "SAGA" not in used
+
+
+def test_near_rows_take_over_from_rounded_kinks_on_separable_classes(used, monkeypatch):
+    X = np.random.default_rng(0).normal(size=(6000, 30))
+    exact = O2BClassifier(alpha=1e-7, tol=1e-8).fit(X, y := X.sum(axis=1) > 0)
+    monkeypatch.setattr(_working_set, "_SMALL", 0)
+    assert_agree(O2BClassifier(alpha=1e-7).fit(X, y), exact, X, y)
+    assert {"AugmentedLagrangian", "PortnoyKoenker"} <= used
 
 
 @pytest.mark.parametrize("classes", [2, 4])

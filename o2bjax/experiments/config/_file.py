@@ -32,11 +32,17 @@ _RULES = {
 }
 _LONGEST_QUOTE = 80  # A whole table that was put in the wrong place would bury the message.
 
+# The step is ten times the safe one, so that its noise shows in the last iterate, and the average removes it.
+_EXAMPLE = [
+    {"name": name, "conversion": conversion, "learner": {"name": "OGD", "step_size": "10 / (D * sqrt(T))"}}
+    for name, conversion in (("OGD", "classic"), ("OGD without averaging", "last_iterate"))
+]
+
 
 def load_config(
     path: Path | None, *, problem: dict[str, Any] | None = None, allow_imports: bool = False, **options: Any
 ) -> Config:
-    """Reads a config, or takes the default.
+    """Reads a config, or takes the default example.
 
     Args:
         path: The TOML file.
@@ -44,7 +50,7 @@ def load_config(
         allow_imports: Whether a name of the form `module:name` may be imported.
         **options: Keys that replace those at the top, unless they are None.
     """
-    table = {} if path is None else _read(path)
+    table: dict[str, Any] = {"methods": _EXAMPLE} if path is None else _read(path)
     given = {key: value for key, value in options.items() if value is not None}
     if given.keys() & {"steps", "epochs"}:
         table = {key: value for key, value in table.items() if key not in ("steps", "epochs")}

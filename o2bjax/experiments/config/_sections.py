@@ -1,4 +1,4 @@
-"""What a config may hold. Its defaults are the hinge-loss example."""
+"""What a config may hold."""
 
 import collections
 import math

@@ -75,14 +75,14 @@ def _draw_guarantees(axes: Axes, curves: list[Curve]) -> Legend:
     for field, (label, dashes) in _GUARANTEES.items():
         if len(curves) > most[field] or (has_certificates and len(curves) > 1 and field != "certificate"):
             continue
-        drawn = False
+        colours = []
         for curve, style in zip(curves, line_styles(), strict=False):
             values = _column(curve.points, field)
-            drawn |= bool(np.isfinite(values).any())
+            colours += [style["color"]] * bool(np.isfinite(values).any())
             marker = "_" if len(values) == 1 else None
             axes.plot(_column(curve.points, "horizon"), values, ls=dashes, color=style["color"], lw=1.2, marker=marker)
-        if drawn:
-            legend[Line2D([], [], ls=dashes, lw=1.2, color=COLOURS[0] if len(curves) == 1 else "0.3")] = label
+        if colours:
+            legend[Line2D([], [], ls=dashes, lw=1.2, color=colours[0] if len(colours) == 1 else "0.3")] = label
     return legend
 
 
