@@ -29,11 +29,16 @@ def backtest():
     start = {"shares": np.full(36, 1 / 36), "level": 0.0}
     ours = jax.jit(jax.vmap(lambda days: o2b.solve(shortfall, start, days, domain)))
 
+    shares, level, window = cp.Variable(36, nonneg=True), cp.Variable(), cp.Parameter(windows[0].shape)
+    risk = level + 20 * cp.mean(cp.pos(-window @ shares - level))
+    program = cp.Problem(cp.Minimize(risk), [cp.sum(shares) == 1, shares <= 0.1])
+
+    def solve_window(days):
+        window.value = days
+        return program.solve(solver="HIGHS")  # It is faster here than CVXPY's default, Clarabel.
+
     def theirs():
-        shares, level = cp.Variable(36, nonneg=True), cp.Variable()
-        risks = (level + 20 * cp.mean(cp.pos(-days @ shares - level)) for days in windows)
-        limits = [cp.sum(shares) == 1, shares <= 0.1]
-        return np.array([cp.Problem(cp.Minimize(risk), limits).solve(solver="CLARABEL") for risk in risks])
+        return np.array([solve_window(days) for days in windows])
 
     found = ours(windows)
     assert found.converged.all() and np.all(found.value - theirs() <= found.gap + 1e-6)
