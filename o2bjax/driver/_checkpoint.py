@@ -110,7 +110,7 @@ class Checkpoint(NamedTuple):
 def agrees(stored: str, digests: str) -> bool:
     """Whether a stored digest is the one that this run has.
 
-    A stream has two, of a few rows and of all. Before version 4, only the first was stored.
+    A stream has two digests, one of a few rows and one of all. Before version 4, only the first was stored.
     """
     return stored in (digests, digests.partition(" ")[0])
 

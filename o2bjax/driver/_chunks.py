@@ -25,7 +25,7 @@ CHUNK_SECONDS = 0.25  # This is long enough to hide the cost of a call, and shor
 SAVE_SECONDS = 3.0  # A kill loses about this much work.
 # Both times are stretched until a save, or a certificate read for a callback, takes at most this share of the time.
 OVERHEAD = 0.01
-# On an accelerator even one step costs a whole stride, so a chunk must last many times as long as that.
+# On an accelerator even one step costs a whole unrolled stride, so a chunk lasts at least this many strides.
 STRIDES_A_CHUNK = 8
 
 
@@ -95,7 +95,7 @@ class ChunkLoop:
             raise self.checkpoint.refusal(cause, "It must give the same rows again, from the first one on.")
 
     def _loop(self, tick: Callable[[int], Any]) -> None:
-        # A chunk of no steps completes a restored result, and shows what each chunk costs apart from its steps.
+        # A chunk of zero steps recomputes a restored run's answer, and measures the fixed cost of a chunk.
         began = time.perf_counter()
         self.position = self.position.move(self.position.step, read=self._reads(self.position.step))
         seconds = max(CHUNK_SECONDS, (time.perf_counter() - began) / OVERHEAD)

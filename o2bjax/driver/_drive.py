@@ -166,10 +166,10 @@ def drive(
     if checkpoint is not None:
         keys = {"key": None, "seeds": None} | {"key" if seeds is None else "seeds": plan.progress.key_data}
         resumed, point = (None, plan.x0) if resume is None else (resume.progress, _one_point(resume))
-        shaping = keys | {"sampling": sampling, "resume": resumed, "oracle": oracle}
+        shaping = keys | {"sampling": sampling, "resume": resumed, "oracle": oracle, "starts": None}
         if plan.has_several_starts:
             shaping["starts"], point = point, jax.tree.map(lambda leaf: leaf[0], point)
-        digests = fingerprint(plan.program, method, point, reader.digest(), **{"starts": None} | shaping)
+        digests = fingerprint(plan.program, method, point, reader.digest(), **shaping)
         file = Checkpoint(Path(checkpoint), digests)
     chunks = ChunkLoop(plan, reader, tolerance, file, checkpoint_every, callbacks)
     result = chunks.finish(progress, steps)

@@ -18,16 +18,16 @@ _REMEDY = (
 _MOST_LISTED = 10  # A warning names at most this many of the failed runs.
 
 
-def failure(sound: Position, failed_step: int, source: Source) -> FloatingPointError:
-    """The error for a run that was `sound` and had failed by `failed_step`.
+def failure(last_ok: Position, failed_step: int, source: Source) -> FloatingPointError:
+    """The error for a run that was finite at the position `last_ok` and had failed by `failed_step`.
 
     Bisection finds the exact step, which costs about as much as the chunk did. A GPU may round differently the second
     time, so the step is named as the first only if it fails again.
     """
-    while failed_step - sound.step > 1:
-        middle = sound.move((sound.step + failed_step) // 2, source, read=False)
-        sound, failed_step = (middle, failed_step) if middle.result.ok else (sound, middle.step)
-    when = "by" if sound.move(failed_step, source, read=False).result.ok else "at"
+    while failed_step - last_ok.step > 1:
+        middle = last_ok.move((last_ok.step + failed_step) // 2, source, read=False)
+        last_ok, failed_step = (middle, failed_step) if middle.result.ok else (last_ok, middle.step)
+    when = "by" if last_ok.move(failed_step, source, read=False).result.ok else "at"
     return FloatingPointError(f"the run failed {when} step {failed_step:,}: {_likely_cause(failed_step, source)}")
 
 
@@ -44,7 +44,7 @@ def _likely_cause(failed_step: int, source: Source) -> str:
 
 
 def warn_of_void_certificates(result: Result, already: set[str]) -> None:
-    """Warns once of each reason for which a certificate of a sound run claims nothing, and adds it to `already`."""
+    """Warns once of each reason that voids a certificate of a run that has not failed, and adds it to `already`."""
     for certificate in certificates_in(result.certificate):
         faults = np.asarray(certificate.fault)
         reason = certificate.replace(fault=faults[np.asarray(result.ok) & (faults != Fault.NO_STEPS)]).reason

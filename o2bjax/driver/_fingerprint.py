@@ -17,10 +17,10 @@ from o2bjax.engine import BatchLoss, Program, like_point, program_calls
 from o2bjax.engine.loop import gather, unwrap_keys
 from o2bjax.tracing import Call, Operation, tokens, users_code
 
-# These parameters of an operation name it or place it, and a run may carry on under other names and on other devices.
+# An operation's name and placement are not hashed, so a run can resume with renamed functions or on other devices.
 _INCIDENTAL = re.compile(r"name|.*(sharding|layout|mesh|device).*")
 _BEFORE_RELEASES = " @ "  # The name of a digest of code is the argument, this mark, and the releases that traced it.
-_ONLY_KNOWN_AS_CODE = "loss", "record", "record_state", "data"  # No other digest has the numbers that these hold.
+_ONLY_KNOWN_AS_CODE = "loss", "record", "record_state", "data"  # Only their code digests hash their numbers.
 
 
 def digest(tree: PyTree) -> str:
@@ -92,7 +92,7 @@ def _contents(tree: PyTree) -> Iterator[Any]:
         yield jax.tree_util.keystr(path)
         if isinstance(leaf, Settings):
             yield type(leaf).__name__
-            # Leaving out defaults lets a later release add a setting without disowning older checkpoints.
+            # Leaving out defaults lets a later release add a setting and still accept older checkpoints.
             for field in dataclasses.fields(leaf):  # type: ignore[arg-type]
                 value = getattr(leaf, field.name)
                 if not (isinstance(value, bool | int | float | str | None) and value == field.default):
@@ -118,26 +118,26 @@ def _sharded_digest(array: jax.Array) -> np.ndarray:
 
 def _traced(call: Call, with_numbers: bool) -> Iterator[Any]:
     """The strings and bytes to hash for the operations of `call`, and for the numbers that its part holds."""
-    for token in tokens(*call)[1:]:  # The structure of the results has no spelling that is the same everywhere.
+    for token in tokens(*call)[1:]:  # The first token is a pytree structure, whose text varies by process.
         if isinstance(token, Operation):
             params = {name: value for name, value in token.params.items() if not _INCIDENTAL.fullmatch(name)}
             results = [f"{getattr(aval, 'dtype', '')}{getattr(aval, 'shape', '')}" for aval in token.results]
-            yield f"{token.name}{_spelled(params)}{results}"
+            yield f"{token.name}{_stable_text(params)}{results}"
         else:
             yield from _contents(token)
     if with_numbers:
         yield from _contents(jax.tree.leaves(call[1]))
 
 
-def _spelled(parameter: Any) -> str:
-    """A parameter of an operation, in words that all processes agree on."""
+def _stable_text(parameter: Any) -> str:
+    """A parameter of an operation as text that is the same in every process."""
     if isinstance(parameter, dict):
-        return str(sorted((str(name), _spelled(value)) for name, value in parameter.items()))
+        return str(sorted((str(name), _stable_text(value)) for name, value in parameter.items()))
     if isinstance(parameter, tuple | list):
-        return str([_spelled(each) for each in parameter])
+        return str([_stable_text(each) for each in parameter])
     if isinstance(parameter, np.ndarray):
         return digest(parameter)
     if dataclasses.is_dataclass(parameter) and not callable(parameter):
-        return _spelled({field.name: getattr(parameter, field.name) for field in dataclasses.fields(parameter)})
+        return _stable_text({field.name: getattr(parameter, field.name) for field in dataclasses.fields(parameter)})
     is_plain = isinstance(parameter, int | float | complex | str | None | np.dtype | np.generic | enum.Enum)
     return repr(parameter) if is_plain else type(parameter).__name__

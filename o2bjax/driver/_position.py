@@ -82,7 +82,7 @@ class Position:
         checkpoint.save(_Saved(self.result.progress, self.result.history), self.bookmark)
 
     def restore(self, checkpoint: Checkpoint, contents: Contents) -> Self:
-        """The position that a checkpoint holds. Of its result, only the progress is right until it has moved."""
+        """The position that a checkpoint holds. Its answer and reports are stale until `move` is called."""
         saved = checkpoint.unpack(contents, _Saved(self.result.progress, self.result.history))
         step, record_steps = int(saved.progress.step.flat[0]), _record_steps(self.plan)
         if step > self.end:

@@ -17,7 +17,7 @@ from o2bjax.engine.data import Sampler, Source, as_source
 from o2bjax.engine.loop import Loop, checked_loop, scan
 from o2bjax.tracing import Code, code_of, jit_by_code
 
-# A sampler folds the step's number into the run's key, and no step has this one.
+# Folding this into the run's key gives the loss its own random stream, since no step has this number.
 _LOSS_STREAM = np.uint32(2**32 - 2)
 
 
@@ -51,7 +51,7 @@ class BatchLoss(Settings):
         self._set("state", checked_arrays("state", self.state))
 
     def evaluate(self, x: PyTree, batch: PyTree, key: Array, state: PyTree) -> tuple[Array, tuple[PyTree, PyTree]]:
-        """The loss, and beside it the new state and the metrics. Anything else that is returned is refused."""
+        """Returns `(loss, (new state, metrics))`, after checking the form of what the function returned."""
         try:
             returned = self.function(x, batch, key, state)
         except TypeError as error:
@@ -82,7 +82,7 @@ def step_key(key: Array, step: Array) -> Array:
 
 
 class Carried(NamedTuple):
-    """What a run keeps for a batch loss. Checkpoints hold these names.
+    """What a run keeps between steps for a `BatchLoss`. The field names are part of the checkpoint format.
 
     Attributes:
         state: The loss's state.
@@ -175,7 +175,7 @@ def _refreshed(
     key_type: Any,
     loop: Loop,
 ) -> PyTree:
-    # A key that the nested loops captured would look reused to JAX's checker.
+    # Each use wraps the key anew, because JAX's key-reuse checker rejects a key that nested loops capture.
     key = functools.partial(jax.random.wrap_key_data, key_data, impl=key_type)
 
     def step(state: PyTree, ticket: PyTree) -> PyTree:

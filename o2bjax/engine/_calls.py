@@ -1,4 +1,4 @@
-"""Small calls that between them run all of a user's code in a program. Tracing them tells which program it is."""
+"""Small calls that together run all of the user's code in a program. Their traces identify the program."""
 
 import functools
 import operator
@@ -30,7 +30,7 @@ _COUNT = np.zeros((), int)
 
 
 def like_point(x: PyTree, axes: int = 0) -> PyTree:
-    """The shapes and float dtypes of the point `x`, less its leading `axes`."""
+    """The shapes and float dtypes of the point `x`, without its first `axes` axes."""
 
     def like(leaf: Any) -> Any:
         dtype = jnp.result_type(leaf)
@@ -104,7 +104,7 @@ def _use_method(method: Method, x: PyTree) -> Any:
 def learner_calls(learner: Learner, x: PyTree, is_monitored: bool) -> list[Call]:
     found = list(users_code(learner))
     if all(declared in (StepSize, StepSize | None) for _, declared in found):
-        return [(step_size_at, schedule, _COUNT) for schedule, _ in found]  # These are far quicker to trace alone.
+        return [(step_size_at, schedule, _COUNT) for schedule, _ in found]  # Schedules trace far quicker alone.
     if isinstance(learner, OptaxLearner):
         return [(_use_optimiser, learner, x), (use_domain, learner.feasible_set, x)]
     measured = [(_use_bounds, learner, x, 1.0), (use_domain, learner.feasible_set, x)]
@@ -121,7 +121,7 @@ def method_calls(method: Method, x: PyTree, is_monitored: bool) -> list[Call]:
 
 
 def _use_oracle(oracle: Oracle, x: PyTree, examples: PyTree, key: Array, step: Array) -> Any:
-    """What the oracle makes of a made-up loss, which uses every argument so that any change to one shows."""
+    """Runs the oracle on a dummy loss. That loss uses every argument, so a change to any of them shows in the trace."""
     size = next((len(leaf) for leaf in jax.tree.leaves(examples)), 1)
 
     def loss(x: PyTree, example: PyTree) -> Any:
@@ -137,7 +137,7 @@ def _use_record_state(record_state: Any, method: Method, x: PyTree) -> Any:
 
 
 def _use_certificates(program: Program, method: Method, x: PyTree, key: Array) -> Any:
-    """What the user's own certificates report after a made-up round."""
+    """Runs the user's own certificates on a dummy round."""
     objective, value = program.objective(jax.random.key_data(key)), nx.sum_all(x)
     run = Snapshot(method, objective, nx.widen(x), method.init(x), nx.zero_count())
     plane = None if program.penalty is None else program.penalty.minorant(x, x)
@@ -151,7 +151,7 @@ def _use_certificates(program: Program, method: Method, x: PyTree, key: Array) -
 def program_calls(program: Program, method: Method, x: PyTree) -> dict[str, list[Call]]:
     """The calls for each argument of `minimize` that may hold code. `x` has the shapes of a point."""
     source, loss, key = program.source, program.loss, _like_key(program.key_type)
-    calls = {"method": method_calls(method, x, bool(jax.tree.leaves(program.monitors, is_monitor)))}
+    calls = {"method": method_calls(method, x, program.is_monitored)}
     if isinstance(source, Sampler):
         calls["data"] = [(operator.call, source.sample, key)]
         example = traced(*calls["data"][0])[1]

@@ -35,7 +35,7 @@ def flatten_grid(grid: Any, kind: str = "methods") -> tuple[list[Any], tuple[int
 
 
 def _parts(node: Any) -> dict[str, Any] | None:
-    """What `node` is made of, by name, or None if it is a single setting."""
+    """The children of `node` by name, or None if it is a leaf."""
     if isinstance(node, Settings):
         fields = [field.name for field in dataclasses.fields(node) if field.init]  # type: ignore[arg-type]
         parts = {_AS_WRITTEN.get(name, name): getattr(node, name) for name in fields}
@@ -62,7 +62,7 @@ def _described(node: Any) -> str:
 
 
 def _differences_in_kind(first: Any, second: Any, path: Path = ()) -> Iterator[str]:
-    """Sentences that each name a setting by which one compiled program cannot serve both, the innermost first."""
+    """Describes each difference that keeps the two from sharing a compiled program, the most deeply nested first."""
     (ours, layout), (theirs, other_layout) = jax.tree.flatten(first), jax.tree.flatten(second)
     if layout == other_layout and list(map(np.shape, ours)) == list(map(np.shape, theirs)):  # type: ignore[operator]
         return
@@ -91,11 +91,11 @@ def _sentence(path: Path, first: Any, second: Any) -> str:
 
 
 def varied_settings(methods: list[Any]) -> list[dict[str, Any]]:
-    """For each method of a grid, its numbers that are not the same in all, under the shortest names that tell them."""
+    """For each method of a grid, the numbers that vary over the grid, under their shortest unambiguous names."""
     numbers = [dict(_numbers(method, ())) for method in methods]
     varied = [path for path, value in numbers[0].items() if not all(np.array_equal(value, n[path]) for n in numbers)]
     columns = {path: [np.asarray(each[path]).tolist() for each in numbers] for path in varied}
-    # One argument may be kept in two places, as a warm-up is.
+    # One argument, such as a warm-up length, may be stored in two fields, and is listed only once.
     distinct = [a for a in varied if next(b for b in varied if b[-1] == a[-1] and columns[b] == columns[a]) == a]
 
     def name(path: Path) -> str:

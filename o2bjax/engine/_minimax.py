@@ -18,10 +18,10 @@ from o2bjax.learners import Learner, PerBlock
 
 
 class DescentAscent(Interpolated):
-    """The classic conversion on a pair, whose second part climbs."""
+    """The classic conversion on a pair `(x, y)`, which descends in x and ascends in y."""
 
     def advance(self, state: Any, grad: PyTree, value: Any = None) -> Any:
-        # Neither player has a floor under the value of a game, so it is not passed on.
+        # The value is dropped: a learner that uses it needs a lower bound on the loss, and a game gives none.
         return super().advance(state, descending(grad))
 
 

@@ -128,7 +128,7 @@ def plan_run(
         progress = resume.progress if key is None else resume.progress._replace(key_data=key_data)
 
     def advance(program: Program, progress: Progress, *span: PyTree) -> Result:
-        return program.advance(method, source.beside(progress), *span)
+        return program.advance(method, source.colocate(progress), *span)
 
     return Plan(advance, program, progress, start, offsets, x0)
 

@@ -30,7 +30,7 @@ def require_loss(loss: Any) -> None:
 
 
 def example_loss(loss: LossFunction, x: PyTree, example: PyTree) -> Array:
-    """`loss(x, example)` in float32 or wider, unless that is not one number."""
+    """`loss(x, example)` in float32 or wider. It raises `TypeError` unless that is a scalar."""
     try:
         value = loss(x, example)
     except TypeError as error:
@@ -46,7 +46,7 @@ def example_loss(loss: LossFunction, x: PyTree, example: PyTree) -> Array:
 
 
 class SampledObjective(Settings):
-    """`F(x) = E loss(x, example) + penalty(x)`, as one run with one key sees it."""
+    """`F(x) = E loss(x, example) + penalty(x)`, with the source of examples and the key of one run."""
 
     loss: Any
     source: Source
@@ -110,7 +110,7 @@ class SampledObjective(Settings):
         return Tangent(weights.sum(), value, nx.widen(grad))
 
     def _full_pass(self, part: Callable[[Array, Array], PyTree]) -> PyTree:
-        """Adds up `part(places, is_real)` over chunks of the places in an epoch."""
+        """Sums `part(indices, is_real)` over chunks of `range(count)`. `is_real` is False on the last one's padding."""
         assert isinstance(self.source, Rows)
         count = self.source.count
         size = min(count, _PASS_ROWS)

@@ -25,7 +25,7 @@ from o2bjax.losses import require_labels
 from o2bjax.oracles import Oracle
 from o2bjax.tracing import code_of
 
-_START_STREAM = np.uint32(2**32 - 5)  # A sampler folds the step's number into the run's key, and no step has this one.
+_START_STREAM = np.uint32(2**32 - 5)  # No step has this number, so folding it in gives x0 its own random stream.
 
 
 class Plan(NamedTuple):
@@ -60,7 +60,7 @@ class Plan(NamedTuple):
 
 
 def is_start_function(x0: Any) -> bool:
-    """Whether `x0` makes a start from a key. A model that can be called is a pytree, and so is a point."""
+    """Whether `x0` is a function from a key to a start. A callable pytree, such as a model, counts as a point."""
     return callable(x0) and (isinstance(x0, jax.tree_util.Partial) or jax.tree_util.all_leaves([x0]))
 
 
@@ -162,7 +162,7 @@ def _premises(program: Program) -> Premises | None:
     if certificate is None:
         return None
     kinds = tuple(type(monitor).__name__ for monitor in jax.tree.leaves(certificate, is_monitor))
-    # Independent batches may change their size. Passes are counted in steps, so theirs may not.
+    # A resumed run may change batch_size under iid sampling, but not in epochs, whose position is step × batch_size.
     passes = [getattr(source, name, None) for name in ("sampling", "count", "batch_size") if source.regime == "epochs"]
     penalty = [] if program.penalty is None else [str(jax.tree.structure(program.penalty))]
     digest, loss_numbers = program.code["loss"].digest if program.code else None, _numbers(program.loss)
@@ -177,7 +177,7 @@ def _numbers(settings: PyTree) -> tuple[bytes, ...] | None:
 
 
 def _require_resumable(resume: Result, program: Program, x: PyTree) -> None:
-    """Refuses to go on from a result that lacks what `program` carries from step to step, or that assumed otherwise."""
+    """Refuses a result that lacks some state that `program` needs, or whose certificates made other assumptions."""
     counts = [len(jax.tree.leaves(part, is_monitor)) for part in program.monitors]
     earlier = [int(resume.regret is not None), len(jax.tree.leaves(resume.certificate, is_certificate))]
     if counts != earlier:

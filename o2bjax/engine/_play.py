@@ -61,7 +61,7 @@ class _Game(Settings):
     hint: Callable[[PyTree], PyTree] | None
 
     def round(self, x0: PyTree, state: Any, memory: PyTree, t: Array) -> tuple[Any, PyTree, PyTree, PyTree]:
-        """Returns the next state and memory, the round's terms, and what to write down."""
+        """Returns the next state and memory, the round's regret terms, and the loss and record to log."""
         learner, x = self.learner, self.learner.iterate(state)
         memory, example = self.adversary(memory, x) if callable(self.adversary) else (None, row_of(self.adversary, t))
         value, grad = jax.value_and_grad(self.loss)(x, example)
@@ -123,7 +123,7 @@ def _play(code: Code, game: _Game, x0: PyTree, memory: PyTree, rounds: int, loop
         return running, jax.tree.map(write, carry[1], entry)
 
     running = state, memory, _tally.empty(jax.eval_shape(game.round, x0, state, memory, zero)[2])
-    # The spare steps of an accelerator's loop write to one more row, since undoing them would copy the whole log.
+    # An accelerator's loop runs past the last round. Those steps write to an extra row, as undoing them copies the log.
     log = jax.tree.map(lambda s: jnp.zeros((rounds + 1, *s.shape), s.dtype), jax.eval_shape(advance, *running, zero)[1])
     (state, _, tally), log = scan(
         step,

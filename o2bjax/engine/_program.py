@@ -38,11 +38,11 @@ from o2bjax.oracles import Oracle
 from o2bjax.penalties import Minorant, Penalty, ZeroEvidence
 from o2bjax.tracing import Code, jit_by_code
 
-_ORACLE_STREAM = np.uint32(2**32 - 4)  # A sampler folds the step's number into the run's key, and no step has this one.
+_ORACLE_STREAM = np.uint32(2**32 - 4)  # No step has this number, so folding it in gives the oracle its own stream.
 
 
 def _only_if(condition: Array, function: Callable[[Progress], PyTree], progress: Progress) -> PyTree:
-    """`function(progress)`, or zeros like it."""
+    """`function(progress)` if `condition` holds, and otherwise zeros of the same shapes."""
     traced_once = jax.jit(function)
     shapes = traced_once.eval_shape(progress)
     if not jax.tree.leaves(shapes):
@@ -58,13 +58,13 @@ def _penalty_plane(penalty: Penalty, method: Method, state: Any, round_: Round) 
     learner, fed = method.learner, method.feedback(state, round_.estimate)
     assert fed is not None
     with nx.promoting():
-        # A projection after a proximal step is the right step only on a product of intervals.
+        # Projecting after a proximal step solves the constrained proximal problem only if the domain is a box.
         length = learner.step_length(*fed) if learner.feasible_set.separable else None
     return penalty.minorant(learner.iterate(fed.state), fed.grad, length)
 
 
-def _height(penalty: Penalty | None, round_: Round) -> Array:
-    """The height at the query point of the tangent whose slope the method gets."""
+def _penalised_value(penalty: Penalty | None, round_: Round) -> Array:
+    """The loss at the query point, plus the value there of the penalty's tangent plane if there is a penalty."""
     if penalty is None or round_.plane is None:
         return round_.value
     with nx.promoting():
@@ -72,7 +72,7 @@ def _height(penalty: Penalty | None, round_: Round) -> Array:
 
 
 def _remembering_refutations(progress: Progress, certificate: Any) -> tuple[Progress, Any]:
-    """A later reading may miss what an earlier one found, so the evidence is kept in the progress."""
+    """Keeps a certificate void once it has found the loss non-convex, since a later report may miss the evidence."""
     if progress.refuted is None:
         return progress, certificate
     refuted = jax.tree.map(is_refuted, progress.refuted, certificate)
@@ -82,7 +82,8 @@ def _remembering_refutations(progress: Progress, certificate: Any) -> tuple[Prog
 class Stops(NamedTuple):
     """Where one call of a program stops, counted from its start, and what it does there.
 
-    Readings that are not wanted cost nothing and are zeros, so one program serves every chunk of a run.
+    At a stop where `is_read` is False, the records and reports are skipped and come out as zeros. So one compiled
+    program serves every chunk of a run.
     """
 
     offsets: Any
@@ -128,6 +129,10 @@ class Program(Settings):
     def finds_zeros(self) -> bool:
         return self.penalty is not None and self.penalty.makes_zeros
 
+    @property
+    def is_monitored(self) -> bool:
+        return bool(jax.tree.leaves(self.monitors, is_monitor))
+
     def objective(self, key_data: Array) -> SampledObjective:
         key = jax.random.wrap_key_data(key_data, impl=self.key_type)
         return SampledObjective(self.loss, self.source, key, self.penalty)
@@ -141,12 +146,7 @@ class Program(Settings):
         is_plain = type(method) is Interpolated and method.interpolation is None and self.penalty is None
         is_plain &= self.oracle is None and self.interval is None
         learner = getattr(method, "learner", None)
-        return (
-            is_plain
-            and type(learner) is OGD
-            and learner.domain is None
-            and not jax.tree.leaves(self.monitors, is_monitor)
-        )
+        return is_plain and type(learner) is OGD and learner.domain is None and not self.is_monitored
 
     def recorded(self, answer: PyTree, loss_state: PyTree) -> PyTree:
         """What `record` makes of the answer, and of the loss's state if it has one."""
@@ -156,7 +156,7 @@ class Program(Settings):
 
     def _draw(self, method: Method, progress: Progress, steps: Array) -> tuple[PyTree, PyTree]:
         """The tickets of these steps: the source's, and the oracle's random numbers."""
-        # Each use wraps the key anew. One that nested loops captured would look reused to JAX's checker.
+        # Each use wraps the key anew, because JAX's key-reuse checker rejects a key that nested loops capture.
         tickets = self.source.draw(self.objective(progress.key_data).key, steps)
         if (oracle := self.oracle) is None:
             return tickets, None
@@ -189,7 +189,7 @@ class Program(Settings):
         return Round(query, value, grad), progress._replace(carried=carried.after(*returned))
 
     def _estimated(self, progress: Progress, query: PyTree, batch: PyTree, drawn: PyTree) -> tuple[Round, Progress]:
-        """What the oracle makes of the batch."""
+        """The round with the oracle's estimate of the gradient, and the progress with the oracle's new state."""
         assert self.oracle is not None
         examples, carried = (
             self.objective(progress.key_data).for_oracle(batch, progress.step, progress.loss_state),
@@ -231,9 +231,8 @@ class Program(Settings):
             return round_, jax.tree.map(terms, self.monitors, is_leaf=is_monitor), after
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
-        """What a monitor measures would be false if an accelerator rounded the operands of products."""
-        is_monitored = bool(jax.tree.leaves(self.monitors, is_monitor))
-        return jax.default_matmul_precision("highest") if is_monitored else contextlib.nullcontext()
+        """Asks for full-precision products in a monitored run, since rounded operands would invalidate the reports."""
+        return jax.default_matmul_precision("highest") if self.is_monitored else contextlib.nullcontext()
 
     @jit_by_code
     def begin(self, method: Method, x0: PyTree, key_data: Array) -> Progress:
@@ -254,7 +253,7 @@ class Program(Settings):
                 progress = progress._replace(path_sums=PathSums.empty(method.query(state)))
             if self.finds_zeros:
                 progress = progress._replace(zeros=ZeroEvidence.empty(method.query(state)))
-            if not jax.tree.leaves(self.monitors, is_monitor):
+            if not self.is_monitored:
                 return progress
             query = method.query(state)
             fed = method.feedback(state, query)
@@ -262,7 +261,7 @@ class Program(Settings):
             return self._with_monitors(method, progress._replace(origin=origin, tallies=None))
 
     def _with_monitors(self, method: Method, progress: Progress) -> Progress:
-        """`progress` with whatever the monitors need and it lacks: all of it at first, and some after an upgrade."""
+        """Adds the monitors' state that `progress` lacks: all of it in a new run, some in one of an older release."""
         if progress.origin is None:
             return progress
         blank, landmark = self._blank_monitors(method, progress._replace(tallies=None, landmark=None))
@@ -289,7 +288,7 @@ class Program(Settings):
             progress = progress._replace(zeros=zeros)
         if progress.path_sums is not None:
             progress = progress._replace(path_sums=progress.path_sums.add(method, progress.state))
-        value = _height(self.penalty, round_) if method.takes_value else None
+        value = _penalised_value(self.penalty, round_) if method.takes_value else None
         return progress._replace(
             state=method.advance(progress.state, round_.fed, **as_keyword(value)),
             ok=progress.ok & jnp.isfinite(round_.value),
@@ -299,11 +298,11 @@ class Program(Settings):
 
     def suits_lanes(self, method: Method, progress: Progress) -> bool:
         """Whether a CPU makes such runs faster in teams. Only the shapes of the arguments matter."""
-        return Program._something_if_it_suits_lanes.trace(self, method, progress).out_info is not None
+        return Program._true_if_it_suits_lanes.trace(self, method, progress).out_info is not None
 
     @jit_by_code
-    def _something_if_it_suits_lanes(self, method: Method, progress: Progress) -> bool | None:
-        # The verdict is in the structure of the result, so that it is cached with the trace.
+    def _true_if_it_suits_lanes(self, method: Method, progress: Progress) -> bool | None:
+        # True and None have different pytree structures, so the cached trace holds the answer and nothing has to run.
         progress, objective = self._with_monitors(method, progress), self.objective(progress.key_data)
         step = jax.make_jaxpr(functools.partial(self._step, method, objective))(
             progress, self._first_ticket(method, progress)
@@ -357,7 +356,7 @@ class Program(Settings):
             states = None if self.record_state is None else self.record_state(progress.state)
             return values, states, *self._reports(method, progress)
 
-        def leg(progress: Progress, plan: tuple[Array, ...]) -> tuple[Progress, Any]:
+        def segment(progress: Progress, plan: tuple[Array, ...]) -> tuple[Progress, Any]:
             first, end, is_read, is_record = plan
             progress = self._run(method, progress, first, end)
             values, states, regret, certificate = _only_if(is_read, read, progress)
@@ -371,9 +370,9 @@ class Program(Settings):
             return progress, History(*entry) if carried is None else HistoryWithMetrics(*entry, metrics)
 
         plans = jnp.append(start, ends[:-1]), ends, stops.is_read, stops.is_record
-        progress, legs = jax.lax.scan(leg, progress, plans)
-        regret, certificate = jax.tree.map(lambda leaf: leaf[-1], (legs.regret, legs.certificate))
-        history = jax.tree.map(lambda leaf: leaf[: self.records], legs)
+        progress, segments = jax.lax.scan(segment, progress, plans)
+        regret, certificate = jax.tree.map(lambda leaf: leaf[-1], (segments.regret, segments.certificate))
+        history = jax.tree.map(lambda leaf: leaf[: self.records], segments)
         return self._result(method, progress, history, regret, certificate)
 
     def _result(self, method: Method, progress: Progress, history: Any, regret: Any, certificate: Any) -> Result:

@@ -71,13 +71,13 @@ class Progress(NamedTuple):
         origin: The point that the monitors measure from, if there are any monitors.
         key_data: The raw data of the run's key.
         steps_made: The number of steps made, or None if `state.step` counts them, as in every built-in method.
-        landmark: The loss at one fixed point, by which a certificate notices that a resumed run has another objective.
-        anchor: What variance reduction corrects the gradients with.
-        zeros: Under a sparse penalty, what the answer's zeros are found from.
+        landmark: The loss at one fixed point. A certificate uses it to detect that a resumed run changed objective.
+        anchor: The snapshot point of variance reduction, and the full gradient there.
+        zeros: Under a sparse penalty, the statistics that decide which entries of the answer are exactly zero.
         carried: The state and the metrics of a `BatchLoss`.
-        refuted: For each certificate, whether one of its readings has shown that the loss is not convex.
+        refuted: For each certificate, whether any of its reports so far has shown that the loss is not convex.
         oracle_state: The state of the oracle.
-        path_sums: What the confidence interval is read from.
+        path_sums: The running sums from which the confidence interval is computed.
     """
 
     state: Any

@@ -190,7 +190,7 @@ def plan_sweep(
     teams = _teams(program, methods[0], progress, shape)
 
     def advance(program: Program, progress: Progress, *span: PyTree) -> SweepResult:
-        each, how = (setting_of_run, unwrap_keys(source.beside(progress))), (options.loop, options.memory_budget)
+        each, how = (setting_of_run, unwrap_keys(source.colocate(progress))), (options.loop, options.memory_budget)
         if teams is None:
             runs = spread(_advance, (program, settings, span), each, shape, *how)
         else:
@@ -229,7 +229,7 @@ def _begin(
     grid_shape: tuple[int, ...],
     has_several_starts: bool,
 ) -> Progress:
-    """Starts each setting once for each start. Its seeds otherwise differ only in their random keys."""
+    """Initialises each setting once for each start, then copies that state to the seeds and gives each its key."""
 
     def begin(index: Array) -> Progress:
         unseeded = jax.random.key_data(jax.random.key(0, impl=program.key_type))
@@ -254,7 +254,7 @@ def _begin(
 
 def _advance(shared: PyTree, run: PyTree) -> Result:
     (program, settings, (start, *rest)), (index, progress) = shared, wrap_keys(run)
-    # With one count for all the runs of a batch, whatever depends on it alone is computed once.
+    # Sharing one step counter keeps it unbatched, so schedules and weights are computed once for all the runs.
     progress = progress.at_step(start)
     return unwrap_keys(Program.advance(*_pick(program, settings, index), progress, start, *rest))
 

@@ -11,7 +11,7 @@ from o2bjax.engine.data import Rows, Source
 
 
 class Anchor(NamedTuple):
-    """A recent query point and the gradient of the mean loss there. Checkpoints hold these names."""
+    """SVRG's snapshot: a recent query point and the full gradient there. Checkpoints store these field names."""
 
     point: PyTree
     grad: PyTree
@@ -26,7 +26,7 @@ class Anchor(NamedTuple):
         return cls(query, nx.cast_like(objective.gradient(query), nx.zeros_like(query)))
 
     def corrected(self, grad: PyTree, objective: SampledObjective, batch: PyTree) -> PyTree:
-        """`grad` less the batch's error at the anchor. It has the same mean, and less noise near the anchor."""
+        """`grad − batch gradient at the anchor + full gradient there`. It is unbiased, and less noisy nearby."""
         there = jax.grad(objective.mean_loss)(self.point, batch)
         return nx.add_scaled(self.grad, 1, nx.subtract(nx.widen(grad), there))
 

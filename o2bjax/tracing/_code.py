@@ -1,4 +1,4 @@
-"""Knows a user's code by what it traces to now. Its identity says too little, since a global may have changed."""
+"""Identifies a user's function by its trace. Its Python identity is not enough, since a global may have changed."""
 
 import dataclasses
 import hashlib
@@ -19,14 +19,14 @@ from o2bjax._settings import PyTree, Settings
 from o2bjax.tracing._jaxprs import equations, inner_jaxprs
 
 Call: TypeAlias = tuple[Any, ...]
-"""A function, the part that holds the user's code, and any other arguments. It stands for `function(part, *others)`."""
+"""The call `function(part, *others)` as the tuple `(function, part, *others)`, where `part` holds the user's code."""
 
 _LIBRARIES = "o2bjax", "optax"
 _NOT_CODE = type, Settings, jax.sharding.Mesh, jax.sharding.AbstractMesh
 _FOLDERS_OF_KNOWN_RULES = tuple(
     f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(jax.__file__).parent / "_src" / "lax")
 )
-_LARGEST_READ = 1 << 16  # A JAX array of more bytes is known by its identity, which spares copying it off its device.
+_LARGEST_READ = 1 << 16  # A JAX array of more bytes is compared by identity, to avoid copying it off its device.
 
 
 @jax.tree_util.register_static
@@ -35,7 +35,7 @@ class Code:
     """The operations and constants that a user's functions traced to. Equal codes make the same program.
 
     Attributes:
-        is_traced: Whether the calls captured values of an enclosing transformation, and so are good only within it.
+        is_traced: Whether the calls captured values of an enclosing transformation, and so are valid only in it.
     """
 
     tokens: tuple[Any, ...] = dataclasses.field(default=(), hash=False, repr=False)
@@ -43,7 +43,7 @@ class Code:
 
     @property
     def digest(self) -> str | None:
-        """A summary that can be stored, of the operations' names and of the constants, or None if they are unknown."""
+        """A storable hash of the operations' names and the constants, or None if the trace failed or held a tracer."""
         if any(type(token) is object for token in self.tokens):
             return None
         kept = (token for token in self.tokens if isinstance(token, int | tuple | _HostArray))
@@ -59,8 +59,8 @@ class Operation(NamedTuple):
     results: list[Any]
 
 
-class _Held(Settings):
-    """Passes a part as a program does: its numbers are traced, and anything else that is callable is not."""
+class _AsSettings(Settings):
+    """Wraps `part` so that it flattens as it does in a program, with numbers as leaves and functions as static data."""
 
     part: Any
 
@@ -74,7 +74,7 @@ class _Identity:
 
 
 class _HostArray:
-    """A captured NumPy array. A kept program refers to it, and so is spoilt if it has since been changed in place."""
+    """A captured NumPy array. A cached program refers to it, so changing it in place makes that program stale."""
 
     def __init__(self, array: np.ndarray) -> None:
         self.array, self.summary = array, _summary(array)
@@ -113,10 +113,10 @@ def users_code(part: PyTree, declared: Any = None) -> Iterator[tuple[Any, Any]]:
 
 def traced(function: Callable[..., Any], part: Any, *others: PyTree) -> tuple[Any, PyTree]:
     """The jaxpr of a call, and the shapes of its results."""
-    leaves, structure = jax.tree.flatten((_Held(part), others))
+    leaves, structure = jax.tree.flatten((_AsSettings(part), others))
 
     def run(*leaves: Any) -> Any:
-        """Being new, this keeps JAX from reusing a trace that was made when the globals held other numbers."""
+        """A new function on every call keeps JAX from reusing a trace made when the globals held other numbers."""
         held, others = jax.tree.unflatten(structure, leaves)
         return function(held.part, *others)
 
@@ -147,7 +147,7 @@ def _has_rule(equation: Any) -> bool:
 
 
 def _known_rule(equation: Any) -> str | None:
-    """The name of the equation's rule for its derivative, if that is part of a library and so cannot change."""
+    """The name of the equation's rule for its derivative, if o2bjax or JAX defines it, so it cannot change."""
     rule = getattr(equation.params.get("jvp_jaxpr_fun"), "debug_info", None)
     return rule.func_name if rule and str(rule.func_filename).startswith(_FOLDERS_OF_KNOWN_RULES) else None
 
@@ -178,13 +178,13 @@ def _holds_jaxprs(param: Any) -> bool:
 
 
 def code_of(calls: Iterable[Call]) -> Code:
-    """Traces those `calls` whose part holds a user's code."""
+    """Traces the `calls` that hold a user's code. If one fails or captures a tracer, the result equals no other."""
     found: list[Any] = []
     for function, part, *others in calls:
         if any(users_code(part)):
             try:
                 found += tokens(function, part, *others)
-            except Exception:  # The program itself will raise this where its message can name the cause.
+            except Exception:  # Running the program raises this again, with a message that names the cause.
                 return Code((object(),))
     if any(isinstance(token, jax.core.Tracer) for token in found):
         return Code((object(),), is_traced=True)

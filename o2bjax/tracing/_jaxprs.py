@@ -1,4 +1,4 @@
-"""Walks the equations of a jaxpr. The fast paths differ only in what they do at each one."""
+"""A jaxpr interpreter, shared by everything that rewrites a step. Each caller supplies the rule for an equation."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence

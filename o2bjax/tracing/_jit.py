@@ -1,4 +1,4 @@
-"""`jax.jit` for programs that hold a user's code, with a cache that knows them by their `Code` and is bounded."""
+"""`jax.jit` for programs that hold a user's code, with a bounded cache that is keyed by their `Code`."""
 
 import contextvars
 import dataclasses
@@ -14,13 +14,13 @@ from o2bjax.tracing._code import Code, is_users_function
 _KEPT_PROGRAMS = 128  # A run takes two or three of these, and each holds about a megabyte of compiled code.
 # The solver's programs take about a thousand memory mappings each, and Linux kills a process that needs over 65,530.
 _KEPT_LARGE_PROGRAMS = 20
-# JAX's own caches would keep every function that it is passed alive, so it gets only the leaves of the arguments.
+# JAX's caches would keep the user's functions alive, so `jax.jit` gets only the leaves, and the structure goes here.
 _structure = contextvars.ContextVar[Any]("structure")
 
 
 @dataclasses.dataclass(frozen=True)
 class _Signature:
-    """A call without its arrays, and with a `Code` in place of the user's functions."""
+    """The cache key: a call without its arrays, and with a `Code` in place of the user's functions."""
 
     function: Callable[..., Any]
     statics: tuple[tuple[int, Any], ...]
@@ -69,7 +69,7 @@ def jit_by_code(
     """Like `jax.jit`, for a function among whose arguments is a `Code` that covers all the user's code in them.
 
     The result has the method `trace`, whose compiled program takes the leaves of the arguments that are not static.
-    Few programs are kept if it `is_large`, and each shape of the arguments counts as one.
+    With `is_large` it uses a smaller cache, in which each set of argument shapes takes an entry.
     """
 
     @functools.wraps(function)

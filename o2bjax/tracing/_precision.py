@@ -1,4 +1,4 @@
-"""Finds the coarsest arithmetic between a point and its loss."""
+"""Finds the lowest floating-point precision that is used in computing a loss from a point."""
 
 from collections.abc import Callable
 from typing import Any

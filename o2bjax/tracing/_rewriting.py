@@ -1,4 +1,4 @@
-"""Changes how a function is computed or differentiated, for one that may hold a user's code or that of Optax."""
+"""Changes how a function is computed or differentiated without editing it, since it may be a user's or Optax's."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Finds which functions are affine, and which are an affine sum of simple kinks."""
+"""Reads from a trace whether a function is affine, piecewise linear, or a weighted sum of non-smooth terms."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from jax import Array
 from o2bjax.tracing._jaxprs import can_walk_jaxprs, needed_equations
 from o2bjax.tracing._rewriting import reinterpreted
 
-_KINKS = {"abs": 1, "max": 1, "min": -1, "sqrt": 0}  # Each is concave if its weight has the opposite sign.
+_KINKS = {"abs": 1, "max": 1, "min": -1, "sqrt": 0}  # A term is concave if its weight has the other sign.
 
 
 def _depends(function: Callable[..., Any], *arguments: Any) -> bool:
@@ -28,20 +28,20 @@ def _unchanged(name: str, operation: Callable[..., Any], operands: list[Any]) ->
 
 
 def has_constant_derivative(function: Callable[[Array], Array], like: Array) -> bool:
-    """Whether the code of the gradient ignores the point, as that of an affine function does."""
+    """Whether the traced gradient never reads the point, which shows that the function is affine."""
     return not _depends(lambda x, cotangent: jax.vjp(function, x)[1](cotangent), like, jax.eval_shape(function, like))
 
 
 def has_curvature(function: Callable[[Array], Array], like: Array) -> bool:
-    """Whether there is any code for a second derivative, as there is not for a piecewise linear function."""
+    """Whether the traced Hessian-vector product reads the vector. For a piecewise linear function it does not."""
     return _depends(lambda direction, x: jax.jvp(jax.grad(function), (x,), (direction,))[1], like, like)
 
 
 def as_terms(function: Callable[[Array], Array], like: Array) -> Callable[[Array], Array]:
-    """A function whose entries add up to `function`, which gives a number.
+    """Splits the scalar `function` into a vector of terms that add up to it.
 
-    If that is a weighted sum of absolute values, maxima or square roots and a rest, each of those has an entry. An
-    absolute value needs two cuts, where a sum of n needs 2ⁿ.
+    Each absolute value, maximum, minimum or square root with a constant weight gets an entry, and the remainder gets
+    one. A cutting-plane model needs two cuts for each absolute value on its own, but 2ⁿ for a sum of n.
     """
 
     signs: dict[int, int] = {}
@@ -71,7 +71,7 @@ def as_terms(function: Callable[[Array], Array], like: Array) -> Callable[[Array
         for shape in dict.fromkeys(kink.shape for kink in kinks):
             places = [place for place, kink in enumerate(kinks) if kink.shape == shape]
             alike = jnp.stack([weights[place] * kinks[place] for place in places])
-            # A concave term, as in a cost with a bid and an ask, is convex only together with the others on its entry.
+            # A concave term may be convex in sum with the others at its index, so those share their mean.
             is_concave = jnp.stack([signs[place] * weights[place] < 0 for place in places]).any(axis=0)
             found.append(jnp.where(is_concave, alike.mean(axis=0), alike).ravel())
         return jnp.concatenate(found)

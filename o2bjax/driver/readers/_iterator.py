@@ -61,9 +61,9 @@ class IteratorReader(WindowReader):
         ]
 
     def _checked(self, number: int, batch: PyTree, given: PyTree) -> Columns:
-        """The leaves of a batch that is laid out like the first, and was `given` before it was narrowed.
+        """Checks that `batch` has the first one's layout, counts its rows as taken, and returns its leaves.
 
-        Its rows count as taken from here on.
+        `given` is the same batch before the cast to JAX's dtypes, and is used to detect lost digits.
         """
         leaves, structure = jax.tree.flatten(batch)
         if structure != self.structure:  # type: ignore[operator]
@@ -104,7 +104,7 @@ class IteratorReader(WindowReader):
         return f"{digest(last_batch)} {self._digest.read()}"
 
     def check(self) -> None:
-        # A batch may span a few seconds of a year of timestamps, so only all the rows together can be judged.
+        # Lost digits are judged against a column's whole range, of which one batch may cover only a small part.
         for ranges in self._ranges:
             ranges.require_digits()
 

@@ -22,7 +22,7 @@ from o2bjax.driver.readers._base import Reader
 from o2bjax.engine.data import Regime, Rows, Source
 
 WINDOW_BYTES = 1 << 24  # Two windows of this size bound the memory that a stream takes.
-PATIENCE_SECONDS = 0.25  # After this long, a slow stream's window is handed over as full as it is.
+PATIENCE_SECONDS = 0.25  # After this long, a slow stream's window is handed over even if it is not full.
 
 Columns = list[np.ndarray]
 """The leaves of a batch."""
@@ -149,7 +149,7 @@ class WindowReader(Reader, abc.ABC):
     def _filled_windows(self, batches: Iterator[Columns], step: int) -> Iterator[FilledWindow]:
         """The windows from `step` on. One that is handed over before it is full comes again with more rows."""
         size, capacity = self.batch_size, self.window_steps * self.batch_size
-        # The run has finished with one window by the time that it takes the next, so two take turns.
+        # Two buffers are enough, because the run has finished with one window when it takes the next.
         buffers = itertools.cycle([self._blank(), self._blank()])
         columns, row, last_row, handed_at = next(buffers), step * size, self.end * size, time.monotonic()
 

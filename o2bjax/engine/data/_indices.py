@@ -15,9 +15,9 @@ def scramble(word: Array) -> Array:
 
 
 def _random_words(salt: Array, steps: Array, slots: Array) -> Array:
-    """A random word for each step and slot. A JAX key for each would cost a fifth of a small step."""
+    """A random word for each step and slot. A JAX key for each would take a fifth of a small step's time."""
     steps = steps.astype(jnp.uint32)
-    # One chain alone would be a permutation of the steps, and so would never repeat a word.
+    # One hash alone is a bijection of the steps and never repeats a word, as independent draws do, so two are mixed.
     first, second = (scramble(scramble(steps ^ salt[i]) + salt[i + 1]) for i in (0, 2))
     return scramble(scramble(first + slots[None]) ^ second)
 
@@ -33,7 +33,7 @@ def independent_rows(key: Array, steps: Array, batch_size: int, rows: int) -> Ar
     """Uniform row numbers of shape `(len(steps), batch_size)`."""
     salt, slots = jax.random.bits(jax.random.clone(key), (4,), jnp.uint32), 2 * jnp.arange(batch_size, dtype=jnp.uint32)
     high, low = (_random_words(salt, steps[:, None], slots + half) for half in (0, 1))
-    # The top word of a 64-bit fraction times `rows`. A 32-bit remainder would favour some rows of a large table.
+    # This is floor(u × rows) for a 64-bit fraction u. A 32-bit word modulo `rows` would be biased on a large table.
     count = jnp.uint32(rows)
     middle = high * count
     return (_top_word(high, count) + (middle + _top_word(low, count) < middle).astype(jnp.uint32)).astype(jnp.int32)

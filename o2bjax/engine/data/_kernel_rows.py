@@ -1,7 +1,7 @@
 """Reads a row so that XLA keeps the loop's step as one kernel.
 
 From jax 0.12.2, a step becomes ten times slower on a CPU if two of its operations could run side by side and each
-touches a large array. XLA copies the reading of a row into every operation that uses it, which makes them all such.
+touches a large array. XLA fuses a row's read into every operation that uses the row, so they all touch the data.
 """
 
 import jax
@@ -34,7 +34,7 @@ def _in_turn(arrays: PyTree, row: Array) -> PyTree:
 def row_for_kernel(arrays: PyTree, row: Array, is_short: bool) -> PyTree:
     """`row_of`, with each large array read just once, and after the one before.
 
-    XLA leaves a short step on one large array of wide rows alone, so that is spared the copy.
+    XLA does not split a short step that reads one large array of wide rows, so that case skips the barrier's copy.
     """
     large = list(filter(_is_large, jax.tree.leaves(arrays)))
     is_spared = is_short and len(large) == 1 and large[0].size > _NARROW_ROW * len(large[0])

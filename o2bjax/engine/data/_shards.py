@@ -1,4 +1,4 @@
-"""Rows that are dealt out over devices and hosts, and batches made from them without gathering them."""
+"""Rows that are sharded over devices and hosts, and batches that are drawn without gathering all the rows."""
 
 import functools
 import itertools
@@ -19,14 +19,14 @@ _EVERYWHERE = PartitionSpec()
 
 
 class ShardedBatch(Settings):
-    """Examples dealt out over the devices, padded to equal shares.
+    """Examples sharded over the devices, padded so that the shards are equal.
 
     Attributes:
-        runs: The start and the length of each run of real rows.
+        spans: The start and the length of each range of rows that are not padding.
     """
 
     arrays: PyTree
-    runs: tuple[tuple[int, int], ...] = static()
+    spans: tuple[tuple[int, int], ...] = static()
 
 
 class Layout(Settings):
@@ -46,7 +46,7 @@ class Layout(Settings):
         )
 
     def _exchange(self, add_up: Callable[[Array], Array], arrays: PyTree, rows: Array) -> PyTree:
-        """Each shard offers those of `rows` that it holds and zeros for the rest, so a sum assembles them."""
+        """Each shard contributes those of `rows` that it holds and zeros for the rest, so a sum assembles them."""
         shard = jax.lax.axis_index(self.axes)
         bounds = jnp.asarray(np.cumsum((0, *self.counts)), rows.dtype)
         is_mine = (rows >= bounds[shard]) & (rows < bounds[shard + 1])
@@ -60,7 +60,7 @@ class Layout(Settings):
         return jax.tree.map(assembled, arrays)
 
     def replicate(self, tree: PyTree) -> PyTree:
-        """Puts a run's progress where the run will leave it, so that going on compiles nothing new."""
+        """Replicates `tree` over the mesh. A run's output is replicated too, so resuming compiles nothing new."""
         if is_traced(tree) or isinstance(self.mesh, jax.sharding.AbstractMesh):
             return tree
         everywhere = NamedSharding(self.mesh, _EVERYWHERE)
@@ -100,11 +100,11 @@ class Layout(Settings):
         """The real rows of `batch`. They stay split among the devices if each has equally many."""
 
         def real_rows(leaf: Array) -> Array:
-            if sum(count for _, count in batch.runs) == len(leaf):
+            if sum(count for _, count in batch.spans) == len(leaf):
                 return leaf
             gathered = functools.partial(jax.lax.all_gather, axis_name=self.axes, tiled=True)
             leaf = self._on_each_shard(gathered, self._by_rows, _EVERYWHERE)(leaf)
-            return jnp.concatenate([leaf[first : first + count] for first, count in batch.runs])
+            return jnp.concatenate([leaf[first : first + count] for first, count in batch.spans])
 
         return jax.tree.map(real_rows, batch.arrays)
 
@@ -125,7 +125,7 @@ class Layout(Settings):
         return self._on_each_shard(share, (self._by_rows,), _EVERYWHERE)(arrays)
 
     def is_real(self) -> Array:
-        """Which rows are not padding. It is split as they are."""
+        """A mask of the rows that are not padding, sharded like the rows."""
 
         def share() -> Array:
             return jnp.arange(max(self.counts)) < jnp.asarray(self.counts)[jax.lax.axis_index(self.axes)]
@@ -139,7 +139,7 @@ class Layout(Settings):
             return jax.lax.all_gather(jax.vmap(function, (None, 0))(x, examples), self.axes, tiled=True)
 
         values = self._on_each_shard(share, (_EVERYWHERE, self._by_rows), _EVERYWHERE)(x, batch.arrays)
-        return jnp.concatenate([values[first : first + count] for first, count in batch.runs])
+        return jnp.concatenate([values[first : first + count] for first, count in batch.spans])
 
 
 class ShardedData(Settings):
@@ -150,7 +150,7 @@ class ShardedData(Settings):
 
 
 def deal(data: PyTree, count: int, devices: Sequence[Any]) -> ShardedData:
-    """Deals this process's `count` rows over its own of `devices`."""
+    """Shards this process's `count` rows over those of `devices` that belong to it."""
     devices = sorted(devices, key=lambda device: device.process_index)
     owners = [device.process_index for device in devices]
     if set(owners) != set(range(jax.process_count())):
@@ -192,7 +192,7 @@ def as_sharded(arrays: PyTree, count: int) -> ShardedData | None:
 
 
 def may_be_split(arrays: PyTree) -> bool:
-    """Whether `arrays` lie on a mesh with auto axes, along which tracing hides how they are laid out."""
+    """Whether `arrays` lie on a mesh with auto axes, where a trace does not show whether they are sharded."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays))
     return any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
 

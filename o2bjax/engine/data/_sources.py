@@ -74,7 +74,7 @@ class Source(Settings, abc.ABC):
         """A stack of examples as plain arrays."""
         return stack
 
-    def beside(self, progress: PyTree) -> PyTree:
+    def colocate(self, progress: PyTree) -> PyTree:
         """Moves `progress` to the devices that hold the examples."""
         return progress
 
@@ -157,7 +157,7 @@ class Rows(Source):
 
     def fetch(self, ticket: Array) -> PyTree:
         if self.batch_size == 1 and may_be_split(self.arrays):
-            # To slice one row out of a split array, XLA would gather it whole. Two rows it picks where they are.
+            # XLA would all-gather a sharded array to slice one row, but it fetches two rows from their shards.
             return jax.tree.map(lambda pair: pair[0], self.take(jnp.stack([ticket, ticket])))
         if self.batch_size == 1:
             return row_of(self.arrays, ticket)
@@ -197,7 +197,7 @@ class ShardedRows(Rows):
     def as_arrays(self, stack: ShardedBatch) -> PyTree:
         return self.layout.without_padding(stack)
 
-    def beside(self, progress: PyTree) -> PyTree:
+    def colocate(self, progress: PyTree) -> PyTree:
         return self.layout.replicate(progress)
 
 

@@ -29,16 +29,16 @@ def _is_call(equation: Any) -> bool:
 
 
 def gains_from_lanes(step: Any, others: Any) -> bool:
-    """Whether the jaxpr of a step is narrow and straight, and both it and that of a run's other work can be batched."""
+    """Whether the jaxpr `step` has only small values and no control flow, and it and `others` can be batched."""
 
-    def is_narrow_and_straight(equation: Any) -> bool:
-        is_straight = _is_call(equation) or not inner_jaxprs(equation)
-        return is_straight and all(out.aval.size <= _WIDEST for out in equation.outvars)
+    def is_small_and_branchless(equation: Any) -> bool:
+        is_branchless = _is_call(equation) or not inner_jaxprs(equation)
+        return is_branchless and all(out.aval.size <= _WIDEST for out in equation.outvars)
 
     names = {equation.primitive.name for jaxpr in (step, others) for equation in equations(jaxpr, "cpu")}
     is_known = can_walk_jaxprs() and names <= KERNEL_PRIMITIVES | {"optimization_barrier"}
     is_supported = is_known and jax.__version_info__ >= _FIRST_THAT_GAINS
-    return is_supported and all(map(is_narrow_and_straight, equations(step, "cpu")))
+    return is_supported and all(map(is_small_and_branchless, equations(step, "cpu")))
 
 
 class _EachRun(NamedTuple):
@@ -47,13 +47,13 @@ class _EachRun(NamedTuple):
     array: Array
 
 
-def _in_full(value: Any, shape: tuple[int, ...], runs: int) -> Array:
+def _broadcast_over_runs(value: Any, shape: tuple[int, ...], runs: int) -> Array:
     array = value.array if isinstance(value, _EachRun) else jnp.asarray(value)[..., None]
     return jnp.broadcast_to(array, (*shape, runs))
 
 
 def _computed_once(value: Any, runs: int) -> Any:
-    """XLA would work a run's number out again for each entry of a vector that it multiplies."""
+    """Puts a barrier on a per-run scalar, which XLA would otherwise recompute for each entry that it multiplies."""
     is_number = isinstance(value, _EachRun) and value.array.size == runs
     return jax.lax.optimization_barrier(value) if is_number else value
 
@@ -71,13 +71,13 @@ def _apply(equation: Any, operands: list[Any], runs: int) -> list[Any]:
     if name in ("broadcast_in_dim", *_ENTRYWISE) and equation.outvars[0].aval.size > 1:
         operands = [_computed_once(each, runs) for each in operands]
     if name in _ENTRYWISE:
-        return [_EachRun(*bind(equation, *(_in_full(each, shape, runs) for each in operands)))]
+        return [_EachRun(*bind(equation, *(_broadcast_over_runs(each, shape, runs) for each in operands)))]
     if name == "squeeze" or (name == "reshape" and equation.params["dimensions"] is None):
         return [_EachRun(operands[0].array.reshape(*shape, runs))]
     arrays = (each.array if isinstance(each, _EachRun) else each for each in operands)
     results = jax.vmap(functools.partial(bind, equation), axes, -1)(*arrays)
     if name == "dynamic_slice" and axes[0] is None:
-        # Each run reads its own row. Without this, XLA would leave them as rows and turn everything else around.
+        # Each run reads its own row. Without the barrier, XLA would keep the rows' layout and transpose all the rest.
         results = [jax.lax.optimization_barrier(results[0].ravel()).reshape(*shape, runs)]
     return list(map(_EachRun, results))
 
@@ -105,7 +105,7 @@ def with_runs_in_lanes(loop: Callable[..., PyTree], body: Callable[..., PyTree])
         traced, (like, structure) = jax.make_jaxpr(body)(*examples), jax.tree.flatten(examples[2])
 
         def carried(values: Any) -> list[Array]:
-            return [_in_full(each, leaf.shape, runs) for each, leaf in zip(values, like, strict=True)]
+            return [_broadcast_over_runs(each, leaf.shape, runs) for each, leaf in zip(values, like, strict=True)]
 
         def step(i: Array, leaves: list[Array]) -> list[Array]:
             return carried(_evaluate(traced, [*fixed, i, *map(_EachRun, leaves)], runs))

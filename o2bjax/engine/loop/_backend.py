@@ -30,9 +30,9 @@ _LARGE_CONSTANT = 256  # XLA may fold a constant with this many elements into th
 
 
 def hoist_closure(function: Callable[..., PyTree], *examples: PyTree) -> tuple[Callable[..., PyTree], list[Any], Any]:
-    """Traces `function` once, and returns it with a new first argument, the value of that argument, and its jaxpr.
+    """Closure conversion: traces `function` once, and makes the arrays that it captured its first argument.
 
-    The argument is everything that `function` captured.
+    It returns the new function, those arrays, and the jaxpr.
     """
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     structure = jax.tree.structure(shapes)
@@ -73,7 +73,7 @@ def as_one_kernel(loop: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
     @tuned.def_vmap
     def batched(size: int, is_batched: list[PyTree], *arguments: PyTree) -> tuple[PyTree, PyTree]:
-        # Batching changes the primitives, and with them the verdict.
+        # Batching changes the primitives, so the batched loop has to be checked again.
         axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
         result = as_one_kernel(jax.vmap(loop, axes, axis_size=size))(*arguments)
         return result, jax.tree.map(lambda _: True, result)

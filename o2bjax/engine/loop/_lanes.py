@@ -18,7 +18,7 @@ _LENGTHS = range(4, 1 << 14)  # Longer vectors are bound by memory, and gain not
 
 def _fold(combine: Callable[[Array, Array], Array], neutral: float, vector: Array) -> Array:
     """Combines equal slices of `vector` pairwise, which leaves a short vector with the same reduction."""
-    # XLA does not vectorise a short loop, but a tree of additions still waits less than a chain.
+    # XLA does not vectorise a short loop, but a tree of additions still has less latency than a chain.
     lanes = 1 if len(vector) <= 2 * _LANES else _LANES * -(-len(vector) // (_LANES * _MOST_SLICES))
     whole, rest = divmod(len(vector), lanes)
     parts = [jax.lax.slice_in_dim(vector, i * lanes, (i + 1) * lanes) for i in range(whole)]

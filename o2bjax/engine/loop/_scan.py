@@ -16,7 +16,7 @@ from o2bjax._settings import PyTree
 from o2bjax.engine.loop._across_runs import with_runs_in_lanes
 from o2bjax.engine.loop._backend import as_one_kernel, hoist_closure
 from o2bjax.engine.loop._host import usable_devices
-from o2bjax.engine.loop._strides import in_strides, kept_if, stride_length
+from o2bjax.engine.loop._strides import in_strides, kept_if, power_of_two, stride_length
 from o2bjax.engine.loop.kernel import in_gpu_kernel
 
 Carry = TypeVar("Carry")
@@ -68,7 +68,7 @@ def scan(
             "kernel" makes each block one GPU kernel.
         side_by_side: How many runs `vmap` will make at once. The blocks shrink so that all their tickets fit.
         in_lanes: Whether those runs are a team on a CPU, which has the same `start` and `stop`.
-        keep_if: Undoes the spare steps of an accelerator's loop, given whether one counts and the carry around it.
+        keep_if: `keep_if(in_range, new, old)` picks the carry, to undo an accelerator's steps outside the range.
     """
     longest = min(max_steps or PERIOD, period or PERIOD)
     size = _block_size(draw, start, longest, side_by_side)
@@ -124,12 +124,11 @@ def _block_size(draw: Callable[[Array], PyTree], start: Array, longest: int, sid
     tickets = jax.eval_shape(lambda: draw(jnp.reshape(start, 1)))
     ticket_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tickets))
     share = max(_SHARED_BLOCK_BYTES // side_by_side, _SHORTEST_SHARED_BLOCK * ticket_bytes)
-    most = min(PERIOD, min(_BLOCK_BYTES, share) // max(ticket_bytes, 1), 2 * longest)
-    return 1 << max(most.bit_length() - 1, 0)
+    return power_of_two(min(_BLOCK_BYTES, share) // max(ticket_bytes, 1), min(PERIOD, 2 * longest))
 
 
 def _masked_loop(body: Callable[[Array, Carry], Carry], carry: Carry, low: Array, high: Array, turns: int) -> Carry:
-    """`fori_loop` with a fixed number of turns, the spare ones idle, which reverse mode can differentiate."""
+    """`fori_loop` padded with idle iterations to the fixed length `turns`, so reverse mode can differentiate it."""
 
     def turn(offset: Array, carry: Carry) -> Carry:
         return jax.lax.cond(low + offset < high, body, lambda _, carry: carry, low + offset, carry)
@@ -163,7 +162,7 @@ def _inner_loop(
 
     def plain(*arguments: Any) -> Carry:
         if loop == "kernel":
-            # A step that promotes a Python number is only being traced for its types, and will be traced again.
+            # If the step changes the carry's types, JAX will promote the carry and trace again, so no kernel is needed.
             types = [
                 [(each.aval.shape, each.aval.dtype) for each in part] for part in (jaxpr.invars[1:], jaxpr.outvars)
             ]

@@ -26,9 +26,9 @@ def spread(task: Task, shared: PyTree, each: PyTree, shape: tuple[int, ...], loo
 
     `shared` holds the `Code` of any user's code in it.
 
-    Each device takes an equal share, and all processes get the whole result. An
-    accelerator runs its share side by side, in groups that fit in `budget` bytes. A CPU is faster taking it in turn,
-    and one loop keeps only one core busy, so a lone CPU device gets a thread for each core.
+    Each device takes an equal share, and all processes get the whole result. An accelerator runs its share under
+    `vmap`, in groups that fit in `budget` bytes. A CPU is faster with one run after another, and one loop keeps only
+    one core busy, so a lone CPU device gets a thread for each core.
     """
     if _stays_in_one_program(shared, loop):
         return _together(task, shared, each, shape, budget)
@@ -66,7 +66,7 @@ def _stays_in_one_program(shared: PyTree, loop: Loop) -> bool:
 
 
 def _is_split(tree: PyTree) -> bool:
-    """Whether some array needs several devices for itself, so that each run must have them all."""
+    """Whether some array is sharded, in which case every run needs all the devices."""
     return any(isinstance(leaf, jax.Array) and not leaf.is_fully_replicated for leaf in jax.tree.leaves(tree))
 
 

@@ -1,4 +1,4 @@
-"""The loop for accelerators, which wait for the host at every branch and at every turn of a loop of unknown length."""
+"""The loop for accelerators, which synchronise with the host at every branch and every iteration of a `while` loop."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,13 +17,13 @@ _UNROLLED_OPERATIONS = 2048  # A longer step gains nothing from unrolling, and w
 
 
 def stride_length(jaxpr: Any) -> int:
-    """How many of the steps `jaxpr` to make for each wait: a power of two, which is small if they are costly."""
+    """How many steps to make between synchronisations with the host: a power of two, small if `jaxpr` is costly."""
     elements = sum(getattr(out.aval, "size", 0) for equation in equations(jaxpr) for out in equation.outvars)
-    return _power_of_two(_STRIDE_ELEMENTS // max(elements, 1), _LONGEST_STRIDE)
+    return power_of_two(_STRIDE_ELEMENTS // max(elements, 1), _LONGEST_STRIDE)
 
 
-def kept_if(counts: Array, new: PyTree, old: PyTree) -> PyTree:
-    return jax.tree.map(lambda after, before: after if after is before else jnp.where(counts, after, before), new, old)
+def kept_if(in_range: Array, new: PyTree, old: PyTree) -> PyTree:
+    return jax.tree.map(lambda now, before: now if now is before else jnp.where(in_range, now, before), new, old)
 
 
 def in_strides(
@@ -34,7 +34,7 @@ def in_strides(
     length: int,
     keep_if: Callable[[Array, PyTree, PyTree], PyTree],
 ) -> PyTree:
-    """`fori_loop(low, high, body, carry)` in unrolled strides of a fixed length, whose spare steps are undone.
+    """`fori_loop(low, high, body, carry)` in unrolled strides of fixed length. Steps outside the range are undone.
 
     Strides start at the multiples of `length`, so a step runs the same code wherever the run was resumed.
     """
@@ -46,7 +46,7 @@ def in_strides(
         return keep_if((index >= low) & (index < high), body(index, carry), carry)
 
     operations = sum(1 for _ in equations(turn.trace(low, carry, low, high).jaxpr))
-    unroll = _power_of_two(_UNROLLED_OPERATIONS // operations, min(_UNROLLED_STEPS, length // 2))
+    unroll = power_of_two(_UNROLLED_OPERATIONS // operations, min(_UNROLLED_STEPS, length // 2))
 
     def stride(number: Array, carry: PyTree) -> PyTree:
         return jax.lax.fori_loop(
@@ -56,5 +56,6 @@ def in_strides(
     return jax.lax.fori_loop(low // length, (high + length - 1) // length, stride, carry)
 
 
-def _power_of_two(wanted: int, most: int) -> int:
+def power_of_two(wanted: int, most: int) -> int:
+    """The largest power of two that exceeds neither number, and at least 1."""
     return 1 << max(min(wanted, most).bit_length() - 1, 0)

@@ -1,4 +1,4 @@
-"""Deals a sweep's runs into teams, each of which fills the lanes of one CPU core."""
+"""Groups a sweep's runs into teams. One CPU core makes a team's runs at once, one in each SIMD lane."""
 
 from typing import NamedTuple
 

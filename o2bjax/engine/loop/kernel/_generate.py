@@ -70,7 +70,7 @@ def _work(equation: Any) -> tuple[bool, int]:
 
 
 def _branches(equation: Any) -> list[Any]:
-    """The inner jaxprs. Of a choice by platform it takes the GPU's, unless only the CPU's can be expressed."""
+    """The inner jaxprs. Of a `platform_dependent` it takes the GPU branch, or the CPU's if that is unsupported."""
     on_gpu = inner_jaxprs(equation, "cuda")
     if equation.params.get("branches_platforms") and any(map(_unknown_primitives, on_gpu)):
         return inner_jaxprs(equation, "cpu") or on_gpu
@@ -163,7 +163,7 @@ class _Translation:
         pairs = zip(equation.outvars, entries if isinstance(entries, list) else [entries], strict=True)
         results = [Tensor(each.aval.shape, c_dtype(each.aval.dtype), entry) for each, entry in pairs]
         if name in ARITHMETIC and results[0].shape in {(), *self._state_shapes}:
-            self.lanes.share(results[0])  # Left until the end, a long chain would exceed Python's recursion limit.
+            self.lanes.share(results[0])  # Emit it now, since a long lazy chain would hit the recursion limit.
         return results
 
     def _cond(self, which: Tensor, *operands: Tensor, branches: Sequence[Any], **_: Any) -> list[Any]:

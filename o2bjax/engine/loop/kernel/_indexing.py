@@ -16,7 +16,7 @@ from o2bjax.engine.loop.kernel._writer import INDEX, Index, Value, clamp, equal,
 Entry: TypeAlias = Callable[..., Value]
 
 
-def _broadcast(x: Tensor, shape: Shape, broadcast_dimensions: Shape, **_: Any) -> Entry:
+def _broadcast(x: Tensor, broadcast_dimensions: Shape, **_: Any) -> Entry:
     axes = list(zip(broadcast_dimensions, x.shape, strict=True))
     return lambda *index: x.at(*(0 if length == 1 else index[axis] for axis, length in axes))
 
@@ -31,7 +31,7 @@ def _reshape(x: Tensor, shape: Shape, order: Shape | None = None) -> Entry:
     old, new = ([axis for axis, length in enumerate(each) if length != 1] for each in (x.shape, shape))
     if [x.shape[axis] for axis in old] != [shape[axis] for axis in new]:
         return lambda *index: x.at(*unravel(ravel(index, shape), x.shape))
-    # Passing the positions on unchanged lets a lane see that they are its own.
+    # Unchanged indices let a lane recognise its own entries, and so read them without a shuffle.
     moved = dict(zip(old, new, strict=True))
     return lambda *index: x.at(*(index[moved[axis]] if axis in moved else 0 for axis in range(len(x.shape))))
 
@@ -50,13 +50,13 @@ def _unstack(x: Tensor, axis: int) -> list[Entry]:
     return [lambda *index, at=at: x.at(*index[:axis], at, *index[axis:]) for at in range(x.shape[axis])]
 
 
-def _choose(offers: Sequence[tuple[Index, Callable[[], Value]]], otherwise: Callable[[], Value]) -> Value:
-    """The first offer whose condition holds. One that is known not to be taken is never written."""
-    for place, (condition, offer) in enumerate(offers):
+def _choose(cases: Sequence[tuple[Index, Callable[[], Value]]], otherwise: Callable[[], Value]) -> Value:
+    """The value of the first case whose condition holds. No code is written for a case that is statically false."""
+    for place, (condition, case) in enumerate(cases):
         if isinstance(condition, Value):
-            return condition.writer.select(condition, offer(), _choose(offers[place + 1 :], otherwise))
+            return condition.writer.select(condition, case(), _choose(cases[place + 1 :], otherwise))
         if condition:
-            return offer()
+            return case()
     return otherwise()
 
 
@@ -71,8 +71,8 @@ def _concatenate(*parts: Tensor, dimension: int, **_: Any) -> Entry:
             return part.at(*index[:dimension], position, *index[dimension + 1 :])
 
         pairs = zip(parts, ends, strict=True)
-        offers = [(less(index[dimension], end), functools.partial(of, part, end)) for part, end in pairs]
-        return _choose(offers[:-1], offers[-1][1])
+        cases = [(less(index[dimension], end), functools.partial(of, part, end)) for part, end in pairs]
+        return _choose(cases[:-1], cases[-1][1])
 
     return entry
 
@@ -131,7 +131,7 @@ def _dynamic_update_slice(x: Tensor, update: Tensor, *starts: Tensor, **_: Any) 
 def _corner(
     indices: Tensor, batch: Sequence[Index], axes: Shape, shape: Shape, window: Sequence[int], is_clamped: bool
 ) -> tuple[Index, list[Index]]:
-    """For one window of a gather or a scatter: whether it counts, and its first position along each axis."""
+    """For one window of a gather or a scatter: whether it is used and not dropped, and its start on each axis."""
     counts: Index = 1
     corner: list[Index] = [0] * len(shape)
     for column, axis in enumerate(axes):

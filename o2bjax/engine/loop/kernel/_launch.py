@@ -22,7 +22,7 @@ from o2bjax.tracing import can_walk_jaxprs
 _ENTRY = "o2bjax_steps"
 _SMALLEST_BLOCK = 64  # Small thread blocks spread a few runs over many multiprocessors.
 _KEPT_KERNELS = 64  # A process reuses this many compiled kernels, which bounds their memory.
-# Contracting a product and a sum would break compensated sums, and make one expression round in two ways.
+# Fused multiply-add is off, since it would break compensated sums and let one expression round in two ways.
 NVRTC_OPTIONS = "--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"
 _OLDEST_CARD = "compute_75"  # The driver compiles this PTX for whichever newer card it has.
 _MOST_PARAMETERS = 1024  # XLA passes a kernel no more arrays than this.

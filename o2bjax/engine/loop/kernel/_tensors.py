@@ -1,4 +1,4 @@
-"""Arrays inside a kernel: how their entries are dealt over the lanes of a run, read back and reduced."""
+"""Arrays inside a kernel: how their entries are distributed over a run's threads (lanes), read and reduced."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ WARP = 32
 _MOST_LANES = 256  # A thread block of this size can still give each thread all of its 255 registers.
 _ENTRIES_A_LANE = 4  # Every lane repeats the step's scalar work, so each should have a few entries to work on too.
 _STATE_REGISTERS = 64  # The rest of a thread's registers go to the example, the next one, and the step's own values.
-_MOST_STATE_REGISTERS = 1024  # So much state would live in local memory, and gain nothing on the strides.
+_MOST_STATE_REGISTERS = 1024  # More state would spill to local memory, and be no faster than XLA's loop.
 _LONGEST_COPIED = 16  # Every lane has its own copy of a leaf this short, which spares it the shuffles.
 _MOST_UNROLLED = 32  # A reduction with more terms in each lane than this gets a loop over the axes that allow one.
 _MOST_RESULTS = 4096  # Each thread keeps the results of such a loop in its local memory.
@@ -30,10 +30,10 @@ class Tensor:
         self.shape, self.dtype, self.at = tuple(shape), dtype, functools.cache(entry)
 
 
-def _dealt_axis(shape: Shape, lanes: int) -> int | None:
+def _split_axis(shape: Shape, lanes: int) -> int | None:
     longest = max(shape, default=0)
-    is_dealt = lanes > 1 and longest > min(lanes // 2, _LONGEST_COPIED)
-    return len(shape) - 1 - shape[::-1].index(longest) if is_dealt else None
+    is_distributed = lanes > 1 and longest > min(lanes // 2, _LONGEST_COPIED)
+    return len(shape) - 1 - shape[::-1].index(longest) if is_distributed else None
 
 
 def _slots(shape: Shape, axis: int | None, lanes: int) -> Shape:
@@ -46,7 +46,7 @@ def count_lanes(state: Sequence[Any]) -> int:
 
     def registers(lanes: int) -> int:
         """A lane's registers for the state, less those for its scalars, which more lanes would not reduce."""
-        shares = [(_slots(leaf.shape, _dealt_axis(leaf.shape, lanes), lanes), leaf.dtype) for leaf in state]
+        shares = [(_slots(leaf.shape, _split_axis(leaf.shape, lanes), lanes), leaf.dtype) for leaf in state]
         return sum(math.prod(slots) * -(-dtype.itemsize // 4) for slots, dtype in shares if slots)
 
     longest, lanes = max((length for leaf in state for length in leaf.shape), default=1), 1
@@ -60,20 +60,20 @@ def count_lanes(state: Sequence[Any]) -> int:
 
 
 class Lanes:
-    """The threads of one run. The longest axis of each leaf of the state is dealt over them, as cards are.
+    """The threads of one run. The longest axis of each leaf of the state is distributed over them cyclically.
 
     Position `lane + count × slot` is in the register `slot` of `lane`. Lanes past the end repeat the last position.
     """
 
     def __init__(self, count: int, state: Sequence[Shape]) -> None:
         self.count, self.writer = count, Writer(count)
-        axes = [(length, axis == _dealt_axis(shape, count)) for shape in state for axis, length in enumerate(shape)]
+        axes = [(length, axis == _split_axis(shape, count)) for shape in state for axis, length in enumerate(shape)]
         self._state_axes = set(axes)
 
     def axis_of(self, shape: Shape) -> int | None:
-        """The axis along which an array of this shape is dealt: the longest that is like one of the state's."""
-        dealt = [(length, axis) for axis, length in enumerate(shape) if (length, True) in self._state_axes]
-        return max(dealt)[1] if dealt else None
+        """The axis to distribute: the longest whose length is that of a distributed axis of the state."""
+        distributed = [(length, axis) for axis, length in enumerate(shape) if (length, True) in self._state_axes]
+        return max(distributed)[1] if distributed else None
 
     def _position(self, slot: Index, length: int) -> Index:
         return clamp(self.writer.lane + slot * self.count, length - 1)
@@ -91,8 +91,8 @@ class Lanes:
 
     def variables(self, tensor: Tensor) -> list[Value]:
         """Registers that start as a lane's share of `tensor`, and can be assigned to."""
-        is_dealt = self.axis_of(tensor.shape) is not None
-        return [self.writer.declare(tensor.dtype, is_dealt, f" = {value.code}") for value in self.share(tensor)]
+        is_distributed = self.axis_of(tensor.shape) is not None
+        return [self.writer.declare(tensor.dtype, is_distributed, f" = {value.code}") for value in self.share(tensor)]
 
     def holding(self, like: Tensor, share: Sequence[Value]) -> Tensor:
         """The array of which each lane has this share."""
@@ -113,7 +113,7 @@ class Lanes:
             owner = position % self.count
             if not varies(wanted):
                 return self._from_lane(writer.pick(share, wanted), owner)
-            # A shuffle moves the same register of every lane, so each one that some lane wants takes its own.
+            # A shuffle reads the same register in every lane, so each register that some lane wants needs its own.
             assert isinstance(wanted, Value)
             candidates = range(math.prod(slots)) if wanted.by_lane is None else np.unique(wanted.by_lane).tolist()
             value, *others = (self._from_lane(writer.pick(share, each), owner) for each in candidates)
@@ -146,16 +146,16 @@ class Lanes:
     ) -> Tensor:
         """Combines `term(kept index, reduced index)` over the reduced indices by the primitive `name`.
 
-        The results are computed here and now, since two orders of summation would give one entry two values.
-        `contiguous` is the axis of `kept + reduced` that is last in memory, which wins a tie for the lanes.
+        The results are computed eagerly, since two orders of summation would give one entry two values. `contiguous`
+        is the axis of `kept + reduced` that is last in memory. Of equally long axes, it is the one to distribute.
         """
         writer, shape = self.writer, kept + reduced
         identity = writer.literal(identity_element(name, dtype), dtype)
         if 0 in shape:
             return Tensor(kept, dtype, lambda *index: identity)
-        axis = self._axis_to_deal(shape, len(kept), contiguous)
+        axis = self._axis_to_distribute(shape, len(kept), contiguous)
         slots, is_across = _slots(shape, axis, self.count), axis is not None and axis >= len(kept)
-        # The state's registers can only be named by constants, so an axis that is like one of its axes is unrolled.
+        # Registers cannot be indexed at run time, so an axis that matches one of the state's is unrolled.
         is_long = math.prod(slots) > _MOST_UNROLLED
         looped = [is_long and (length, each == axis) not in self._state_axes for each, length in enumerate(shape)]
         turns = [count if is_looped else 1 for count, is_looped in zip(slots, looped, strict=True)]
@@ -187,20 +187,20 @@ class Lanes:
                     )
             return [self._across_lanes(name, total) for total in found] if is_across else found
 
-        dealt, count = None if is_across else axis, math.prod(slots[: len(kept)])
+        distributed, count = None if is_across else axis, math.prod(slots[: len(kept)])
         if math.prod(outer) == 1:
-            return self._stored(kept, dtype, dealt, totals(unrolled(0, [0] * len(kept))))
+            return self._stored(kept, dtype, distributed, totals(unrolled(0, [0] * len(kept))))
         if count > _MOST_RESULTS:
             raise TooLarge
-        results = writer.declare(dtype, dealt is not None, f"[{count}]")
+        results = writer.declare(dtype, distributed is not None, f"[{count}]")
         with writer.loop(math.prod(outer)) as turn:
             places = unrolled(0, unravel(turn, outer))
             for place, total in zip(places, totals(places), strict=True):
                 writer.store(results.code, ravel(place, slots[: len(kept)]), total)
-        return self._stored(kept, dtype, dealt, results)
+        return self._stored(kept, dtype, distributed, results)
 
-    def _axis_to_deal(self, shape: Shape, kept: int, contiguous: int | None) -> int | None:
-        """An axis like one that the state is dealt along, or else a reduced axis that is long enough to share."""
+    def _axis_to_distribute(self, shape: Shape, kept: int, contiguous: int | None) -> int | None:
+        """An axis as long as a distributed axis of the state, or else a reduced axis that is long enough to split."""
         like_state = [axis for axis, length in enumerate(shape) if (length, True) in self._state_axes]
         long = [axis for axis in range(kept, len(shape)) if shape[axis] > max(self.count, _LONGEST_COPIED)]
         choices = like_state or long if self.count > 1 else []

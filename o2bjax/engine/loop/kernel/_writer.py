@@ -1,4 +1,4 @@
-"""Writes CUDA C, with each expression once and outside as many loops as it can be."""
+"""Writes CUDA C, eliminating common subexpressions and hoisting loop invariants."""
 
 import contextlib
 import dataclasses
@@ -52,10 +52,10 @@ def c_dtype(dtype: Any) -> np.dtype:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
-    """One number in each thread. Its operators are those of indices, which are folded where they are known.
+    """One number in each thread. Its operators do index arithmetic, with constant folding.
 
     Attributes:
-        depth: That of the outermost scope in which it can be computed.
+        depth: The depth of the outermost scope in which it can be computed.
         varies: Whether the lanes of a run may hold different numbers.
         by_lane: The number in each lane, for an index that depends on the lane alone.
     """
@@ -134,7 +134,7 @@ def unravel(flat: Index, shape: Sequence[int]) -> list[Index]:
 
 
 class Writer:
-    """The statements of a kernel. An expression must be safe to evaluate anywhere, since it may leave its loop.
+    """The statements of a kernel. An expression must be safe to evaluate anywhere, since it may be hoisted.
 
     Attributes:
         lane: The thread's place among those of its run.
@@ -160,7 +160,7 @@ class Writer:
         return f"v{number}"
 
     def literal(self, number: Any, dtype: np.dtype) -> Value:
-        # Bits spell every float exactly, and the infinities and NaN too.
+        # A bit pattern gives every float exactly, including the infinities and NaN.
         bits = np.asarray(number).astype(dtype).view(f"u{dtype.itemsize}")
         code = f"bit_cast<{dtype}>((uint{8 * dtype.itemsize}){int(bits):#x}ull)"
         return Value(self, code if dtype.kind == "f" else f"(({dtype}){int(bits):#x}ull)", dtype)
@@ -197,7 +197,7 @@ class Writer:
         return self.emit("{} ? {} : {}", chosen.dtype, condition, chosen, otherwise)
 
     def pick(self, values: Sequence[Value] | Value, place: Index) -> Value:
-        """An entry of a list, or of a C array. A place that is not known moves them from registers to local memory."""
+        """An entry of a list or of a C array. Indexing a list at run time moves it from registers to local memory."""
         if not isinstance(values, Value):
             if not isinstance(place, Value):
                 return values[place]
