@@ -1,4 +1,4 @@
-"""CSV files in which users' text stays text."""
+"""Writes CSV files whose text a spreadsheet will not run as a formula."""
 
 import csv
 import re
@@ -16,7 +16,7 @@ def escape_formula(cell: str) -> str:
 
 
 def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
-    """A UTF-8 CSV file in which text stays text and None is an empty cell."""
+    """A UTF-8 CSV file in which formulas are escaped and None is an empty cell."""
     lines: list[str] = []
     # Some releases of Python quote only the characters of the writer's line ending, so it is given both.
     csv.writer(types.SimpleNamespace(write=lines.append), lineterminator="\r\n").writerows(

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 _IN_USE = 5, 32  # Windows gives these errors while a reader, or a virus scanner, has a file open.
-_WAITS = 0.01, 0.03, 0.1, 0.3, 1.0, 3.0  # These seconds pass between the attempts to replace such a file.
+_WAITS = 0.01, 0.03, 0.1, 0.3, 1.0, 3.0  # The seconds to wait between attempts to replace a file in use.
 
 
 def read_tensors(
@@ -89,7 +89,7 @@ def _sync_folder(folder: Path) -> None:
 
 
 def _create(path: Path, pieces: Iterable[bytes], replaced: os.stat_result | None) -> None:
-    """Where the system allows it, the file gets its name only once it is complete, so a kill leaves nothing."""
+    """Writes a new file. With O_TMPFILE it gets its name only once it is complete, so a kill leaves nothing."""
     # Others can never read more of the new file than of the old, even where its mode cannot be changed afterwards.
     mode = 0o666 if replaced is None else stat.S_IMODE(replaced.st_mode) | stat.S_IRUSR | stat.S_IWUSR
     try:
@@ -99,7 +99,7 @@ def _create(path: Path, pieces: Iterable[bytes], replaced: os.stat_result | None
         descriptor, named = os.open(path, flags, mode), True
     with open(descriptor, "wb") as file:
         if replaced is not None and os.name == "posix":
-            with contextlib.suppress(OSError):  # Only some users and file systems can give a file away.
+            with contextlib.suppress(OSError):  # Only some users and file systems can change a file's owner.
                 os.fchown(descriptor, replaced.st_uid, replaced.st_gid)
             with contextlib.suppress(OSError):  # Some file systems have no permissions.
                 os.fchmod(descriptor, stat.S_IMODE(replaced.st_mode))

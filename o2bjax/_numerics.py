@@ -19,7 +19,7 @@ from o2bjax._settings import PyTree
 PERIOD = 1024
 """The number of steps after which an average is recentred. The scan's blocks of steps divide it."""
 
-_SAFE_GROWTH = 64  # An addition of this many units in the last place is accurate to one percent.
+_SAFE_GROWTH = 64  # An increment of at least this many units in the last place is added to within one percent.
 _ALIGNMENT = 64  # The CPU back end uses a host array without copying it if its address is a multiple of this.
 
 
@@ -36,7 +36,7 @@ def is_key(leaf: Any) -> bool:
 
 
 def promoting() -> contextlib.AbstractContextManager[None]:
-    """Allows mixed dtypes under JAX's strict mode, where they are meant or are in the code of Optax."""
+    """Allows dtype promotion under JAX's strict mode, for code that mixes dtypes on purpose or calls Optax."""
     return jax.numpy_dtype_promotion("standard")
 
 
@@ -65,7 +65,7 @@ def namespace(*values: Any) -> Any:
 
 
 def round_up(count: int, digits: int = 4) -> int:
-    """Keeps a few binary digits, so that data sets of nearly the same size share a compiled program."""
+    """Rounds up to `digits` significant bits, so that data sets of nearly the same size share a compiled program."""
     unit = 1 << max(int(count).bit_length() - digits, 0)
     return -(-int(count) // unit) * unit
 
@@ -207,15 +207,15 @@ def hypot(a: ArrayLike, b: ArrayLike) -> Array:
 
 
 def grow_root(root: Array, term: Array, step: Array) -> Array:
-    """`√(root² + term²)` elementwise, for a root that has no compensation and must keep growing for ever.
+    """`√(root² + term²)` elementwise, for a running root that has no compensation term.
 
-    A growth that rounding would swallow is replaced by a larger one in a matching share of the steps.
+    An increment that is too small to add accurately is rounded stochastically, so the root is right on average.
     """
     growth = term * divide(term, hypot(root, term) + root)
     least = _SAFE_GROWTH * jnp.finfo(root.dtype).eps * root
     # Multiples of the golden ratio spread evenly over the unit interval, also along any arithmetic progression.
-    lottery = (step.astype(jnp.uint32) * jnp.uint32(0x9E3779B9) >> 8).astype(root.dtype) / 2**24
-    return root + jnp.where(growth > lottery * least, jnp.maximum(growth, least), 0 * growth)
+    uniform = (step.astype(jnp.uint32) * jnp.uint32(0x9E3779B9) >> 8).astype(root.dtype) / 2**24
+    return root + jnp.where(growth > uniform * least, jnp.maximum(growth, least), 0 * growth)
 
 
 def all_finite(tree: PyTree) -> Array:
@@ -224,7 +224,7 @@ def all_finite(tree: PyTree) -> Array:
 
 
 def mean_and_interval(sample: Any, confidence: float, axis: int = 0, where: Any = True) -> tuple[Any, Any, Any]:
-    """The mean along `axis` of the entries `where` says, and the ends of Student's interval for it, in float64."""
+    """The mean along `axis` of the entries that `where` selects, and the ends of its t-interval, in float64."""
     from scipy.special import stdtrit
 
     if not 0 < confidence < 1:

@@ -62,7 +62,7 @@ class Settings:
 
     @property
     def _title(self) -> str:
-        """What users call this, which for a private class is the function that makes it."""
+        """The name in `repr` and in errors. A private class gives the name of the public function that makes it."""
         return type(self).__name__
 
     def replace(self, **changes: Any) -> Self:

@@ -11,7 +11,7 @@ from jax import Array
 from o2bjax._numerics import CompensatedSum, wide_dtype
 from o2bjax._settings import PyTree
 
-_HEADROOM = 16  # Closer than this factor to overflow, a total has a reciprocal that is flushed to zero.
+_HEADROOM = 16  # A total within this factor of overflow is rejected, since its reciprocal may be flushed to zero.
 
 
 class Largest(NamedTuple):
@@ -21,7 +21,7 @@ class Largest(NamedTuple):
 
 
 class Smallest(NamedTuple):
-    """Marks a term whose minimum over the rounds is wanted. That of no rounds is infinite."""
+    """Marks a term whose minimum over the rounds is wanted. Before the first round it is infinite."""
 
     value: Array
 
@@ -57,14 +57,14 @@ def totals(tally: PyTree) -> PyTree:
 
 
 def is_in_range(tally: PyTree) -> Array:
-    """Whether every sum is a number that can still be computed with."""
+    """Whether every sum is finite and safely below overflow."""
     sums = [total.value for total in jax.tree.leaves(tally, _is_total) if isinstance(total, CompensatedSum)]
     fits = (jnp.all(jnp.abs(value) < jnp.finfo(value.dtype).max / _HEADROOM) for value in sums)
     return functools.reduce(operator.and_, fits, jnp.array(True))
 
 
 def extended(tally: PyTree, blank: PyTree) -> PyTree:
-    """The empty tally `blank`, with every total that `tally` has. An earlier release's tally may lack some."""
+    """Copies the totals of `tally` into the empty tally `blank`. One stored by an earlier release may lack some."""
     kept = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tally)}
     merged = jax.tree.map_with_path(
         lambda path, leaf: jnp.asarray(kept.pop(jax.tree_util.keystr(path), leaf), leaf.dtype), blank

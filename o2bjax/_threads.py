@@ -13,10 +13,10 @@ import jax
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
-_MOST_THREADS = 8  # The passes are limited by memory, so more threads would only queue for the interpreter.
+_MOST_THREADS = 8  # Passes over the data are limited by memory bandwidth, so more threads would only wait for the GIL.
 _threads = contextvars.ContextVar("threads", default=1)
 _CHANGING_BLAS = threading.Lock()
-# JAX's public switches are all of one class. The guard is the one that may be set on a single thread only.
+# JAX's public configuration options share one class. `thread_guard` is left out, since only one thread may set it.
 _JAX_SWITCHES = [
     each for each in vars(jax).values() if isinstance(each, type(jax.enable_x64)) and each is not jax.thread_guard
 ]
@@ -56,9 +56,9 @@ def _blas() -> Any:
 
 @contextlib.contextmanager
 def own_threads() -> Iterator[None]:
-    """Hands the threads of BLAS to `in_parallel`. Its idle ones would spin on the cores that other work needs.
+    """Limits BLAS to one thread and gives its cores to `in_parallel`, since idle BLAS threads would spin on them.
 
-    Only the thread that set a limit can lift it. A caller that finds the threads taken therefore leaves BLAS alone.
+    Only the thread that set a limit can lift it, so a caller that finds BLAS already limited leaves it alone.
     """
     with contextlib.ExitStack() as stack:
         with _CHANGING_BLAS:
@@ -75,7 +75,7 @@ def thread_count() -> int:
 
 
 def in_parallel(function: Callable[[Item], Answer], items: Sequence[Item]) -> list[Answer]:
-    """`function` of each item, in order. It gains only if `function` releases the interpreter, as NumPy does."""
+    """`function` of each item, in order. It is faster only if `function` releases the GIL, as NumPy does."""
     count = min(thread_count(), len(items))
     if count <= 1:
         return list(map(function, items))

@@ -31,8 +31,8 @@ __all__ = [
 
 Values: TypeAlias = Any  # These are NumPy or JAX arrays.
 
-_FURTHEST = 100  # No step moves a score by this many times its size, so a search for a slope may stop there.
-_ROOT_STEPS = 60  # Newton's method needs fewer steps than this even where it gains only a little in each.
+_FURTHEST = 100  # The bisection in `damped_derivative` moves a score by at most this many times its scale.
+_ROOT_STEPS = 60  # Newton's method in `Tweedie._score_at` needs fewer steps than this, even where it is slow.
 _SHOWN_LABELS = 5
 _TINY = 1e-30  # This keeps a logarithm and a quotient finite when a probability, or its change, is 0.
 _OPEN_UNIT_INTERVAL = 1e-30, 1 - 1e-7  # A probability in this range has finite log-odds in float32.
@@ -75,7 +75,7 @@ class Loss(Settings, abc.ABC):
     takes_signs: ClassVar[bool] = False  # The labels are −1 and 1.
     is_coupled: ClassVar[bool] = False  # A row has a score for each class, and one loss for them all.
     is_of_residual: ClassVar[bool] = False  # It depends only on the score less a real label.
-    is_robust: ClassVar[bool] = False  # It also pulls no harder toward a label for its being further away.
+    is_robust: ClassVar[bool] = False  # It depends only on that residual, and its slope is bounded.
     has_log_link: ClassVar[bool] = False  # The score is the logarithm of the mean.
     is_smooth: ClassVar[bool] = False  # It has a `curvature`, and no straight part that would mislead Newton's method.
     is_piecewise: ClassVar[bool] = False  # It is a `Piecewise`.
@@ -108,13 +108,13 @@ class Loss(Settings, abc.ABC):
         """The least and the greatest derivative that φ has."""
 
     def damped_derivative(self, score: Values, label: Values, previous: Values, damping: Values) -> Values:
-        """The slope q that φ has at `score − damping × (q − previous)`.
+        """The q that is a subgradient of φ at `score − damping × (q − previous)`: a proximal step on the conjugate.
 
         This is the derivative of a smoothed φ. It equals `derivative` once `previous` does, and settles
         on a fractional slope where the score sits on a kink. By default it is found by bisection.
         """
         xp, plain = nx.namespace(score, label), self.derivative(score, label)
-        # An exponential slope can overflow, so the search needs a nearer end.
+        # The derivative of an exponential loss can overflow, so the bracket is clipped to a finite width.
         furthest = _FURTHEST * (1 + abs(score) + abs(label)) / (damping + xp.finfo(plain.dtype).tiny ** 0.5)
         near, far = previous + 0 * score, xp.clip(plain, previous - furthest, previous + furthest)
 
@@ -147,7 +147,7 @@ class Piecewise(Loss):
     smoothing: ClassVar[float] = 0.0
 
     def pieces(self, label: Values) -> list[tuple[Values, Values, Values]]:
-        """The terms that it is the sum of, each with no dead zone: its target, and its least and greatest slope."""
+        """The loss as a sum of terms with no dead zone, each given by its target and its least and greatest slope."""
         return [(self._target(label), *self.slope_range(label))]
 
     def distance_to_kink(self, score: Values, label: Values) -> Values:
@@ -316,7 +316,7 @@ class Logistic(Loss):
         return _against_label(label, 1.0)
 
     def damped_derivative(self, score: Values, label: Values, previous: Values, damping: Values) -> Values:
-        """One Newton step toward that slope, from the point of largest curvature on the way, which makes it safe."""
+        """Approximates q by one Newton step. It starts where the curvature is largest, so it cannot overshoot."""
         xp, sign, slope = nx.namespace(score, label), _sign(label), self.derivative(score, label)
         low, high = xp.minimum(abs(slope), abs(previous)), xp.maximum(abs(slope), abs(previous))
         p = xp.clip(xp.clip(0.5, low, high), *_OPEN_UNIT_INTERVAL)
@@ -453,11 +453,11 @@ class Multinomial(Loss):
     def damped_derivative(self, score: Values, label: Values, previous: Values, damping: Values) -> Values:
         """Goes part of the way from `previous` to the derivative: the share `1/(1 + damping × curvature)`, or more.
 
-        The curvature is a bound for the whole way, which makes that share safe.
+        The curvature is an upper bound along the whole segment, so that share does not overshoot.
         """
         change = self.derivative(score, label) - previous
         before = previous + label
-        # On the way, each class bends the loss most at the probability that is nearest to ½.
+        # Along the segment, each class's curvature p(1 − p) is largest at the probability that is nearest to ½.
         p = jnp.clip(0.5, before + jnp.minimum(change, 0), before + jnp.maximum(change, 0))
         curvature = 2 * (p * (1 - p)).max(axis=-1, keepdims=True)
         # A probability cannot fall below 0, so its change understates a score that is far too low. Its logarithm does

@@ -14,7 +14,7 @@ from o2bjax._settings import PyTree, Scalar, Settings
 
 __all__ = ["Clipped", "Minibatch", "Oracle", "TwoPoint"]
 
-_MOST_TIES = 64  # If the two values of this many first steps are all equal, a small radius is lost in their rounding.
+_MOST_TIES = 64  # If the two losses tie in all of this many first steps, a small radius counts as lost to rounding.
 
 
 class Minibatch(NamedTuple):
@@ -94,7 +94,7 @@ class TwoPoint(Oracle):
         ahead, behind = map(batch.mean_loss, ends)
         is_lost, has_differed = nx.max_all(nx.absolute(nx.subtract(*ends))) == 0, state | (ahead != behind)
         with nx.promoting():
-            # A loss may really be flat, so ties count only against a radius that rounding could explain.
+            # A loss may really be flat, so equal values fail the run only if the radius is also tiny.
             is_small = self.radius < jnp.finfo(ahead.dtype).eps ** 0.5 * jnp.maximum(nx.max_all(nx.absolute(x)), 1)
             is_lost |= is_small & ~has_differed & (batch.step >= _MOST_TIES)
             slope = nx.flat(drawn).size * (ahead - behind) / (2 * self.radius)

@@ -10,11 +10,11 @@ import numpy as np
 _MOST_LOST = 0.01  # Rounding may move a number by this share of its column's range, which leaves two digits.
 _FLOAT64_NOISE = 1e-13  # A range below this share of the numbers is the rounding of a constant, and no information.
 _FEWEST_NUMBERS = 3  # Among a million columns, some will have two numbers that are close by chance.
-_PLAIN_LOSS = 0.01  # Rounding moves a number this far only beyond 260,000, where closeness is no chance.
-# The rows at these shares of a table clear an ordinary column, and only one that they leave in doubt is read whole.
-# Multiples of the golden ratio spread evenly, and fall in step with no period of the rows.
+_PLAIN_LOSS = 0.01  # Only numbers above 260,000 are rounded by this much, and those are not close by chance.
+# The rows at these relative positions are checked first, and the rest are read only if a column fails on them.
+# Multiples of the golden ratio spread evenly, and do not alias with any period in the rows.
 _PLACES = np.arange(16) * (5**0.5 - 1) / 2 % 1
-_BLOCK_ENTRIES = 1 << 20  # A whole reading takes this many numbers at once, which bounds its memory.
+_BLOCK_ENTRIES = 1 << 20  # A full scan reads this many numbers at a time, which bounds its memory.
 
 
 class ColumnRanges:
@@ -36,7 +36,7 @@ class ColumnRanges:
         if not len(self._columns) or not len(rows) or np.can_cast(rows.dtype, self._dtype):
             return
         sample = rows if len(rows) <= len(_PLACES) else rows[(_PLACES * len(rows)).astype(int)]
-        # Two rows clear most columns, which matters in a wide table.
+        # Two rows are enough to rule out most columns, which saves time on a wide table.
         for group in (sample,) if self._rows else (sample[:2], sample[2:]):
             self._include(group)
         release(rows)
@@ -62,7 +62,7 @@ class ColumnRanges:
         totals = self._totals
         totals[:3] = np.maximum(totals[:3], [np.where(counts, each, -np.inf).max(0) for each in (-wide, wide, moved)])
         totals[3] += counts.sum(axis=0)
-        # A range only grows, so a column in which no rounding could matter needs no more watching.
+        # A range only grows, so a column that is already wide compared with its rounding is dropped from the check.
         is_wide = (totals[0] + totals[1]) * _MOST_LOST > np.finfo(np.float32).eps * np.abs(totals[:2]).max(axis=0)
         self._columns, self._totals = self._columns[~is_wide], totals[:, ~is_wide]
 

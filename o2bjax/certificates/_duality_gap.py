@@ -10,7 +10,7 @@ from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings, static
 from o2bjax.certificates._certificate import Certificate, Fault
 from o2bjax.certificates._monitor import Monitor, Round, Snapshot
-from o2bjax.certificates._probes import BLURS, CLEAR_MARGIN, Findings, probe_points
+from o2bjax.certificates._probes import CLEAR_MARGIN, LOSSES_PER_GAP, Findings, probe_points
 from o2bjax.certificates._regret import LinearLosses
 from o2bjax.certificates._rounding import ROUNDINGS, Sizes
 from o2bjax.domains import Product
@@ -66,9 +66,9 @@ class DualityGap(Monitor):
         tangent, size = objective.tangent(answer := nx.widen(run.answer))
         at_answer = LinearLosses.of_round(run.origin, answer, descending(tangent.grad), 1.0)
         gap = sum(_best_response_gain(run, at_answer._replace(sizes=Sizes.of_round(size, answer, run.origin))))
-        gap, refuted = jnp.maximum(gap, 0) + BLURS * findings.blur[-1], findings.refuted
+        gap, refuted = jnp.maximum(gap, 0) + LOSSES_PER_GAP * findings.loss_error[-1], findings.refuted
         if objective.regime == "exact":
-            allowance += BLURS * findings.blur.max()  # The regrets come from gradients all along the run.
+            allowance += LOSSES_PER_GAP * findings.loss_error.max()  # The regrets use gradients from the whole run.
             refuted |= excess < -CLEAR_MARGIN * allowance
             gap = jnp.fmin(gap, jnp.maximum(excess, 0) + allowance + _drift(run, totals.losses, size))
         return Certificate(gap, "always").unless(refuted, Fault.NOT_CONVEX_CONCAVE)
@@ -81,7 +81,7 @@ def _best_response_gain(run: Snapshot, losses: LinearLosses) -> tuple[Array, Arr
 
 
 def _drift(run: Snapshot, losses: LinearLosses, size_at_answer: PyTree) -> Array:
-    """What the gap may gain between the exact average, of which the theorem speaks, and the rounded one.
+    """A bound on how much larger the gap is at the rounded average than at the exact one, which the theorem covers.
 
     The gap changes with one player's point as the loss does against the other's best response.
     """
@@ -116,7 +116,7 @@ def _noise(run: Snapshot, totals: _GameSums) -> Array:
 
 
 def _probe_both_sides(run: Snapshot) -> Findings:
-    """Tests each player's tangents against the other's start, query and answer. Each of those has its blur."""
+    """Tests each player's tangents against the other's start, query and answer. Each gives its own `loss_error`."""
     points = nx.cast_like((run.origin, run.method.query(run.state), run.answer), (run.origin,) * 3)
     stacked = jax.tree.map(lambda *each: jnp.stack(each), *points)
     domains = cast(Product, run.method.feasible_set).domains
@@ -129,4 +129,4 @@ def _probe_both_sides(run: Snapshot) -> Findings:
         return jax.lax.map(against, stacked[1 - player])
 
     first, second = of_player(0), of_player(1)
-    return Findings(first.refuted.any() | second.refuted.any(), first.blur + second.blur)
+    return Findings(first.refuted.any() | second.refuted.any(), first.loss_error + second.loss_error)

@@ -10,7 +10,7 @@ from o2bjax._settings import PyTree, Scalar, Settings, static
 from o2bjax._tally import Largest, Smallest
 from o2bjax.certificates._certificate import Certificate, Fault
 from o2bjax.certificates._monitor import Monitor, Objective, Round, Snapshot, Tangent
-from o2bjax.certificates._probes import BLURS, CLEAR_MARGIN, Findings, probe
+from o2bjax.certificates._probes import CLEAR_MARGIN, LOSSES_PER_GAP, Findings, probe
 from o2bjax.certificates._regret import LinearLosses, theorem_terms
 from o2bjax.certificates._rounding import ROUNDINGS, Sizes
 from o2bjax.certificates._tangents import TangentSum
@@ -18,15 +18,15 @@ from o2bjax.conversions import Method, NonConvex
 from o2bjax.domains import Domain
 from o2bjax.weights import Suffix, Uniform
 
-_CORRECTED_SIZE = 3  # A gradient under variance reduction is made of three, and may be this many times as long.
+_CORRECTED_SIZE = 3  # A variance-reduced gradient is a sum of three gradients, so its norm may be three times theirs.
 _NORM_ROUNDING = 1e-5  # A gradient may exceed a true bound on its norm by this share, which the gap then pays for.
-_BETS = 16  # The noise is bounded by the best of this many bets, each half the last, which share the chance of failure.
+_GRID_SIZE = 16  # The Bernstein bound is minimised over this many values λ = ½, ¼, …, with a union bound over them.
 
 
 def _allowance(run: Snapshot, size: Array, findings: Findings) -> Array:
     """What rounding may have hidden in a gap whose terms have the given size."""
     rounding = ROUNDINGS * run.objective.resolution(run.origin) * size
-    return rounding if run.objective.regime == "iid" else rounding + BLURS * findings.blur
+    return rounding if run.objective.regime == "iid" else rounding + LOSSES_PER_GAP * findings.loss_error
 
 
 def _concluded(run: Snapshot, excess: Array, allowance: Array, weight: Array, refuted: Array) -> Certificate:
@@ -42,8 +42,8 @@ def _penalty_at(run: Snapshot, x: PyTree) -> Scalar:
     return 0.0 if run.objective.penalty is None else run.objective.penalty.value(x)
 
 
-def _price_of_zeros(run: Snapshot, gradient_bound: Scalar | None) -> Array:
-    """A bound on how much worse the answer is than the average, of which the conversion theorem speaks."""
+def _sparsification_cost(run: Snapshot, gradient_bound: Scalar | None) -> Array:
+    """A bound on how much worse the sparsified answer is than the average, which the conversion theorem covers."""
     answer, average = run.answer, run.method.average(run.state)
     after, before = _penalty_at(run, answer), _penalty_at(run, average)
     if run.objective.finite:
@@ -127,12 +127,12 @@ class FromRegret(Monitor):
             # No point of the domain is below the minimum, but an answer outside it may be.
             refuted |= (excess < -CLEAR_MARGIN * allowance) & domain.contains(run.method.average(run.state))
         if run.zeros is not None:
-            excess += _price_of_zeros(run, gradient_bound)
+            excess += _sparsification_cost(run, gradient_bound)
         certificate = _concluded(run, excess, allowance, losses.weight, refuted)
         if totals.tangents is None:
             return certificate
-        # The theorem takes queries and averages to be exact, and the tangents' gap does not. In exact arithmetic
-        # that gap is the smaller, so it takes over only where rounding has got in the theorem's way.
+        # The theorem assumes exact queries and averages, and `LowerModel` does not. In exact arithmetic its gap
+        # is the smaller, so the maximum changes the result only where rounding has invalidated the theorem.
         measured = LowerModel(domain=self.domain)._conclusion(run, totals.tangents, findings)
         gap = jnp.where(totals.tangents.weight > 0, jnp.maximum(certificate.gap, measured.gap), certificate.gap)
         return certificate.replace(gap=gap).unless(measured.fault == int(Fault.NOT_CONVEX), Fault.NOT_CONVEX)
@@ -191,7 +191,7 @@ class LowerModel(Monitor):
         return self._conclusion(run, totals, probe(run, self.domain or run.method.feasible_set, mu))
 
     def _conclusion(self, run: Snapshot, model: TangentSum, findings: Findings) -> Certificate:
-        """The gap between the answer and the floor of `model`, unless the run has refuted convexity."""
+        """The gap between the answer and the minimum of `model`, unless the run has refuted convexity."""
         x0, mu, answer = run.origin, self.strong_convexity, run.answer
         domain, penalty = self.domain or run.method.feasible_set, run.objective.penalty
         value, charged = run.objective.value(answer), _penalty_at(run, answer)
@@ -235,7 +235,7 @@ class HighProbability(Monitor):
             one seen so far will not do. The gap is infinite if the run meets a larger one.
         failure_probability: δ.
         horizon: The last step at which it will be read. Weights other than `Uniform` and `Suffix` need it.
-        fresh_rows: Your word that the rows of an array or a stream are independent draws from a population. On a first
+        fresh_rows: Asserts that the rows of an array or a stream are independent draws from a population. On a first
             shuffled or sequential pass, F is then that population's risk (Cesa-Bianchi, Conconi and Gentile 2004).
             After that pass the gap is infinite.
     """
@@ -290,13 +290,13 @@ class HighProbability(Monitor):
         losses = theorem_terms(run, Round(round_.query, round_.value, noisy))
         largest_weight = self._largest_weight(run.method)
         ends = losses.best_point(domain), domain.extreme_point(losses.grad)
-        # The swing is the round's largest regret, of either sign, against any point of the domain.
-        swing = jnp.maximum(losses.regret(x0, ends[0]), -losses.regret(x0, ends[1]))
-        # A strain above 1 shows that a stated bound is false. The keys below are part of the checkpoint format.
-        strain = jnp.maximum(nx.norm(round_.grad) / self.gradient_bound, losses.weight / largest_weight)
-        terms = {"losses": sums, "variation": (swing / largest_weight) ** 2, "strain": Largest(strain)}
+        # This is the round's largest absolute regret against any point of the domain.
+        worst_regret = jnp.maximum(losses.regret(x0, ends[0]), -losses.regret(x0, ends[1]))
+        # A ratio above 1 shows that a stated bound is false. The keys below are part of the checkpoint format.
+        ratio = jnp.maximum(nx.norm(round_.grad) / self.gradient_bound, losses.weight / largest_weight)
+        terms = {"losses": sums, "variation": (worst_regret / largest_weight) ** 2, "strain": Largest(ratio)}
         if round_.corrected is not None:
-            terms["noise_scale"] = Largest(jnp.asarray(_CORRECTED_SIZE, strain.dtype))
+            terms["noise_scale"] = Largest(jnp.asarray(_CORRECTED_SIZE, ratio.dtype))
         return terms
 
     def report(self, run: Snapshot, totals: PyTree) -> Certificate:
@@ -310,11 +310,11 @@ class HighProbability(Monitor):
         certificate = FromRegret().report(run, totals["losses"], self.gradient_bound)
         if run.objective.regime == "exact":
             return certificate
-        # No swing exceeds `span` times the largest weight, so Fan's inequality makes each bet a supermartingale.
+        # No round's regret exceeds `span` times the largest weight, so Fan's inequality gives a supermartingale per λ.
         span = (1 + _NORM_ROUNDING) ** 2 * self.gradient_bound * run.method.feasible_set.diameter(run.origin)
-        bets = 0.5 ** jnp.arange(1, _BETS + 1, dtype=certificate.gap.dtype)
-        price = jnp.log(bets.size / self.failure_probability) * span
-        deviation = jnp.min((price + (-jnp.log1p(-bets) - bets) * nx.divide(totals["variation"], span)) / bets)
+        lambdas = 0.5 ** jnp.arange(1, _GRID_SIZE + 1, dtype=certificate.gap.dtype)
+        price = jnp.log(lambdas.size / self.failure_probability) * span
+        deviation = jnp.min((price + (-jnp.log1p(-lambdas) - lambdas) * nx.divide(totals["variation"], span)) / lambdas)
         deviation *= totals.get("noise_scale", 1)
         gap = certificate.gap + deviation * self._largest_weight(run.method) / totals["losses"].weight
         certificate = Certificate(gap, "with probability", 1 - self.failure_probability, certificate.fault)

@@ -63,7 +63,7 @@ class Snapshot(NamedTuple):
         origin: The learner's first iterate, in float32 or wider. Sums that are centred on it keep more digits.
         state: The method's state.
         step: The number of steps made.
-        zeros: Under a sparse penalty, what the answer's zeros are found from.
+        zeros: Under a sparse penalty, the running statistics that decide which entries of the answer are set to 0.
     """
 
     method: Method

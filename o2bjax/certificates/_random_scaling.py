@@ -1,6 +1,6 @@
 """A confidence interval for the minimiser from one run, by random scaling (Lee, Liao, Seo and Shin 2022).
 
-The average is divided by the spread of its own path, which leaves a known law whatever the Hessian is.
+The average's error is divided by the spread of the earlier averages. That ratio's limit does not depend on the Hessian.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from o2bjax.learners import OGD, step_size_at
 from o2bjax.weights import Suffix, Uniform
 
 _LATE_STEPS = 1 << 24, 1 << 30  # A schedule's rate of decay is read between these steps, where any warm-up is over.
-_DECAYS = 0.5005, 0.9995  # The theorem needs a power strictly between ½ and 1, which rounding must not fake.
+_DECAYS = 0.5005, 0.9995  # The theorem needs a power strictly between ½ and 1, and the margin allows for rounding.
 _ANGLES = (np.arange(64) + 0.5) * np.pi / 128  # The midpoint rule on these gives the critical value to six digits.
 _HALVINGS, _LARGEST_CRITICAL_VALUE = 24, 64.0  # Bisection finds that value for any level that float32 can tell from 1.
 

@@ -77,14 +77,14 @@ class RegretTerms(NamedTuple):
 
     def read(self, learner: Learner, x0: PyTree, state: Any, comparator: PyTree, rounds: Array) -> Regret:
         """The regret against `comparator`, with a bound that is true of the points that were really played."""
-        return self.paid_for(self.as_stated(learner, x0, state, comparator), learner, x0, rounds)
+        return self.with_rounding(self.as_stated(learner, x0, state, comparator), learner, x0, rounds)
 
-    def paid_for(self, regret: Regret, learner: Learner, x0: PyTree, rounds: Array) -> Regret:
+    def with_rounding(self, regret: Regret, learner: Learner, x0: PyTree, rounds: Array) -> Regret:
         """`regret` with the cost of rounding in its bound.
 
-        The learner's formula speaks of its points in exact arithmetic. The real ones may drift from those by one
-        rounding in each round, which can cost `rounds` times the rounding of the regret itself. The bound pays for
-        as much of that as was needed. A regret beyond it shows the formula false, and the bound is then infinite.
+        The learner's bound assumes exact arithmetic. The computed iterates may drift by one rounding error a round,
+        which can add `rounds` times the rounding error of the regret itself. The bound is raised by as much of that
+        as is needed. A still larger regret shows that the formula is false, and the bound is then infinite.
         """
         comparator = regret.comparator
         if regret.bound is None or regret.bounded is None:
@@ -96,7 +96,7 @@ class RegretTerms(NamedTuple):
         epsilon = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(x0))
         rounding = ROUNDINGS * epsilon * self.losses.size(x0, comparator)
         most = regret.bounded + rounding
-        # Besides the drift, one rounding is that in `most`, and one is the regret's own.
+        # The 2 covers the allowance that `most` already includes, and the rounding error of the regret itself.
         is_explained = most <= regret.bound + (2 + rounds.astype(rounding.dtype)) * rounding
         holds = is_explained & jnp.isfinite(regret.bounded) & learner.feasible_set.contains(comparator)
         return regret._replace(bound=jnp.where(holds, jnp.maximum(regret.bound, most), jnp.inf))
@@ -133,7 +133,7 @@ class DynamicRegretTerms(NamedTuple):
             return regret
         if (bound := learner.dynamic_regret_bound(state, fixed.bound, x0, first, self.path_length)) is None:
             return regret
-        paid = fixed.paid_for(regret._replace(bound=bound, bounded=self.regret), learner, x0, rounds)
+        paid = fixed.with_rounding(regret._replace(bound=bound, bounded=self.regret), learner, x0, rounds)
         rounding = ROUNDINGS * jnp.finfo(self.size.dtype).eps * self.size
         return paid._replace(bound=jnp.where(self.rounds_outside > 0, jnp.inf, paid.bound + rounding))
 
@@ -145,7 +145,7 @@ def _penalty_excess(run: Snapshot, round_: Round) -> Array:
 
 
 def theorem_terms(run: Snapshot, round_: Round) -> LinearLosses:
-    """The round's terms in the regret that the conversion theorem speaks of."""
+    """The round's terms in the regret that the conversion theorem uses to bound the gap."""
     weight = run.method.theorem_weight(run.state)
     if weight is None:
         raise ValueError(
@@ -156,7 +156,7 @@ def theorem_terms(run: Snapshot, round_: Round) -> LinearLosses:
     losses = LinearLosses.of_round(run.origin, iterate, round_.unbiased, weight)
     if round_.plane is None:
         return losses
-    # The two slopes cancel near the optimum, and their rounding does not.
+    # The slopes of the loss and the penalty cancel near the optimum, but their rounding errors do not.
     size = nx.scale(weight, nx.add_scaled(nx.absolute(round_.estimate), 1, nx.absolute(round_.plane.slope)))
     suffered = losses.suffered + weight * _penalty_excess(run, round_)
     return losses._replace(suffered=suffered, sizes=Sizes.of_round(size, iterate, run.origin))

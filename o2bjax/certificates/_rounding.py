@@ -31,7 +31,7 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of_round(cls, weighted_grad: PyTree, x: PyTree, x0: PyTree, others: ArrayLike = 0.0) -> "Sizes":
-        # A term that underflows is lost whole, and no smaller size would allow for that.
+        # A term that underflows is lost entirely, so every size is at least `tiny / eps` to cover that error.
         least = jnp.finfo(nx.wide_dtype(x0)).tiny / jnp.finfo(nx.wide_dtype(x0)).eps
         grad = jax.tree.map(lambda size: size + float(least), nx.absolute(weighted_grad))
         return cls(_reach(grad, x, x0) + others + float(least), grad)
@@ -49,12 +49,12 @@ def _reach(grad: PyTree, x: PyTree, x0: PyTree) -> Array:
 def with_inner_size(function: Callable[[PyTree], tuple[Array, Any]], x: PyTree) -> tuple[Any, PyTree, Array]:
     """`jax.value_and_grad(function, has_aux=True)(x)`, and the size of the terms in the sums on the way.
 
-    A small value may be a difference of large terms, and its rounding is relative to those. Each term counts with the
-    value's slope in it, so the size times the machine epsilon bounds the rounding to first order (Linnainmaa 1976).
+    A small value may be a difference of large terms, and its rounding is relative to those. Each term is weighted by
+    the value's derivative in it, so the size times epsilon bounds the rounding to first order (Linnainmaa 1976).
     """
 
     def metered(x: PyTree, meter: Array) -> tuple[Array, Any]:
-        # What does not depend on x is left alone, since it may have no derivative. Holding each array keeps its id.
+        # Values that do not depend on x are skipped, as they may lack a derivative. Holding arrays keeps ids unique.
         varying = {id(leaf): leaf for leaf in jax.tree.leaves(x)}
 
         def rule(name: str, apply: Callable[..., Any], operands: list[Any]) -> Any:
@@ -78,7 +78,7 @@ def _is_float(value: Any) -> bool:
 
 @jax.custom_vjp
 def _counted(term: Array, meter: Array) -> Array:
-    """`term` as it is. On the way back, its size times the slope in it is added to the gradient in `meter`."""
+    """The identity on `term`. Its backward pass adds `Σ|cotangent × term|` to the gradient of `meter`."""
     return term
 
 

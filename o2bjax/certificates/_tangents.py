@@ -28,7 +28,7 @@ class TangentSum(NamedTuple):
 
     @classmethod
     def of_one(cls, tangent: Tangent, point: PyTree, x0: PyTree, mu: Scalar | None) -> "TangentSum":
-        """Moves a tangent at `point`, with its curvature, to `x0`, where tangents can be added."""
+        """A tangent at `point` with its curvature, expanded about `x0` so that tangents can be added."""
         offset, grad = nx.subtract(nx.cast_like(point, x0), x0), nx.cast_like(tangent.grad, x0)
         value, grad_size = tangent.value - nx.dot(grad, offset), nx.absolute(grad)
         if mu is not None:
@@ -48,7 +48,7 @@ class TangentSum(NamedTuple):
         return (self.value + nx.dot(self.grad, offset)) / self.weight + bend, size + bend
 
     def floor(self, x0: PyTree, domain: Domain, mu: Scalar | None) -> tuple[Array, Array]:
-        """`mean_at` the lowest point of the domain."""
+        """`mean_at` the function's minimiser over the domain."""
         downhill = nx.scale(-1 / self.weight, self.grad)
         lowest = domain.extreme_point(downhill) if mu is None else domain.project(nx.add_scaled(x0, 1 / mu, downhill))
         return self.mean_at(lowest, x0, mu)
@@ -56,7 +56,7 @@ class TangentSum(NamedTuple):
     def penalised_floor(
         self, x0: PyTree, domain: Domain, mu: Scalar | None, penalty: Penalty, near: PyTree
     ) -> tuple[Array, Array]:
-        """A floor under the function plus a penalty, which is tight when `near` is their minimiser."""
+        """A lower bound on the function plus a penalty, which is tight when `near` is their minimiser."""
         near, curvature = nx.cast_like(near, x0), penalty.strong_convexity(x0)
         slope = nx.add_scaled(nx.scale(1 / self.weight, self.grad), 0.0 if mu is None else mu, nx.subtract(near, x0))
         total = curvature if mu is None else curvature + mu

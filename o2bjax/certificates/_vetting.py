@@ -14,7 +14,7 @@ from o2bjax.certificates._monitor import Monitor, Snapshot
 from o2bjax.certificates._probes import landmark
 from o2bjax.conversions import Method
 
-_LANDMARK_ROUNDING = 1e-4  # Another device or release may compute the same loss this differently.
+_LANDMARK_ROUNDING = 1e-4  # The same loss may differ by this share on another device or release.
 
 
 def refuse_hidden_penalty(method: Method) -> None:
@@ -27,7 +27,7 @@ def refuse_hidden_penalty(method: Method) -> None:
 
 
 def first_landmark(run: Snapshot, monitors: list[Monitor]) -> Array | None:
-    """The landmark that `vetted` will compare with, if any. A loss that is too coarse to certify is refused."""
+    """The loss at a fixed point, by which `vetted` detects a changed objective. Low-precision losses are refused."""
     if run.objective.resolution(run.method.query(run.state)) > jnp.finfo(jnp.float32).eps:
         raise ValueError(
             "a certificate needs float32 arithmetic or better, but x0 is narrower, or the loss rounds it to a narrower "

@@ -3,7 +3,6 @@
 from o2bjax.conversions._accelerated import accelerated
 from o2bjax.conversions._average import Average as Average
 from o2bjax.conversions._base import Conversion as Conversion
-from o2bjax.conversions._base import Feedback as Feedback
 from o2bjax.conversions._base import Method
 from o2bjax.conversions._base import as_keyword as as_keyword
 from o2bjax.conversions._base import require_points_like as require_points_like

@@ -144,7 +144,7 @@ class Conversion(Method):
     def recentring(self, state: Any) -> Partial:
         """The part of `update` that only every `PERIOD`-th step needs, as a function of the state.
 
-        It holds numbers and no code of a user's, whose old trace JAX would reuse in a branch.
+        It must hold only arrays and no user code, because JAX caches the trace of a branch and could reuse a stale one.
         """
 
     def settle(self, state: Any) -> Any:
@@ -161,7 +161,7 @@ def _settled_by_branching(recentre: Partial, state: Any) -> Any:
 @jax.custom_jvp
 @jax.jit
 def _settled_by_looping(recentre: Partial, state: Any) -> Any:
-    """A loop of at most one turn, since before jax 0.12 XLA copies the average on the idle side of a branch."""
+    """A loop of at most one iteration. Before jax 0.12, a `cond` would copy the average even when it does nothing."""
     start = state.step % PERIOD == 0, state
     return jax.lax.while_loop(lambda carry: carry[0], lambda carry: (~carry[0], recentre(carry[1])), start)[1]
 

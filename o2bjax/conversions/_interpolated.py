@@ -121,26 +121,26 @@ class Interpolated(Conversion):
         return self.settle(self._advance_alone(state, grad, value))
 
     def update_keeping_anchor(self, state: InterpolatedState, grad: PyTree) -> InterpolatedState:
-        """`update` for a caller that anchors the average anew in every step. It takes no branch."""
+        """`update` without the recentring and its branch, for a caller that rebuilds the average in every step."""
         state = self._advance_alone(state, grad)
         return state._replace(average=state.average.rescaled(self._unit_ratio(state)))
 
     def _advance_alone(self, state: InterpolatedState, grad: PyTree, value: Scalar | None = None) -> InterpolatedState:
-        """`advance` outside the scan, where fixing the order of the work would make XLA store what it could fuse."""
+        """`advance` without optimisation barriers, which outside the scan would only keep XLA from fusing."""
         require_shaped_like("grad", grad, state.average.anchor)
         return self._advance(state, grad, value, lambda tree: tree)
 
     def _advance(
         self, state: InterpolatedState, grad: PyTree, value: Scalar | None, first: Callable[[PyTree], PyTree]
     ) -> InterpolatedState:
-        """Adds the iterate to the average and updates the learner. `first` may fix the order of that work."""
+        """Adds the iterate to the average and updates the learner. `first` is `computed_first` or the identity."""
         grad = first(grad)
         played = nx.widen(self.learner.iterate(state.learner))
         if value is not None and self._interpolation(state) is not None:
             with nx.promoting():
                 value = value + nx.dot(grad, nx.subtract(played, self.wide_query(state)))
         if self.learner.hides_non_finite:
-            # Adding 0 × grad marks the average with a non-finite gradient, which a projection would erase.
+            # Adding 0 × grad makes the average NaN after a non-finite gradient, which a projection could hide.
             played = nx.add_scaled(played, 0.0, grad)
         average = state.average.add(played, self._average_weight(state))
         fed = self.feedback(state, grad)
@@ -157,7 +157,7 @@ class Interpolated(Conversion):
         return Partial(_recentred, self._unit_ratio(state))
 
     def _unit_ratio(self, state: InterpolatedState) -> Scalar:
-        """What brings the weights in the average to the coming round's unit. It is 1 unless the pivot has moved."""
+        """The factor that converts the average's weights to the coming round's unit. It is 1 unless `_pivot` moved."""
         return self.weights.unit_ratio(_pivot(state.step - 1), _pivot(state.step))
 
 

@@ -69,7 +69,7 @@ class LinearDecay(Interpolated):
 
 
 def _jvp_by_jacobian(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    """A derivative that reverse mode can use, although it cannot go back through a loop whose length is traced."""
+    """A JVP built from the forward-mode Jacobian, since reverse mode cannot transpose a loop of traced length."""
     (total,), (slopes,) = function(*primals), jax.jacfwd(function)(*primals)
     return [total], [nx.dot(slopes, *tangents).astype(total.dtype)]
 

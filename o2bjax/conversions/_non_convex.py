@@ -20,7 +20,7 @@ from o2bjax.learners import OGD, Learner, checked_init, checked_update, step_siz
 
 Output: TypeAlias = Literal["latest", "random"]
 
-# A sampler folds the step's number into the run's key, and no step has this one.
+# Samplers fold the step's number into the run's key. No step has this number, so this stream is independent of theirs.
 _NOISE_STREAM = np.uint32(2**32 - 3)
 
 
@@ -117,7 +117,7 @@ class NonConvex(Conversion):
 
     def advance(self, state: NonConvexState, grad: PyTree, value: Scalar | None = None) -> NonConvexState:
         move, average = self._prepare(state)
-        # Adding 0 × grad marks the state with a non-finite gradient that a restart would hide.
+        # Adding 0 × grad makes the position NaN after a non-finite gradient, which a restart would hide.
         position = _tally.add(state.position, nx.add_scaled(nx.widen(move), 0.0, grad))
         average, step, chosen = average.add(self._wide_query(state), 1.0), state.step + 1, state.chosen
         if self.output == "random":
@@ -214,7 +214,7 @@ def reseeded(state: PyTree, key_data: Array, key_type: Any) -> PyTree:
 
 
 def _own_key_data(key: Array | int) -> Array:
-    """A threefry key drawn from `key`, so that passing the same key to `minimize` couples nothing."""
+    """A threefry key drawn from `key`, so that it is independent of a run that is given the same key."""
     if jnp.issubdtype(jnp.result_type(key), jnp.integer) and jnp.ndim(key) == 0:
         key = jax.random.key(key if is_traced(key) or key < 0 else require_seed("non_convex: key", key))
     try:

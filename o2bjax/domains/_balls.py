@@ -50,7 +50,7 @@ class Ball(Domain):
         nearest = on_slices(shortened, offset, self.axis)
         if self.center is None:
             return nearest
-        # A point inside keeps its bits, which shifting there and back would round.
+        # A point inside is returned exactly, since subtracting and adding the centre would round it.
         return jax.tree.map(
             lambda a, b, kept, moved: jnp.where(a == b, kept, moved), offset, nearest, x, self._shift(nearest, 1)
         )

@@ -24,7 +24,7 @@ class Box(Domain):
 
     lower: PyTree = -1.0
     upper: PyTree = 1.0
-    # Noted while the ends are still numbers, because under `jit` they cannot be inspected.
+    # This is recorded at construction, because under `jit` the bounds are traced and cannot be inspected.
     _finite: bool = dataclasses.field(default=True, init=False, repr=False, metadata={"static": True})
 
     def __post_init__(self) -> None:
@@ -50,7 +50,7 @@ class Box(Domain):
         return self._map(jnp.clip, x)
 
     def contains(self, x: PyTree) -> Array:
-        # A large entry must not excuse a small one that is clearly outside.
+        # Each entry has its own tolerance, so that a large entry cannot hide a small one that is outside.
         x = nx.widen(x)
         least = jnp.minimum(nx.norm(x), 1)
         excess = jax.tree.map(

@@ -52,7 +52,7 @@ def _symmetric(matrix: Array) -> Array:
 @jax.custom_jvp
 def _positive_part(matrix: Array) -> Array:
     values, vectors = jnp.linalg.eigh(matrix)
-    # A matrix inside the cone keeps its bits.
+    # A matrix inside the cone is returned exactly, since rebuilding it would round it.
     clipped = nx.matmul(vectors * jnp.maximum(values, 0)[..., None, :], vectors.mT)
     return jnp.where(values[..., :1, None] >= 0, matrix, clipped)
 

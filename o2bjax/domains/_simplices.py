@@ -68,7 +68,7 @@ class CappedSimplex(Domain):
     def project(self, x: PyTree) -> PyTree:
         def lowered_and_clipped(vector: Array) -> Array:
             cap, vertex = jnp.asarray(self.cap, vector.dtype), self._vertex(len(vector), vector.dtype)
-            # The threshold is within `cap` of the last entry that a vertex fills, so huge entries can be cut short.
+            # The threshold is within `cap` of the last entry that a vertex fills, so huge entries can be clipped.
             pivot = jax.lax.stop_gradient(jnp.sort(vector, descending=True)[jnp.sum(vertex > 0) - 1])
             vector = jnp.clip(vector - pivot, -2 * cap, 2 * cap) + 0 * vertex  # An empty set's vertex is NaN.
             # As the threshold falls, the total grows at a rate that changes wherever an entry starts or stops rising.
@@ -94,7 +94,7 @@ class CappedSimplex(Domain):
 
 def project_on_simplex(x: Array, total: Scalar) -> Array:
     """Lowers all the entries by one threshold, and cuts them off at 0."""
-    x = x - jax.lax.stop_gradient(x.max())  # This keeps huge entries from swallowing `total`.
+    x = x - jax.lax.stop_gradient(x.max())  # Otherwise `total` would be lost to rounding beside huge entries.
 
     def threshold(kept: Array) -> Array:
         return (jnp.where(kept, x, 0).sum() - total) / kept.sum(dtype=x.dtype)

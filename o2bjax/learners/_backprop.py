@@ -15,7 +15,7 @@ _FIRST_UNIT = 1e-8  # L starts here, so that a coordinate with no gradient yet i
 
 
 class Ledger(NamedTuple):
-    """One leaf's bettors: L, and then −Σg, Σ|g| and the reward R, each divided by L."""
+    """The state for one leaf: the largest gradient L, and then −Σg, Σ|g| and the reward R, each divided by L."""
 
     unit: Array
     coin_sum: Array

@@ -159,7 +159,7 @@ class Learner(Settings, abc.ABC):
         """False for a learner that is built around one fixed bound on its gradients."""
         return True
 
-    def _expect(self, state: Any, bound: Array) -> Any:
+    def _with_bound(self, state: Any, bound: Array) -> Any:
         """The state after being told that the next weighted gradient's norm is at most `bound`."""
         return state
 
@@ -215,7 +215,7 @@ def step_size_at(step_size: StepSize, count: Array) -> Array:
     """The step size after `count` updates. A schedule that has turned negative gives NaN, which fails the run."""
     if not callable(step_size):
         return jnp.asarray(step_size)
-    # A schedule that decays to 0 may end a rounding below it. An earlier value says how large that can be.
+    # A schedule that decays to 0 may be rounded to just below 0. An earlier value sets the scale of the tolerance.
     size, earlier = (jnp.asarray(_scheduled(step_size, each)) for each in (count, count // 2))
     return jnp.where(size < -_SCHEDULE_ROUNDING * jnp.abs(earlier), jnp.nan, jnp.maximum(size, 0))
 

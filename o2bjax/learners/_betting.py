@@ -34,7 +34,7 @@ class KT(VectorBettor):
         per_coordinate: Run one bettor on each coordinate, which counts only its non-zero gradients in T.
     """
 
-    def _open(self, purse: Purse) -> Purse:
+    def _init_purse(self, purse: Purse) -> Purse:
         """The memory counts the coins so far, t − 1."""
         return purse._replace(memory=jnp.zeros_like(purse.unit, int))
 
@@ -42,8 +42,8 @@ class KT(VectorBettor):
         t = (purse.memory + 1).astype(purse.unit.dtype)
         return Bet(nx.scale(1 / t, purse.coin_sum), purse.log_wealth)
 
-    def _toss(self, purse: Purse, coin: PyTree, size: Array) -> Purse:
-        return self._paid_out(purse, coin, purse.memory + ((size > 0).astype(int) if self.per_coordinate else 1))
+    def _after_coin(self, purse: Purse, coin: PyTree, size: Array) -> Purse:
+        return self._with_winnings(purse, coin, purse.memory + ((size > 0).astype(int) if self.per_coordinate else 1))
 
     def _regret(self, purse: Purse, totals: PyTree, r: Array) -> Array:
         rounds = purse.memory.astype(r.dtype)
@@ -67,15 +67,15 @@ class COCOB(Bettor):
         domain: Must be left out; see `Constrained`.
     """
 
-    def _open(self, purse: Purse) -> Purse:
+    def _init_purse(self, purse: Purse) -> Purse:
         """The memory is B − 1."""
         return purse._replace(memory=self._blocks.running_sum(purse.coin_sum, 1.0))
 
     def _bet(self, purse: Purse) -> Bet:
         return Bet(jnp.tanh(purse.coin_sum / (purse.memory.value + 1)), purse.log_wealth)
 
-    def _toss(self, purse: Purse, coin: Array, size: Array) -> Purse:
-        return self._paid_out(purse, coin, purse.memory.add(size))
+    def _after_coin(self, purse: Purse, coin: Array, size: Array) -> Purse:
+        return self._with_winnings(purse, coin, purse.memory.add(size))
 
     def _regret(self, purse: Purse, totals: PyTree, r: Array) -> Array:
         b = purse.memory.value + 1
@@ -100,20 +100,20 @@ class ONSBetting(Bettor):
         domain: Must be left out; see `Constrained`.
     """
 
-    def _open(self, purse: Purse) -> Purse:
+    def _init_purse(self, purse: Purse) -> Purse:
         """The memory is the fraction β and the curvature 1 + Σz²."""
         return purse._replace(memory=(nx.zeros_like(purse.coin_sum), self._blocks.running_sum(purse.coin_sum, 1.0)))
 
     def _bet(self, purse: Purse) -> Bet:
         return Bet(purse.memory[0], purse.log_wealth)
 
-    def _toss(self, purse: Purse, coin: Array, size: Array) -> Purse:
+    def _after_coin(self, purse: Purse, coin: Array, size: Array) -> Purse:
         """z is the slope of ln W in β, so this is a Newton step that raises ln W."""
         beta, curvature = purse.memory
         z = coin / (1 + coin * beta)
         curvature = curvature.add(z * z)
         beta = jnp.clip(beta + 2 / (2 - math.log(3)) * z / curvature.value, -0.5, 0.5)
-        return self._paid_out(purse, coin, (beta, curvature))
+        return self._with_winnings(purse, coin, (beta, curvature))
 
     def _regret(self, purse: Purse, totals: PyTree, r: Array) -> Array:
         ratio = 1.06 * r * (1 + 4 * totals["squares"]) ** 1.11 * totals["sizes"] / self.initial_wealth
@@ -144,7 +144,7 @@ class ScInOL2(Bettor):
     def _check_gradient_bound(self) -> None:
         self._require_non_negative("gradient_bound")
 
-    def _open(self, purse: Purse) -> Purse:
+    def _init_purse(self, purse: Purse) -> Purse:
         """The memory is s². The wealth ε, which is a loss, becomes the distance ε/M."""
         unit = jnp.where(purse.unit == 0, 1, purse.unit)
         memory = self._blocks.running_sum(purse.coin_sum, 1.0)
@@ -154,8 +154,8 @@ class ScInOL2(Bettor):
         inverse_s = jax.lax.rsqrt(purse.memory.value)
         return Bet(jnp.clip(purse.coin_sum * inverse_s, -1, 1) * inverse_s / 2, purse.log_wealth)
 
-    def _toss(self, purse: Purse, coin: Array, size: Array) -> Purse:
-        return self._paid_out(purse, coin, purse.memory.add(size * size))
+    def _after_coin(self, purse: Purse, coin: Array, size: Array) -> Purse:
+        return self._with_winnings(purse, coin, purse.memory.add(size * size))
 
     def _regret(self, purse: Purse, totals: PyTree, r: Array) -> Array:
         rs = r * jnp.sqrt(purse.memory.value)
@@ -180,7 +180,7 @@ class FreeGrad(VectorBettor):
         per_coordinate: Run one bettor on each coordinate. G may then be shaped like the point.
     """
 
-    def _open(self, purse: Purse) -> Purse:
+    def _init_purse(self, purse: Purse) -> Purse:
         """The memory is Q. The wealth has a closed form, so the purse keeps only its factor ε."""
         return purse._replace(memory=self._blocks.running_sum(purse.coin_sum, 1.0))
 
@@ -190,7 +190,7 @@ class FreeGrad(VectorBettor):
         log_wealth = purse.log_wealth + (s * s / (q + s) - jnp.log(q)) / 2
         return Bet(nx.scale((2 * q + s) / (2 * (q + s) ** 2), coin_sum), log_wealth)
 
-    def _toss(self, purse: Purse, coin: PyTree, size: Array) -> Purse:
+    def _after_coin(self, purse: Purse, coin: PyTree, size: Array) -> Purse:
         return purse._replace(coin_sum=nx.add_scaled(purse.coin_sum, 1, coin), memory=purse.memory.add(size * size))
 
     def _regret(self, purse: Purse, totals: PyTree, r: Array) -> Array:
@@ -204,13 +204,13 @@ class FreeGrad(VectorBettor):
     def _accepts_growing_bound(self) -> bool:
         return True
 
-    def _expect(self, state: BettingState, bound: Array) -> BettingState:
+    def _with_bound(self, state: BettingState, bound: Array) -> BettingState:
         """Restates each purse with `bound` as its G, so that the coins so far count in the new unit."""
 
         def rescale(block: PyTree, purse: Purse) -> Purse:
             ratio = jnp.where(state.step == 0, 1, purse.unit / bound)
             log_ratio = jnp.log(jnp.maximum(ratio, jnp.finfo(ratio.dtype).tiny))
-            # The cap grows with the unit. Wealth above the old cap was never really won, so it is given up.
+            # Wealth above `max_wealth` was never staked, so it is dropped before rescaling can bring it under the cap.
             unearned = jnp.where(ratio < 1, jnp.maximum(self._bet(purse).log_wealth - jnp.log(self.max_wealth), 0), 0)
             q, excess = nx.scale(ratio * ratio, purse.memory)
             rescaled = Purse(

@@ -51,5 +51,5 @@ class Blocks(NamedTuple):
 
 
 def divided(block: PyTree, divisor: Array) -> PyTree:
-    """`block / divisor`, and zero where the divisor is."""
+    """`block / divisor`, or 0 where the divisor is 0."""
     return jax.tree.map(lambda leaf: nx.divide(leaf, divisor).astype(leaf.dtype), block)

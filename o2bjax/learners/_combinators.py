@@ -106,8 +106,9 @@ class Sum(_Combinator):
     def hint(self, state: SumState, guess: PyTree) -> SumState:
         return SumState(state.step, self.first.hint(state.first, guess), self.second.hint(state.second, guess))
 
-    def _expect(self, state: SumState, bound: Array) -> SumState:
-        return SumState(state.step, self.first._expect(state.first, bound), self.second._expect(state.second, bound))
+    def _with_bound(self, state: SumState, bound: Array) -> SumState:
+        first, second = self.first._with_bound(state.first, bound), self.second._with_bound(state.second, bound)
+        return SumState(state.step, first, second)
 
     @property
     def coordinatewise(self) -> bool:
@@ -187,9 +188,9 @@ class MagnitudeDirection(_Combinator):
         state = state._replace(direction=self.direction.hint(state.direction, guess))
         return state._replace(magnitude=self.magnitude.hint(state.magnitude, self._along(state, guess)))
 
-    def _expect(self, state: MagnitudeDirectionState, bound: Array) -> MagnitudeDirectionState:
-        magnitude = self.magnitude._expect(state.magnitude, bound * self._radius(state))
-        return state._replace(magnitude=magnitude, direction=self.direction._expect(state.direction, bound))
+    def _with_bound(self, state: MagnitudeDirectionState, bound: Array) -> MagnitudeDirectionState:
+        magnitude = self.magnitude._with_bound(state.magnitude, bound * self._radius(state))
+        return state._replace(magnitude=magnitude, direction=self.direction._with_bound(state.direction, bound))
 
     def bound_terms(self, state: MagnitudeDirectionState, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
         along = self._along(state, grad)
@@ -286,8 +287,8 @@ class Constrained(_Combinator):
     def hint(self, state: ConstrainedState, guess: PyTree) -> ConstrainedState:
         return state._replace(inner=self.learner.hint(state.inner, guess))
 
-    def _expect(self, state: ConstrainedState, bound: Array) -> ConstrainedState:
-        return state._replace(inner=self.learner._expect(state.inner, bound))
+    def _with_bound(self, state: ConstrainedState, bound: Array) -> ConstrainedState:
+        return state._replace(inner=self.learner._with_bound(state.inner, bound))
 
     def bound_terms(self, state: ConstrainedState, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
         displaced = jnp.where(state.step == 0, nx.norm(nx.subtract(self.learner.iterate(state.inner), x0)), 0)
@@ -354,7 +355,7 @@ class Clipped(_Combinator):
 
     def init(self, x0: PyTree) -> ClippedState:
         largest = jnp.array(self.gradient_bound, nx.wide_dtype(x0))
-        inner, ball = self.learner._expect(self.learner.init(x0), largest), None
+        inner, ball = self.learner._with_bound(self.learner.init(x0), largest), None
         if self.growing_ball:
             ball = GrowingBall(nx.widen(self.learner.iterate(inner)), nx.CompensatedSum.zero(dtype=largest.dtype))
         return ClippedState(nx.zero_count(), inner, largest, ball)
@@ -379,7 +380,7 @@ class Clipped(_Combinator):
         inner = self.learner.update(state.inner, self._inner_gradient(state, grad, length), weight)
         if ball is not None:
             ball = ball._replace(squared_radius=ball.squared_radius.add(length / largest))
-        return ClippedState(state.step + 1, self.learner._expect(inner, largest), largest, ball)
+        return ClippedState(state.step + 1, self.learner._with_bound(inner, largest), largest, ball)
 
     def hint(self, state: ClippedState, guess: PyTree) -> ClippedState:
         return state._replace(inner=self.learner.hint(state.inner, guess))

@@ -1,4 +1,4 @@
-"""Gradient descent whose step size is the distance travelled over the gradients seen."""
+"""Gradient descent whose step size is the distance travelled, divided by the root of the summed squared gradients."""
 
 import abc
 from typing import NamedTuple

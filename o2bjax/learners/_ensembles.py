@@ -15,7 +15,7 @@ from o2bjax.learners._newton import OnlineNewtonStep, square_terms, sum_of_squar
 from o2bjax.learners._ogd import OGD
 from o2bjax.learners._simplex import AdaHedge
 
-_SURROGATE_CURVATURE = 0.5  # MetaGrad's surrogates admit this γ in the Newton step while |ηr| ≤ ½.
+_SURROGATE_CURVATURE = 0.5  # The Newton step's γ, which is valid for MetaGrad's surrogate losses while |ηr| ≤ ½.
 _VARIANCE_ROUNDINGS = 8  # V is read from a quadratic whose terms cancel, each wrong by this many machine epsilons.
 
 
@@ -164,7 +164,7 @@ class MetaGrad(_Ensemble):
     def bound_terms(self, state: EnsembleState, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
         rates, _, factors = self._surrogates(state, grad, weight)
         g = weight * nx.flat(grad)
-        # Beyond the gradient bound, a surrogate bends less than the Newton step assumes.
+        # If a gradient exceeds its bound, a surrogate may have less curvature than the Newton step assumes.
         shortfall = jnp.maximum(_SURROGATE_CURVATURE * factors**2 / 2 - 1, 0)
         projections = jax.vmap(lambda expert: self._expert.bound_terms(expert, grad, weight, x0)["projection"])
         return {

@@ -129,14 +129,14 @@ class _ScaleFree(Learner):
 
     def update(self, state: ScaleFreeState, grad: PyTree, weight: Scalar = 1.0) -> ScaleFreeState:
         def added(g: PyTree, moments: Moments) -> Moments:
-            grad_sum, root = self._aged(moments)
+            grad_sum, root = self._discounted(moments)
             return Moments(nx.add_scaled(grad_sum, 1, g), root.add_in_quadrature(self._blocks.norm(g)))
 
         moments = self._blocks.map(added, nx.scale(weight, grad), state.moments)
         return state._replace(step=state.step + 1, moments=moments)
 
     @abc.abstractmethod
-    def _aged(self, moments: Moments) -> Moments:
+    def _discounted(self, moments: Moments) -> Moments:
         """The sums of the earlier rounds, after any discount that one more round puts on them."""
 
     def _bound_on_bounded_set(self, distance: Array, diameter: Array, moments: Moments) -> Array:
@@ -157,7 +157,7 @@ class ScaleFreeFTRL(_ScaleFree):
         per_coordinate: Run one learner on each coordinate, and add up their bounds.
     """
 
-    def _aged(self, moments: Moments) -> Moments:
+    def _discounted(self, moments: Moments) -> Moments:
         return moments
 
     @property
@@ -202,7 +202,7 @@ class DiscountedFTRL(_ScaleFree):
     def init(self, x0: PyTree) -> ScaleFreeState:
         return super().init(x0)._replace(suffered=None if self.domain is None else jnp.zeros((), nx.wide_dtype(x0)))
 
-    def _aged(self, moments: Moments) -> Moments:
+    def _discounted(self, moments: Moments) -> Moments:
         return nx.cast_like(nx.scale(self.discount, moments), moments)
 
     def update(self, state: ScaleFreeState, grad: PyTree, weight: Scalar = 1.0) -> ScaleFreeState:

@@ -123,7 +123,7 @@ def _from_decomposition(stacked: Array, ridge: Array, sizes: Array, directions: 
 def _precondition_derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
     """The directions have no derivative where singular values repeat, as they do from the start, but G has one.
 
-    Only `CᵀC` matters to later steps, so the sketch C gets a tangent that changes that product rightly. The
+    Only `CᵀC` matters to later steps, so the sketch C gets a tangent that is correct for that product. The
     move's follows from the formula of Daleckii and Krein (1965) for a function of a symmetric matrix.
     """
     (stacked, ridge), (d_stacked, d_ridge) = primals, tangents
@@ -144,7 +144,7 @@ def _precondition_derivative(primals: tuple[Array, Array], tangents: tuple[Array
         d_sketch = nx.matmul(nx.divide(1, lengths)[:, None] * inside, directions)
         d_sketch += nx.divide(lengths, sizes[:rank])[:, None] * outside
 
-    # G's roots are `roots` along the kept directions, and `floor` outside them.
+    # The eigenvalues of G^(1/2) are `roots` along the kept directions, and `floor` outside them.
     roots, floor = jnp.sqrt(squares + ridge + dropped), jnp.sqrt(ridge + dropped)
     along, d_along, d_floor_squared = nx.matmul(kept, normalised), nx.matmul(kept, d_stacked[-1]), d_ridge + d_dropped
     d_half = lengths[:, None] * d_sketch  # G changes by keptᵀ d_half, its transpose, and the change of the ridge.

@@ -162,7 +162,7 @@ class MirrorDescent(Learner):
         dual = nx.add_scaled(state.dual, -self.step_size * weight, grad)
         x = self.mirror_map.to_primal(dual)
         if not isinstance(self.feasible_set, Unconstrained):
-            # The next step leaves from the projected point. Under a steep map the unprojected dual gives the same
+            # The next step starts from the projected point. Under a steep map the unprojected dual gives the same
             # step, and it keeps the entries of x that have underflowed.
             dual = nx.select(self._is_steep(x), dual, nx.cast_like(self.mirror_map.to_dual(x), dual))
         return nx.cast_like(MirrorDescentState(state.step + 1, x, dual), state)

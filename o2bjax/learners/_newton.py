@@ -102,7 +102,7 @@ class OnlineNewtonStep(Learner):
 
         error = state.projection_error
         if not isinstance(self.feasible_set, Unconstrained):
-            # Scaling a norm moves no projection, and a determinant of 1 keeps the equations in range.
+            # Scaling the norm does not change the projection, and a determinant of 1 avoids overflow and underflow.
             balanced = factor * jnp.exp(log_determinant.value / (2 * x.size))
             target, error = _project_in_norm(lambda v: nx.flat(self.feasible_set.project(unravel(v))), balanced, target)
         return NewtonState(state.step + 1, unravel(target), factor, log_determinant, error)
@@ -175,7 +175,7 @@ class PortfolioNewtonStep(Learner):
 
     def update(self, state: PortfolioNewtonState, grad: PyTree, weight: Scalar = 1.0) -> PortfolioNewtonState:
         (x, unravel), grad = ravel_pytree(state.x), nx.flat(grad)
-        # The ones in ∇ add only a constant on the simplex, and would take most of the digits of float32.
+        # ∇ is close to the all-ones vector, which is constant on the simplex. Subtracting it saves float32's digits.
         excess = nx.cast_like(weight * (nx.dot(grad, x) - grad), x)
         factor, total = _with_gradient(state.factor, excess)[0], state.total + excess
         pull = nx.add_scaled(state.start - 1 / x.size, self.delta * (1 + 1 / self.beta) - 1, total)
@@ -228,10 +228,10 @@ def _project_in_norm(project: Callable[[Array], Array], factor: Array, target: A
             best = candidates[jnp.argmin(errors)]
             terms = jnp.abs(target).max() + nx.matmul(jnp.abs(metric), jnp.abs(w)).max()
             rounding = _PROJECTION_ROUNDINGS * jnp.finfo(w.dtype).eps * terms
-            # A singular system leaves the point as it is, and its error to the bound.
+            # If the system is singular the point stays, and the regret bound accounts for the remaining error.
             return jnp.where(jnp.isfinite(errors.min()), best, w), errors.min() > w.size * rounding**2
 
-        # A fixed number of turns, idle once converged, can be differentiated in reverse.
+        # Reverse mode needs a fixed number of iterations, so those after convergence do nothing.
         def turn(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             return jax.lax.cond(carry[1], refine, lambda w: (w, carry[1]), carry[0])
 

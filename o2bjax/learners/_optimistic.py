@@ -16,7 +16,7 @@ _ADAPTIVE_FACTOR = 2.74  # The proof of the adaptive bound gives ½ + √5, and 
 class OptimisticState(NamedTuple):
     step: Array
     anchor: PyTree
-    """The point that the hinted step leaves from: gradient descent's own iterate, or the start for FTRL."""
+    """The point that the hinted step starts from: gradient descent's own iterate, or the start for FTRL."""
     grad_sum: PyTree
     """Σg for FTRL, and None for gradient descent."""
     hint: PyTree
@@ -56,16 +56,16 @@ class _Optimistic(Learner):
     def _total_error(self, error: nx.CompensatedSum) -> Array:
         return nx.hypot(self.initial_error, error.value)
 
-    def _miss(self, state: OptimisticState, grad: PyTree, weight: Scalar) -> Array:
+    def _hint_error(self, state: OptimisticState, grad: PyTree, weight: Scalar) -> Array:
         """`|g − h|`."""
         return nx.norm(nx.add_scaled(state.hint, -weight, grad))
 
     def _next_round(self, state: OptimisticState, grad: PyTree, weight: Scalar) -> OptimisticState:
-        error = None if state.error is None else state.error.add_in_quadrature(self._miss(state, grad, weight))
+        error = None if state.error is None else state.error.add_in_quadrature(self._hint_error(state, grad, weight))
         return state._replace(step=state.step + 1, hint=nx.zeros_like(state.hint), error=error)
 
     def bound_terms(self, state: OptimisticState, grad: PyTree, weight: Scalar, x0: PyTree) -> Array | None:
-        return None if self.step_size is None else self._miss(state, grad, weight) ** 2
+        return None if self.step_size is None else self._hint_error(state, grad, weight) ** 2
 
     def regret_bound(self, state: OptimisticState, totals: PyTree, x0: PyTree, comparator: PyTree) -> Array:
         if state.error is not None:

@@ -71,8 +71,8 @@ class PerBlock(Learner):
     def hint(self, state: PerBlockState, guess: PyTree) -> PerBlockState:
         return state._replace(blocks=self._each(lambda part, own, g: part.hint(own, g), state.blocks, guess))
 
-    def _expect(self, state: PerBlockState, bound: Array) -> PerBlockState:
-        return state._replace(blocks=self._each(lambda part, own: part._expect(own, bound), state.blocks))
+    def _with_bound(self, state: PerBlockState, bound: Array) -> PerBlockState:
+        return state._replace(blocks=self._each(lambda part, own: part._with_bound(own, bound), state.blocks))
 
     def step_length(self, state: PerBlockState, grad: PyTree, weight: Scalar) -> PyTree:
         lengths = self._each(lambda part, own, g: part.step_length(own, g, weight), state.blocks, grad)

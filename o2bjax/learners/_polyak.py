@@ -17,7 +17,7 @@ class PolyakState(NamedTuple):
     step: Array
     x: PyTree
     step_size: Array
-    """That of the last update."""
+    """The step size of the last update."""
 
 
 class Polyak(Learner):
@@ -63,7 +63,7 @@ class Polyak(Learner):
         with nx.promoting():
             limit = jnp.where(weight > 0, weight * step_size_at(self.max_step, state.step), 0)
             step_size = jnp.minimum(nx.divide(nx.divide(jnp.maximum(value - self.floor, 0), length), length), limit)
-            # The step size then has its limit from small gradients, which gives the step its derivative.
+            # At a zero gradient the step size takes its limit as g → 0, so that the step's derivative is right.
             step_size = jnp.where((length == 0) & (value > self.floor) & jnp.isfinite(limit), limit, step_size)
         step_size = step_size.astype(state.step_size.dtype)
         return PolyakState(

@@ -11,7 +11,7 @@ from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Scalar, static
 from o2bjax.learners._base import Learner
 
-_LARGE_STEP_SIZE = 0.01  # Few networks bear a longer step, so a step size grows the more slowly the nearer it comes.
+_LARGE_STEP_SIZE = 0.01  # Few networks tolerate a larger step size, so growth slows down as it is approached.
 
 
 class ProdigyState(NamedTuple):
@@ -20,13 +20,13 @@ class ProdigyState(NamedTuple):
     offset: PyTree
     """The iterate less the start. The tiny first steps would be lost to rounding if they were added to the start."""
     squares: PyTree
-    """v."""
+    """v, the moving average of the squared gradients."""
     gradient_sum: PyTree
-    """s."""
+    """s, the discounted sum of the gradients."""
     progress: Array
-    """r."""
+    """r, the numerator of the distance estimate."""
     step_size: Array
-    """d."""
+    """d, the estimate of the distance to a minimum."""
 
 
 class Prodigy(Learner):

@@ -17,7 +17,7 @@ class ProximalState(NamedTuple):
     step: Array
     start: PyTree
     pull: PyTree
-    """The paper's z: the sum of the gradients and of the pulls towards earlier iterates."""
+    """The paper's z: the sum of the gradients and of the linear parts of the proximal terms."""
     root: PyTree
     """Each coordinate's root of the sum of squared gradients."""
     penalty_weight: nx.CompensatedSum
@@ -84,14 +84,14 @@ class FTRLProximal(Learner):
         return nx.add_scaled(state.start, 1, self._offset(state))
 
     def _grown(self, state: ProximalState, grad: PyTree) -> tuple[PyTree, PyTree]:
-        """The new roots, and the stiffness σ that the round adds. Subtracting the old roots would round σ away."""
+        """The new roots, and the weight σ of this round's proximal term, which a difference of roots would lose."""
         root = jax.tree.map(lambda r, g: nx.grow_root(r, g, state.step), state.root, grad)
         return root, jax.tree.map(lambda g, a, b: g * nx.divide(g, a + b) / self.step_size, grad, root, state.root)
 
     def update(self, state: ProximalState, grad: PyTree, weight: Scalar = 1.0) -> ProximalState:
         grad = nx.scale(weight, grad)
-        root, stiffness = self._grown(state, grad)
-        pull = jax.tree.map(lambda z, g, s, x: z + (g - s * x), state.pull, grad, stiffness, self._offset(state))
+        root, sigma = self._grown(state, grad)
+        pull = jax.tree.map(lambda z, g, s, x: z + (g - s * x), state.pull, grad, sigma, self._offset(state))
         # The first round adds its own weight as well as the guess of the next.
         penalty_weight = state.penalty_weight.add(jnp.where(state.step == 0, 2, 1) * weight)
         return nx.cast_like(
@@ -117,8 +117,8 @@ class FTRLProximal(Learner):
 
     def bound_terms(self, state: ProximalState, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
         grad, offset = nx.scale(weight, grad), self._offset(state)
-        root, stiffness = self._grown(state, grad)
-        pulls = jax.tree.map(jnp.multiply, stiffness, offset)
+        root, sigma = self._grown(state, grad)
+        pulls = jax.tree.map(jnp.multiply, sigma, offset)
         steps = jax.tree.map(lambda g, r: self.step_size * nx.divide(g, self.smoothing + r), grad, root)
         # The iterate was chosen with a guess of this round's weight, and the bound pays for the difference.
         misjudged = jnp.where(state.step > 0, weight - state.last_weight, 0)

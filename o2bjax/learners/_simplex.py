@@ -20,7 +20,7 @@ class ExponentialWeightsState(NamedTuple):
     step: Array
     prior: PyTree
     lag: PyTree
-    """Each entry's total loss less the best entry's. Unlike a probability, it cannot underflow for good."""
+    """Each entry's total loss less the best entry's. A probability could underflow to 0 and never recover."""
     mixability_gap: nx.CompensatedSum | None
     """AdaHedge's Δ."""
 
@@ -104,7 +104,7 @@ class AdaHedge(_ExponentialWeights):
         return nx.divide(self._gap(state).value, -jnp.log(_smallest(state.prior)))
 
     def _masses(self, state: ExponentialWeightsState, temperature: Array) -> PyTree:
-        # A fused multiply-add can leave the leader a rounding away from a lag of 0.
+        # With a fused multiply-add the leader's lag may not be exactly 0, so the smallest lag identifies it.
         least = _smallest(state.lag)
 
         def mass(prior: Array, lag: Array) -> Array:

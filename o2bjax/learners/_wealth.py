@@ -17,10 +17,10 @@ from o2bjax.domains import Domain
 from o2bjax.learners._base import Learner
 from o2bjax.learners._blocks import Blocks, divided
 
-# From this round on G is tested about every 10√t rounds, so that the huge gradients of a far start seldom raise it.
+# From this round on, G is tested only about every 10√t rounds, so that large early gradients seldom raise it.
 _FIRST_TEST = 64
 _LEAST_RISE, _MOST_RISE = 2, 8  # The upper limit keeps one wild gradient from raising G so far that the bettor stalls.
-_BOUND_ROUNDING = 1e-5  # A gradient that was scaled to G may exceed it by this share, and does not refute it.
+_BOUND_ROUNDING = 1e-5  # A gradient that was scaled to G may exceed it by this share without a restart.
 
 
 class Purse(NamedTuple):
@@ -29,7 +29,7 @@ class Purse(NamedTuple):
     Attributes:
         unit: G, the gradient bound.
         coin_sum: Σc, the sum of the coins so far.
-        log_wealth: ln W. The wealth is a distance, and can grow too fast to be kept as it is.
+        log_wealth: ln W. The wealth has the units of a distance, and would overflow if it were stored directly.
         memory: Whatever else the bettor's fraction depends on.
     """
 
@@ -54,15 +54,15 @@ class BettingState(NamedTuple):
 
 
 class Bettor(Learner):
-    """A learner that is written as a bettor: `_open`, `_bet`, `_toss` and `_regret` see only a purse and coins.
+    """A learner that is written as a bettor: its abstract methods see only a `Purse` and coins.
 
     No bet stakes more than `max_wealth`, but the purse goes on as if there were no cap. By concavity, the money
     really held is then at least `min(wealth, max_wealth)`. So a bound that follows from the final wealth can fail
     only for a comparator that wins more than the cap, and then only by the difference.
 
     Clipping to too small a G would bias the answer, so G grows by the doubling trick. Of T rounds, about √T/5 test it.
-    A gradient beyond it there is dropped, and the bettor starts again with a larger G. The wealth is never negative,
-    so the rounds before a new start cost at most `G (ε + r |Σc|)`.
+    If the gradient exceeds G in such a round, it is dropped and the bettor restarts with a larger G. Wealth is never
+    negative, so the rounds before a restart cost at most `G (ε + r |Σc|)`.
     """
 
     gradient_bound: PyTree = 1.0
@@ -80,7 +80,7 @@ class Bettor(Learner):
         self._require_positive("gradient_bound")
 
     @abc.abstractmethod
-    def _open(self, purse: Purse) -> Purse:
+    def _init_purse(self, purse: Purse) -> Purse:
         """Completes a new purse, which holds the initial wealth and no memory."""
 
     @abc.abstractmethod
@@ -88,14 +88,14 @@ class Bettor(Learner):
         """This round's bet."""
 
     @abc.abstractmethod
-    def _toss(self, purse: Purse, coin: PyTree, size: Array) -> Purse:
+    def _after_coin(self, purse: Purse, coin: PyTree, size: Array) -> Purse:
         """The purse after `coin`, whose norm is `size`."""
 
     @abc.abstractmethod
     def _regret(self, purse: Purse, totals: PyTree, r: Array) -> Array:
         """The bound against a point at distance r from the start, in units of G and less the initial wealth."""
 
-    def _paid_out(self, purse: Purse, coin: PyTree, memory: Any) -> Purse:
+    def _with_winnings(self, purse: Purse, coin: PyTree, memory: Any) -> Purse:
         """The purse with `Σc + c`, the wealth `W (1 + ⟨β, c⟩)`, and the given memory."""
         gain = self._blocks.dot(self._bet(purse).fraction, coin)
         growth = jnp.log1p(jnp.maximum(gain, jnp.finfo(gain.dtype).eps - 1))  # Rounding must not take W to 0.
@@ -126,27 +126,27 @@ class Bettor(Learner):
 
     def _new_purse(self, block: PyTree, unit: Array) -> Purse:
         log_wealth = self._blocks.full(block, jnp.log(self.initial_wealth))
-        return self._open(Purse(self._blocks.full(block, unit), nx.zeros_like(block), log_wealth, None))
+        return self._init_purse(Purse(self._blocks.full(block, unit), nx.zeros_like(block), log_wealth, None))
 
     def _restart(self, step: Array, purse: Purse, length: Array) -> tuple[Array, Purse]:
-        """Whether a gradient of this norm refutes G, and the purse to start again with if it does."""
+        """Whether this round tests G and the gradient's norm exceeds it, and the purse to restart with if so."""
         spacing = step & -step  # This is the largest power of two that divides the step.
         is_tested = (spacing.astype(jnp.float32) ** 2 >= _FIRST_TEST * step.astype(jnp.float32)) & (step > 0)
-        refutes = is_tested & (length > (1 + _BOUND_ROUNDING) * purse.unit)
+        is_exceeded = is_tested & (length > (1 + _BOUND_ROUNDING) * purse.unit)
         raised = jnp.clip(length, _LEAST_RISE * purse.unit, _MOST_RISE * purse.unit)
-        return refutes, self._new_purse(purse.coin_sum, raised)
+        return is_exceeded, self._new_purse(purse.coin_sum, raised)
 
     def iterate(self, state: BettingState) -> PyTree:
         return self._blocks.map(lambda x, purse: nx.add_scaled(x, 1, self._offset(purse)), state.start, state.purses)
 
     def update(self, state: BettingState, grad: PyTree, weight: Scalar = 1.0) -> BettingState:
-        def tossed(g: PyTree, purse: Purse) -> Purse:
+        def played(g: PyTree, purse: Purse) -> Purse:
             length = self._blocks.norm(g)
             divisor = jnp.maximum(length, purse.unit)  # A gradient beyond G is clipped to it.
-            after = nx.cast_like(self._toss(purse, divided(g, -divisor), length / divisor), purse)
+            after = nx.cast_like(self._after_coin(purse, divided(g, -divisor), length / divisor), purse)
             return nx.select(*self._restart(state.step, purse, length), after)
 
-        return BettingState(state.step + 1, state.start, self._blocks.map(tossed, nx.scale(weight, grad), state.purses))
+        return BettingState(state.step + 1, state.start, self._blocks.map(played, nx.scale(weight, grad), state.purses))
 
     def bound_terms(self, state: BettingState, grad: PyTree, weight: Scalar, x0: PyTree) -> PyTree:
         def terms(g: PyTree, purse: Purse) -> dict[str, Array]:

@@ -18,7 +18,7 @@ def unbox(tree: PyTree) -> PyTree:
 
 
 def unbox_groups(tree: PyTree) -> PyTree:
-    """Opens the boxes in which a learner has put several arrays, which NNX cannot update.
+    """Unwraps each `Variable` in which a learner has put several arrays, since NNX cannot update such a one.
 
     The others stay, since their metadata tells NNX how to shard the state.
     """

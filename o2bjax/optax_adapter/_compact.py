@@ -25,7 +25,7 @@ class CompactState(NamedTuple):
 
     @classmethod
     def of(cls, method: Interpolated, state: Any, is_lean: bool) -> "CompactState":
-        """Folds the average of `state`. A lean state keeps the query point only of leaves narrower than float32."""
+        """Replaces the average by the query point. A lean state stores that only for leaves narrower than float32."""
 
         def kept(query: Array, like_params: Array) -> Array | None:
             return None if is_lean and query.dtype == like_params.dtype else query

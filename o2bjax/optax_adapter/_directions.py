@@ -1,4 +1,4 @@
-"""What the ready-made optimisers make of a gradient before Schedule-Free SGD gets it."""
+"""The preconditioners that the ready-made optimisers apply to a gradient before Schedule-Free SGD gets it."""
 
 import abc
 from typing import Any, NamedTuple
@@ -97,7 +97,7 @@ class Orthogonalised(Direction):
             return both
 
         def update(grads: PyTree, state: optax.OptState, params: PyTree = None) -> tuple[PyTree, optax.OptState]:
-            # The decay's state is empty and is not kept, so a stored state goes on under any mask.
+            # The decay's state is empty and is not kept, so a stored state can be resumed with any mask.
             (direction, state), decay = (
                 both.update(grads, state, params),
                 optax.add_decayed_weights(self.weight_decay, self.mask),
@@ -114,7 +114,7 @@ def _like_adam(orthogonal: Array, axes: MuonDimensionNumbers) -> Any:
 def _spectral(orthogonal: Array, axes: MuonDimensionNumbers) -> Any:
     """Muon's own scaling, with equal steps for all the outputs (Li et al. 2025), and shorter ones for many inputs.
 
-    More inputs give noise more directions to fill. The power was chosen on the models of benchmarks/networks.py.
+    A matrix with more inputs has a noisier update. The power was chosen on the models of benchmarks/networks.py.
     """
     (inputs, outputs), (of_inputs, of_outputs) = sides_of(orthogonal.shape, axes), map(jax.tree.leaves, axes)
     squares = jnp.square(orthogonal).sum(of_inputs, keepdims=True)
@@ -123,7 +123,7 @@ def _spectral(orthogonal: Array, axes: MuonDimensionNumbers) -> Any:
 
 
 def _sharded_by_compiler(tx: optax.GradientTransformation) -> optax.GradientTransformation:
-    """`tx`, with its results sharded like its inputs. Explicit axes would refuse a product over one that is split."""
+    """`tx`, with its results sharded like its inputs. Explicit sharding would refuse a product over a split axis."""
 
     def update(grads: PyTree, state: optax.OptState, params: PyTree = None) -> tuple[PyTree, optax.OptState]:
         shardings = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding, (grads, state))

@@ -195,6 +195,6 @@ def _compact(method: Directed, is_lean: bool) -> Optimiser:
 
 
 def _chained(method: Directed, conversion: optax.GradientTransformation) -> Optimiser:
-    """The direction of `method` followed by `conversion`, which is its conversion in one of the stored forms."""
+    """The direction of `method` followed by `conversion`, which is its conversion with a full or a compact state."""
     direction = optax.GradientTransformation(method.direction.init, method.direction.update)  # type: ignore[arg-type]
     return Optimiser.of(method, *optax.chain(direction, conversion))

@@ -27,7 +27,7 @@ class MethodState(NamedTuple):
 
 
 class Optimiser(optax.GradientTransformationExtraArgs):
-    """An Optax optimiser that knows the method which takes the same steps."""
+    """An Optax optimiser that carries the equivalent `Method`, so that `minimize` can run it directly."""
 
     method: Method
 

@@ -1,4 +1,4 @@
-"""The one form that every penalty takes on one array. Its `value` keeps NumPy's arrays in NumPy."""
+"""The common form of the built-in penalties on one array. Without groups, `value` keeps NumPy arrays in NumPy."""
 
 from typing import Any, NamedTuple
 
@@ -36,7 +36,7 @@ class LeafPenalty(NamedTuple):
         return jax.lax.stop_gradient(jnp.abs(x)).max(self.axes, keepdims=True, initial=0)
 
     def _directions(self, x: Array) -> Array:
-        """Each group over its norm. Differentiating that division would square a tiny norm, and give NaN."""
+        """Each group divided by its norm. It is rescaled first, or the derivative would square a tiny norm to NaN."""
         if not self.axes:
             return jnp.sign(x)
         scaled = nx.divide(x, self._largest(x))
@@ -56,7 +56,7 @@ class LeafPenalty(NamedTuple):
         return jnp.where((norms == 0) & (self.l1 == 0), x, shrunk) / (1 + step * self.l2)
 
     def clipped(self, slope: Array) -> Array:
-        """The nearest slope that the norms can have, which is one with `|group| ≤ l1`."""
+        """The projection of `slope` on the subdifferential of the norms at 0, where each group has `|group| ≤ l1`."""
         norms = self.norms(slope)
         return jnp.where((norms > self.l1) | (self.l1 == 0), self.l1 * self._directions(slope), slope)
 

@@ -73,13 +73,13 @@ class Penalty(Settings, abc.ABC):
             steps = nx.broadcast_like(step_size, x)
             steps = self.map(lambda leaf, step: jnp.broadcast_to(leaf.group_steps(step), step.shape), steps)
             moved = self.map(lambda _, x, g, step: x - step * g, x, grad, steps)
-            # At 0 this cancels the gradient exactly. AdaGrad would scale a rounding that was left up to a full step.
+            # At 0 this cancels the gradient exactly. AdaGrad would blow any rounding error up to a full step.
             wanted = self.map(lambda _, x, g, step: nx.divide(x, step) - g, x, grad, steps)
             point = self.prox(moved, steps)
         return self.with_norm_slope(point, self.map(LeafPenalty.norm_slope, point, wanted))
 
     def with_norm_slope(self, point: PyTree, norm_slope: PyTree) -> Minorant:
-        """The plane that has the given slope for the norms, and touches the squares at `point`."""
+        """The plane that has the given subgradient for the norm terms, and is tangent to the L2 terms at `point`."""
         return Minorant(point, self.map(lambda leaf, x, s: s + leaf.l2 * x, point, norm_slope), norm_slope)
 
     def height_above(self, plane: Minorant, x: PyTree) -> Array:

@@ -1,4 +1,4 @@
-"""Finds the exact zeros of a sparse answer. An average has none, since its iterates wander about them."""
+"""Finds the exact zeros of a sparse answer. An average has none, since the iterates oscillate around 0."""
 
 from typing import NamedTuple
 
@@ -12,8 +12,8 @@ from o2bjax.domains import Domain
 from o2bjax.penalties._leaf import LeafPenalty
 from o2bjax.penalties._penalty import Minorant, Penalty
 
-# A group whose iterates kept one direction has a mean slope at the edge of its range, give or take rounding and the
-# first few steps. It must be this far inside before the group counts as wandering about zero.
+# If a group's iterates keep one direction, its mean subgradient has the norm l1, up to rounding and the first few
+# steps. The subgradient must fall short of that by this share before the group counts as oscillating around 0.
 _LEAST_MARGIN = 1e-3
 
 
@@ -53,19 +53,19 @@ class ZeroEvidence(NamedTuple):
     def applied_to(self, average: PyTree, penalty: Penalty, domain: Domain) -> PyTree:
         """`average` with 0 for each group that coordinate descent on the estimated objective would put there.
 
-        A group is set to 0 if its iterates rested there in most rounds, or if they wander about it. They wander if
-        the first-order gain from moving the group to 0 exceeds what the curvature takes back.
+        A group is set to 0 if its iterates were 0 in most rounds, or if they oscillate around 0. They oscillate if
+        the first-order gain from moving the group to 0 exceeds twice the second-order cost.
         """
 
         def zeroed(leaf: LeafPenalty, x: Array, *means: Array) -> Array:
             _, grad, variance, covariance, norm_slope, at_zero = means
             kink = leaf.l1 * leaf.norms(x)
-            # At a minimum the two slopes cancel. Where they do not, the smaller gain is believed.
+            # The loss's slope and the penalty's each estimate the gain, and agree at a minimum. The smaller is used.
             gain = kink + jnp.minimum(-leaf.sums(norm_slope * x), leaf.sums((grad + leaf.l2 * x) * x))
             curvature = nx.divide(jnp.abs(leaf.sums(covariance)), leaf.sums(variance)) + leaf.l2
-            wanders = (gain > _LEAST_MARGIN * kink) & (gain > leaf.sums(curvature * x * x))
-            rests = leaf.sums(at_zero - 0.5) > 0
-            return jnp.where((leaf.l1 > 0) & (wanders | rests), 0, x)
+            oscillates = (gain > _LEAST_MARGIN * kink) & (gain > leaf.sums(curvature * x * x))
+            is_mostly_zero = leaf.sums(at_zero - 0.5) > 0
+            return jnp.where((leaf.l1 > 0) & (oscillates | is_mostly_zero), 0, x)
 
         sparse = penalty.map(zeroed, average, *self)
         return nx.cast_like(domain.project(sparse), average)

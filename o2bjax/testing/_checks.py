@@ -1,4 +1,4 @@
-"""What `check_learner` demands of a learner, one function a demand."""
+"""`check_learner` and its checks, one function for each."""
 
 import dataclasses
 import functools
@@ -264,9 +264,9 @@ def _check_far_start(subject: _Subject) -> None:
 
 
 def _check_tiny_gradients(subject: _Subject) -> None:
-    faint = dataclasses.replace(subject, gradient_norm=subject.gradient_norm * _TINY)
-    _check_finite(faint)
-    _require_explained(faint)
+    tiny = dataclasses.replace(subject, gradient_norm=subject.gradient_norm * _TINY)
+    _check_finite(tiny)
+    _require_explained(tiny)
 
 
 def _check_failure(subject: _Subject) -> None:

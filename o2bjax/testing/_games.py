@@ -151,7 +151,7 @@ def _round(
         u = domain.project(nx.add_scaled(first, -nx.divide(reach, jnp.linalg.norm(nx.flat(losses.grad))), losses.grad))
         with nx.promoting():
             stated = totals.as_stated(learner, first, state, u)
-            reported = totals.paid_for(stated, learner, first, game.rounds + 1)
+            reported = totals.with_rounding(stated, learner, first, game.rounds + 1)
         return stated.bounded, stated.bound, reported.bound, jnp.linalg.norm(nx.flat(u) - nx.flat(first))
 
     x = learner.iterate(state)
