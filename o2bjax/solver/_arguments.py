@@ -55,7 +55,7 @@ class Arguments(NamedTuple):
         weights: Any,
         is_judged: bool,
     ) -> "Arguments":
-        """`is_judged` says that `x0` must lie in the domain."""
+        """Validates the arguments. With `is_judged`, `x0` is the point to certify, so it must lie in the domain."""
         require_loss(loss)
         _require_rows(data)
         if not isinstance(domain, Domain | None):
@@ -91,7 +91,7 @@ class Arguments(NamedTuple):
         return cls(FlatLoss(loss, shapes), x0, start, data, count, weights, domain, *penalties, constraints, has_frame)
 
     def linear_penalty(self) -> LeafPenalty | None:
-        """The strengths, with a row for each column of X. None says that the linear methods cannot take the problem."""
+        """The L1 and L2 strengths, a row for each column of X, or None if the linear methods do not apply."""
         loss, shapes = self.loss.loss, self.loss.shapes
         is_free = type(self.domain) is Unconstrained and not self.constraints and self.convex is None
         if not (isinstance(loss, Loss) and loss.is_built_in and is_free and _is_pair(self.data)):
@@ -247,7 +247,7 @@ def _checked_start(x0: PyTree) -> Any:
 
 
 def _checked_weights(weights: Any, data: PyTree, count: int) -> Any:
-    """Weights that cannot be read here are checked in the compiled program, where a fault is a status."""
+    """Traced weights, and those on other hosts, are left for the compiled program to check."""
     if data is None:
         raise ValueError("sample_weight needs rows, but data is None")
     if isinstance(data, ShardedData) or isinstance(weights, ShardedData):

@@ -19,8 +19,9 @@ from o2bjax.solver.problem import Space, Table, in_batches
 from o2bjax.tracing import jit_by_code
 
 _MOST_DIMENSIONS = 4096  # The derivative of the answer factorises a matrix of this size.
-_HOLD = 1e7  # The active constraints get this many times the curvature of the loss, so they give way by 10⁻⁷.
-_NEWTON_FALL = 10  # If Newton's step promises more than this many gaps, the Hessian does not describe the loss.
+_PENALTY = 1e7  # Active constraints get a quadratic penalty with this many times the curvature of the loss.
+# If a Newton step predicts a decrease of more than this many gaps, the Hessian misdescribes the loss.
+_NEWTON_FALL = 10
 
 
 class _Optimum(NamedTuple):
@@ -28,9 +29,10 @@ class _Optimum(NamedTuple):
 
     Attributes:
         steps: A step size for each coordinate.
-        holds: The curvature that holds each active constraint. Unlike their equations, these may be redundant.
+        holds: The weight of the quadratic penalty that stands for each active constraint. Unlike a system of
+            equations, penalties allow redundant constraints.
         gap: The gap, which is at least the rounding.
-        slope: That of the mixture of cuts.
+        slope: The gradient of the aggregate cut.
     """
 
     point: Array
@@ -48,7 +50,7 @@ class _Optimum(NamedTuple):
         steps = space.uniform_where_coupled(jnp.where(metric.units > 0, metric.units, 1) ** 2 / metric.scale)
         compliance = jnp.square(lagrangian.excesses([each.slopes for each in best.tangents])) @ steps
         is_active = lagrangian.is_equality | (prices.multipliers * compliance > -best.excesses - prices.margins)
-        holds, gap = nx.divide(_HOLD * is_active, compliance), state.gap + best.rounding
+        holds, gap = nx.divide(_PENALTY * is_active, compliance), state.gap + best.rounding
         pairs = zip(state.cuts, lagrangian.by_block(prices.multipliers), strict=True)
         slope: Any = sum(jnp.tensordot(own * cuts.weights, cuts.slopes, 2) for cuts, own in pairs)
         return cls(best.point, best.nearby, state.trial.mixture.normal, steps, prices.multipliers, holds, gap, slope)
@@ -61,7 +63,7 @@ def run_transformed(searches: list[Search], table: Table, start: Start) -> Searc
     lagrangians = [search.method(table.normalised()).lagrangian for search in searches]
 
     def searched(place: int, start: Start) -> tuple[SearchResult, _Optimum, list[tuple[Array, Array]]]:
-        """It also gives the points of each function's cuts, and what each counts for in the Lagrangian."""
+        """Runs one search. It also returns the points of each function's cuts, and their Lagrangian weights."""
         (found, state), lagrangian = search_state(searches[place], table, start), lagrangians[place]
         pairs = zip(state.cuts, lagrangian.by_block(state.prices.multipliers), strict=True)
         return found, _Optimum.of(space, lagrangian, state), [(cuts.points, own * cuts.weights) for cuts, own in pairs]
@@ -92,7 +94,7 @@ def run_transformed(searches: list[Search], table: Table, start: Start) -> Searc
     minimum = height + space.penalty_at(optimum.point) - _support(space, optimum)
     of_minimum = _only_derivative(minimum * jnp.where(are_tangents & (optimum.gap < np.inf), 1, np.nan))
     of_x, of_multipliers = map(_only_derivative, _minimiser(space, lagrangian, optimum))
-    pairs = zip(outcome.multipliers, lagrangian.parted(of_multipliers), strict=True)
+    pairs = zip(outcome.multipliers, lagrangian.by_constraint(of_multipliers), strict=True)
     at_start = [each.tangents(start.point[None, None]).values[0] for each in lagrangian.functions]
     of_start = _only_derivative(lagrangian.objective(at_start) + space.penalty_at(start.point))
     return outcome._replace(
@@ -108,7 +110,7 @@ def run_transformed(searches: list[Search], table: Table, start: Start) -> Searc
 def _held_constant(function: Callable[[], PyTree]) -> PyTree:
     """`function()` with no derivative in anything that it captures. Under `vmap` a CPU makes the calls in turn.
 
-    Side by side they would all wait for the slowest, at every level of their loops.
+    In a batched loop, every problem would wait for the slowest at each level of nesting.
     """
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
 
@@ -120,7 +122,7 @@ def _held_constant(function: Callable[[], PyTree]) -> PyTree:
 
 
 def _support(space: Space, optimum: _Optimum) -> Array:
-    """How far the domain reaches along its normal at the optimum."""
+    """The support function of the domain, at its normal at the optimum."""
     edge = space.extreme_point(optimum.normal)
     if space.is_open.any():
         edge = jnp.where(space.is_open, space.project(optimum.point + optimum.steps * optimum.normal), edge)

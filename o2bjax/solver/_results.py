@@ -20,9 +20,9 @@ class SearchResult(NamedTuple):
 
     Attributes:
         history: The epochs, the best value and the gap after each pass, and then NaN.
-        first_value: The objective at the start, which is between `floor` and `first_gap` above the minimum.
-        bound: What the objective has been proved not to go below.
-        violation: That of `x`, as `first_violation` is that of the start.
+        first_value: The objective at the start. Its distance above the minimum is between `floor` and `first_gap`.
+        bound: The proved lower bound on the objective.
+        violation: The largest constraint violation at `x`. `first_violation` is the same at the start.
     """
 
     x: Any
@@ -78,8 +78,8 @@ class Proof(_Explained):
         gap: The proved bound. It is infinite if nothing could be proved.
         x: The best point that was met, shaped like the one given.
         value: F at the point that was given, with the penalty.
-        slope: What rounding has left of the slope where the domain is unbounded. No point at the distance R from `x`
-            is better than the given one by more than `gap + slope × R`.
+        slope: The norm of the gradient that rounding has left uncancelled where the domain is unbounded. No point at
+            the distance R from `x` is better than the given one by more than `gap + slope × R`.
         epochs: The passes over the data that it took.
         status: A number, which is 0 unless there is a `reason`.
         violation: The largest excess of a constraint at the point that was given, or 0.

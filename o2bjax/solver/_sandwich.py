@@ -1,7 +1,7 @@
 """The sandwich estimate `H⁻¹ B H⁻¹` of a minimiser's covariance (Huber 1967; White 1980; Liang and Zeger 1986).
 
 B is the covariance of the mean gradient, and H is the Hessian of the expected loss. Automatic differentiation misses
-the curvature that kinks add up to, so there H comes from differences of the mean gradient (Powell 1991).
+the curvature that kinks give the expected loss, so with kinks H comes from finite differences (Powell 1991).
 """
 
 from collections.abc import Callable
@@ -19,15 +19,16 @@ from o2bjax.tracing import jit_by_code
 _JITTER = 1e-13  # The point is moved by this share, since automatic differentiation may give NaN exactly on a kink.
 _SAMPLE_ROWS = 4096  # This many rows give the scale of the losses.
 _SINGULAR = 1e-13  # An eigenvalue below this share of the largest is the rounding of a sum over the rows.
-_FLAT = 1e-8  # Once the gradients' spread is divided out, a curvature below this share of the largest is none.
-_INVOLVED = 1e-8  # A coordinate is not identified if its square has this share of a direction without curvature.
+_FLAT = 1e-8  # In whitened coordinates, a curvature below this share of the largest counts as 0.
+# A coordinate is not identified if its squared components along flat directions sum to more than this.
+_INVOLVED = 1e-8
 _BANDWIDTH = 1.8  # A difference spans this times n^(1/6) standard errors each way, as in Hall and Sheather (1988).
 _MOST_ADJUSTMENTS, _MISFIT = 40, 1.2  # The bandwidths are adjusted this often, or until they are within this factor.
 _MOST_GROWTH = 100  # One adjustment changes a bandwidth by at most this factor.
 _ROTATIONS = 4  # The differences are taken along this many sets of axes, which averages out their noise.
 _SMOOTH = 0.9  # A loss is smooth if its second derivative explains this share of each difference.
-_FEW = 4  # With kinks, a coordinate that has fewer rows than this in effect gets too small an error.
-_NODES = 4  # Gauss's rule integrates that derivative along a difference from this many points.
+_FEW = 4  # With kinks, the error of a coordinate whose effective sample size is below this is underestimated.
+_NODES = 4  # Gauss-Legendre quadrature with this many nodes integrates the second derivative along a difference.
 
 
 class Sandwich(NamedTuple):
@@ -37,7 +38,7 @@ class Sandwich(NamedTuple):
         is_identified: Whether the loss determines each coordinate. The covariance of the others means nothing.
         is_rare: Whether too few rows determine it for differences to show its curvature.
         step: Newton's step from the point toward the minimiser.
-        is_finite: Whether the losses and their gradients were.
+        is_finite: Whether the losses and their gradients were finite.
     """
 
     covariance: Array
@@ -77,7 +78,7 @@ def _sandwich(problem: Problem, table: Table, x: Array, clusters: Any, cluster_c
 
     slope, along = jax.linearize(gradient, x)
     hessian, spread = in_batches(along, jnp.eye(len(x))), of_scores(lambda scores, *_: scores.T @ scores)
-    # A coordinate is in units of its standard error, roughly, once this matrix has been made the identity.
+    # Whitening by this matrix puts each coordinate roughly in units of its standard error.
     sizes = jnp.sqrt(jnp.abs(jnp.diagonal(both := spread + scale * hessian)))
     sizes = jnp.where(sizes > 0, sizes, 1)
     values, vectors = jnp.linalg.eigh(both / jnp.outer(sizes, sizes))
@@ -85,7 +86,7 @@ def _sandwich(problem: Problem, table: Table, x: Array, clusters: Any, cluster_c
     axes = (vectors * (is_kept / jnp.sqrt(jnp.where(is_kept, values, 1)))) @ vectors.T / sizes
 
     second, fourth = of_scores(lambda scores, _, axes: [((scores @ axes.T) ** k).sum(axis=0) for k in (2, 4)], axes)
-    # A rare category has only a few rows of its own, however long the table is.
+    # The effective sample size along each axis. A rare category has few rows, however long the table is.
     counts = nx.divide(second**2, fourth)
     bandwidths = jnp.minimum(_BANDWIDTH * counts ** (1 / 6), jnp.sqrt(counts) / 2)
     wanted = jnp.where(second > _FLAT, bandwidths * jnp.sqrt(second), 0)
@@ -117,7 +118,7 @@ def _curvature(
 ) -> tuple[Array, Array]:
     """The Hessian of the expected loss along the rows of `axes`, and whether kinks make that differ from `hessian`.
 
-    Each difference is made just so wide that the slope along its axis changes by `wanted`.
+    The width of each central difference is tuned until the gradient along its axis changes by `wanted`.
     """
 
     def turns(moves: Array) -> Array:

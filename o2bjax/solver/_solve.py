@@ -28,7 +28,8 @@ from o2bjax.solver.problem import Goal, HostRows, Table, is_streamed, where_not_
 Show: TypeAlias = Callable[[Any], None] | None
 
 _DEFAULT_RTOL = 1e-3
-_STANDARD_ERRORS = 0.05  # This is half of the tenth that is promised, since the standard errors are only estimated.
+# `solve` promises a tenth of a standard error. It aims at half that, as the errors are estimates.
+_STANDARD_ERRORS = 0.05
 _TIGHTNESS = 1.5  # `certify` stops once its gap is at most this many times its floor.
 _AS_GOOD_AS_OPTIMAL = 1e-8  # It also stops at this share of the objective, since the floor is 0 at a minimiser.
 
@@ -176,7 +177,7 @@ def _searched(
 
 
 def _by_linear_methods(arguments: Arguments, goal: Goal, show: Show) -> SearchResult | None:
-    """None leaves the problem to the general method, which copes better with nearly collinear columns."""
+    """Returns None to leave the problem to the bundle method, which copes better with nearly collinear columns."""
     with arithmetic():
         penalty = arguments.linear_penalty()
     if penalty is None:
@@ -238,7 +239,7 @@ def _tolerance(name: str, value: Any, default: float) -> Any:
 
 
 def _with_one_domain(method: Method | None, domain: Domain | None) -> tuple[Method | None, Domain | None]:
-    """The method and the domain, each completed from the other."""
+    """Takes a missing domain from the method, or constrains an unconstrained method to the given domain."""
     if method is None:
         return None, domain
     if not isinstance(method, Method):

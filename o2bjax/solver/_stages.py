@@ -18,14 +18,14 @@ from o2bjax.solver.problem import FlatLoss, Problem, Space, Table, noise
 from o2bjax.weights import Polynomial
 
 LEAST_SAMPLES = 8
-"""On a table no larger than this many of the metric's samples, the passes are as quick as the default stages."""
+"""The default stages run only on a table with more rows than this many times the sample that sets the metric."""
 MOST_EPOCHS = 0.5
 """The stages end after this many epochs."""
 _LEAST_STEPS = 1 << 14  # A user's method gets this many steps even on a small table, if the epochs allow.
 _BATCH_SIZES = 32, 256  # A smaller batch is mostly overhead, and a larger one leaves a stage too few steps.
 _FIRST_STEPS = 64  # The first stage has this length, and each of the others twice that of the one before.
-_REACH = 2.0  # The step size is this multiple of the last stage's travel.
-_MOST_SLOWING = 4  # A short stage divides the step size by at most this, or the next might not move at all.
+_REACH = 2.0  # The step size is this multiple of the distance that the last stage moved.
+_MOST_SLOWING = 4  # A stage that moves little divides the step size by at most this, or the next might not move.
 _SLOWING_AFTER_A_RISE = 8  # A stage that is undone divides the step size by this.
 _SIGNIFICANT = 3.0  # A stage is undone if it raised the sample's objective by this many standard errors.
 
@@ -57,7 +57,7 @@ class _Weighted(Settings):
 
 
 class _InFrame(Domain):
-    """A domain in the coordinates z of `origin + root × z`. The stages need no diameter of it."""
+    """The domain in the preconditioned coordinates z, where `x = origin + root × z`. Its diameter is not needed."""
 
     space: Space = static()
     origin: Array

@@ -2,11 +2,11 @@
 
 import enum
 
-_PLACES = 100  # A status that names a constraint has this many times its place in the list added to it.
+_PLACES = 100  # A status about `constraints[i]` is encoded as `status + _PLACES * i`.
 
 
 class Status(enum.IntEnum):
-    """From `NOT_CONVEX` on, there is no proof at all."""
+    """How a search ended. A status of `NOT_CONVEX` or higher means that no bound holds."""
 
     RUNNING = -1
     CONVERGED = 0
@@ -82,7 +82,7 @@ REASONS = {
 
 
 def naming(status: Status, place: int) -> int:
-    """The number for a status that concerns the constraint at this place."""
+    """Encodes a status that concerns `constraints[place]`."""
     return status + _PLACES * place
 
 

@@ -17,7 +17,7 @@ from o2bjax.solver._run import arithmetic
 from o2bjax.solver._sandwich import sandwich
 from o2bjax.solver.problem import Table, where_not_finite
 
-_FAR = 2.0  # A point this many standard errors from the minimiser is no centre for an interval.
+_FAR = 2.0  # It warns if the point is more than this many standard errors from the minimiser.
 _NAMED = 12  # A message names at most this many coordinates.
 
 
@@ -83,7 +83,7 @@ def uncertainty(
 
 
 def _numbered(clusters: Any, arguments: Arguments, length: int) -> tuple[Any, int]:
-    """The labels as numbers, padded to `length`, and a bound on those."""
+    """The cluster labels as integers, padded to `length`, and an upper bound on the number of clusters."""
     if isinstance(arguments.data, ShardedData):
         raise TypeError("clusters cannot be matched to the rows of shard_rows. Pass the plain arrays as data.")
     if np.shape(clusters) != (arguments.rows,):

@@ -1,4 +1,4 @@
-"""Takes in a pass: its point may become the best, its tangents become cuts, and the model adapts."""
+"""Updates the bundle after a pass: accepts or rejects the trial point, adds its cuts, and adapts the model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,13 +18,16 @@ from o2bjax.solver.bundle._watch import MOST_ESCAPES, wanted_gap, watched
 from o2bjax.solver.bundle.models import LEAST_DAMPING, BundleModel
 from o2bjax.solver.problem import Goal, Tangents, noise, rounding_share
 
-_WILD = 1e6  # A cut is dropped if its block has risen by this many times the scale of the losses.
-_SPREAD_CHANGES, _SPREADS = (1 / 4, 2), (1e-3, 1e3)  # One odd pass must not throw the scattered points far off.
-# The damping follows the share of its promise that a step achieves, as a trust region's radius does.
-_SHARES, _FACTORS = np.array([-3, 0, 0.5]), np.array([3, 1.5, 1 / 2, 1 / 4])  # Each range of shares has its factor.
-_SMOOTH_FACTOR = 1 / 30  # After a good step on a smooth loss it fades faster, which leaves Newton's method.
-_FAR_TOO_LONG = -10  # Below this share the model is of no use, and the step is shortened
-_SHORTENING = 4  # by this factor.
+_EXTREME = 1e6  # A cut is dropped if its block's value exceeds that at the best point by this many loss scales.
+# These limit the change of `spread` in one pass, and its value, so that one odd pass cannot send the random points far
+# away.
+_SPREAD_CHANGES, _SPREADS = (1 / 4, 2), (1e-3, 1e3)
+# Like a trust region's radius, the damping follows the ratio of the actual to the predicted decrease.
+# The thresholds of that ratio, and the factor for each range.
+_SHARES, _FACTORS = np.array([-3, 0, 0.5]), np.array([3, 1.5, 1 / 2, 1 / 4])
+_SMOOTH_FACTOR = 1 / 30  # After a good step on a smooth loss the damping shrinks faster, toward Newton's method.
+_FAR_TOO_LONG = -10  # Below this ratio the model is useless, and the step is shortened by `_SHORTENING`.
+_SHORTENING = 4
 
 
 def absorbed(
@@ -36,8 +39,8 @@ def absorbed(
     fall, is_better, is_afresh = _judged(model, goal, state, found)
     best, first = nx.select(is_better, found, before), nx.select(state.passes == 0, found, state.first)
 
-    # A cut from far up an exponential slope would take all the digits of a subproblem.
-    limit = jnp.where(is_better, np.inf, _WILD * state.metric.scale)
+    # A cut from far up an exponential loss is so large that a subproblem would lose all its precision.
+    limit = jnp.where(is_better, np.inf, _EXTREME * state.metric.scale)
     are_sound = [
         jnp.isfinite(own.sizes) & (factor * (own.values - old.values) < limit)
         for own, old, factor in zip(new, before.tangents, lagrangian.by_block(state.prices.in_merit), strict=True)
@@ -64,16 +67,16 @@ def absorbed(
     watch = watched(model, state, after, found, wanted)
     after = after._replace(watch=watch._replace(avoids_faces=watch.avoids_faces | is_on_face))
     if lagrangian.constraints:
-        # The margins must not move the answer by more than the search may leave it off.
+        # The constraints' margins must not move the answer by more than the tolerances allow.
         gap = jnp.minimum(wanted, goal.standard_errors * metric.scale / lagrangian.rows**0.5)
-        # A price that only the damping has saturated would rise with it, and no step would ever get shorter.
+        # If only the damping makes a multiplier reach its price, raising the price would cancel the damping.
         may_rise = ((fall > 0) & (metric.damping <= 1)) | (state.trial.mixture.promise < wanted)
         after = after._replace(prices=priced(lagrangian, after, gap, may_rise))
     return _tested(model, after)
 
 
 def _judged(model: BundleModel, goal: Goal, state: BundleState, found: Probe) -> tuple[Array, Array, Array]:
-    """How far the merit fell, whether the point becomes the best, and whether the search starts afresh from it."""
+    """The decrease of the merit function, whether the point is accepted, and whether the bundle is reset."""
     lagrangian, before = model.lagrangian, state.best
 
     def added(probe: Probe) -> Any:
@@ -89,7 +92,7 @@ def _judged(model: BundleModel, goal: Goal, state: BundleState, found: Probe) ->
 
 
 def _tested(model: BundleModel, state: BundleState) -> tuple[BundleState, CuttingPlanes]:
-    """Reads the cuts at the best point, and ends the search if it has shown that there can be no proof."""
+    """Evaluates the cuts at the best point, and ends the search on non-convexity, unboundedness or a NaN."""
     lagrangian, best, heights, are_refuted = model.lagrangian, state.best, [], []
     for function, cuts, own, first in zip(
         lagrangian.functions, state.cuts, best.tangents, state.first.tangents, strict=True
@@ -105,7 +108,7 @@ def _tested(model: BundleModel, state: BundleState) -> tuple[BundleState, Cuttin
 def _probed(
     model: BundleModel, before: Probe, points: list[Array], tangents: list[Tangents]
 ) -> tuple[Probe, list[Cuts], Array]:
-    """What a pass found, its cuts, and whether only the point itself gave a NaN, as `x log x` does on a face."""
+    """A pass's result, its cuts, and whether only the point itself gave a NaN, as `x log x` does at 0."""
     lagrangian, point = model.lagrangian, points[0][0, 0]
     own = [Tangents(each.values[0], each.slopes[1], each.sizes[0]) for each in tangents]
     new = list(map(Cuts.taken, points, tangents, before.tangents))
@@ -119,7 +122,7 @@ def _probed(
 
 
 def _damped(model: BundleModel, state: BundleState, metric: Any, fall: Array) -> Any:
-    """Adapts the damping to the share of its promise that the last step achieved."""
+    """Adapts the damping to the ratio of the last step's actual decrease to its predicted one."""
     trial = state.trial
     achieved, damping = fall / trial.mixture.promise, metric.damping
     factor = jnp.asarray(_FACTORS)[jnp.sum(achieved > _SHARES)]
@@ -127,19 +130,19 @@ def _damped(model: BundleModel, state: BundleState, metric: Any, fall: Array) ->
     shortened = _SHORTENING * (damping + model.curvature_along(metric, trial.mixture.step))
     damping = jnp.where(achieved > _FAR_TOO_LONG, factor * damping, shortened)
     damping = jnp.maximum(damping, LEAST_DAMPING)
-    is_blocked = (fall == -np.inf) & ~model.lagrangian.is_feasible(state.best)  # The watch shortens such a step.
-    is_telling = ~trial.is_jump & ~is_blocked & (trial.mixture.promise > state.best.rounding)
-    return nx.select(is_telling, metric._replace(damping=damping), metric)
+    is_blocked = (fall == -np.inf) & ~model.lagrangian.is_feasible(state.best)  # `step_share` shortens such a step.
+    is_informative = ~trial.is_jump & ~is_blocked & (trial.mixture.promise > state.best.rounding)
+    return nx.select(is_informative, metric._replace(damping=damping), metric)
 
 
 def _spread(model: BundleModel, state: BundleState, new: list[Cuts], is_sound: Array) -> Array:
-    """The factor that would have made the scattered points rise as far above the trial's tangents as was meant."""
+    """The scale at which the random points would have been `trial.rise` above the trial point's tangents."""
 
     def rise(cuts: Cuts, factor: Any) -> Any:
         rises = cuts.values[1:] - cuts.values[0] - (cuts.slopes[0] * (cuts.points[1:] - cuts.points[0])).sum(axis=-1)
         return jnp.sum(factor * rises) / max(len(rises), 1)
 
-    # The simple kinks of a sum rise at once, which would keep the scattered points from spreading at all.
+    # Sums of kinks are left out. They rise linearly from the start, which would shrink the scale to nothing.
     each = zip(new, model.lagrangian.by_block(state.trial.mixture.multipliers), model.lagrangian.functions, strict=True)
     total = sum(rise(cuts, factor) for cuts, factor, function in each if not function.is_split)
     change = jnp.where(is_sound, jnp.sqrt(state.trial.rise / jnp.maximum(total, 0)), 0)

@@ -15,10 +15,10 @@ from o2bjax.solver.problem import rounding_share
 
 
 class CuttingPlanes(NamedTuple):
-    """Lists have an item for each function, whose leading axes are (cuts, blocks).
+    """The cuts of all the functions. Lists have an item for each function, with the leading axes (cuts, blocks).
 
     Attributes:
-        heights: Those of the cuts at the best point.
+        heights: The values of the cuts at the best point.
     """
 
     lagrangian: Lagrangian
@@ -37,7 +37,7 @@ class CuttingPlanes(NamedTuple):
         return self._replace(cuts=cuts, heights=heights, objective_weight=weight)
 
     def offsets(self, is_proof: Array) -> list[Array]:
-        """The heights above the best value in the objective, and above the bound that is aimed at in a constraint."""
+        """The cuts' values, relative to the best value in the objective, and to the tightened bound in a constraint."""
         lagrangian, count = self.lagrangian, self.lagrangian.objectives
         of_objective = [
             heights - best.values for heights, best in zip(self.heights[:count], self.best.tangents, strict=False)
@@ -48,7 +48,7 @@ class CuttingPlanes(NamedTuple):
 
     def parts(self, offsets: Sequence[Array], slopes: Sequence[Array]) -> list[Part]:
         lagrangian, parts = self.lagrangian, []
-        prices = [None] * lagrangian.objectives + lagrangian.parted(self.prices.prices)
+        prices = [None] * lagrangian.objectives + lagrangian.by_constraint(self.prices.prices)
         for function, price, own, rows in zip(lagrangian.functions, prices, offsets, slopes, strict=True):
             shape: Any = own.shape
             if price is None:
@@ -62,23 +62,23 @@ class CuttingPlanes(NamedTuple):
         return parts
 
     def mixed(self, duals: Sequence[Array]) -> tuple[list[Array], Array]:
-        """From the slopes of the `parts`: weights that add up to 1 in each block, and the multipliers."""
+        """Splits the duals of the `parts` into weights that add up to 1 in each block, and the multipliers."""
         lagrangian = self.lagrangian
         duals = [own.reshape(heights.shape) for own, heights in zip(duals, self.heights, strict=False)]
         totals = [own.sum(axis=0) for own in duals]
         weights = [
             own / total if len(own) > 1 else jnp.ones_like(own) for own, total in zip(duals, totals, strict=True)
         ]
-        # The loss's weights add up to 1 but for rounding, which the multipliers must share for the slopes to cancel.
+        # The loss's weights sum to 1 only up to rounding. The multipliers are rescaled alike, so that slopes cancel.
         totals = [each / totals[0].mean() for each in totals]
         return weights, lagrangian.excesses(
             [total / sizes.blocks for total, sizes in zip(totals, lagrangian.sizes, strict=True)]
         )
 
     def fall(self, arguments: Sequence[Array], multipliers: Array, is_proof: Array, unit: Any) -> Array:
-        """How far the merit falls, in this `unit`, if the `offsets` become `arguments`.
+        """The decrease of the merit function, in multiples of `unit`, if the `offsets` become `arguments`.
 
-        A proof needs the fall from the best value itself, and pays the full price for a violation.
+        For a proof it is measured from the best objective, and violations have the subproblem's penalty weights.
         """
         lagrangian = self.lagrangian
         tops = [own.reshape(heights.shape).max(axis=0) for own, heights in zip(arguments, self.heights, strict=False)]
@@ -93,7 +93,7 @@ class CuttingPlanes(NamedTuple):
         return self.lagrangian.violations(self.lagrangian.excesses([cuts.heights(x).max(axis=0) for cuts in self.cuts]))
 
     def plane(self, weights: Sequence[Array], multipliers: Array, has_objective: bool = True) -> Plane:
-        """A mixture of the cuts. Wherever the constraints hold it is below the objective, or without that below 0."""
+        """The aggregate cut. At feasible points it is below the objective, or below 0 if that is left out."""
         lagrangian, plane = self.lagrangian, Plane(0.0, 0.0, 0.0)
         factors = lagrangian.by_block(jnp.where(lagrangian.is_equality, multipliers, jnp.maximum(multipliers, 0)))
         first = 0 if has_objective else lagrangian.objectives

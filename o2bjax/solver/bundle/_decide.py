@@ -18,9 +18,9 @@ from o2bjax.solver.bundle._watch import LEAST_GAP, is_last, wanted_gap
 from o2bjax.solver.bundle.models import LEAST_DAMPING, BundleModel
 from o2bjax.solver.problem import Goal, Space, rounding_share
 
-_PROOF_PROMISE = 0.5  # A proof is tried once a step promises less than this share of the wanted gap.
-_MOST_HALF_SPACES = 10  # This many are learned around a user's own domain for one pass.
-_FARKAS_UNIT = 0.03  # The least violation that the cuts allow is worked out to this share of the present one.
+_PROOF_PROMISE = 0.5  # A proof is tried once the predicted decrease is below this share of the wanted gap.
+_MOST_HALF_SPACES = 10  # Between two passes, at most this many half-spaces are added around a user-defined domain.
+_FARKAS_UNIT = 0.03  # The feasibility subproblem is scaled by this share of the present penalty for violations.
 _STEP, _PROOF, _FEASIBILITY, _DONE = range(4)
 _WIDENING = 4  # A failed proof divides the damping by this, so that the next cuts are further out.
 
@@ -29,7 +29,7 @@ class _Inner(NamedTuple):
     """The loop over the subproblems between two passes.
 
     Attributes:
-        task: What the next subproblem is after.
+        task: Whether the next subproblem seeks a step, a bound or a proof of infeasibility.
         has_failed: Whether a proof has been tried in vain.
     """
 
@@ -44,7 +44,7 @@ class _Inner(NamedTuple):
 def solved(
     model: BundleModel, goal: Goal, state: BundleState, planes: CuttingPlanes
 ) -> tuple[BundleState, Mixture, Any, Any]:
-    """Finds the next step and then, if that promises little, tries a proof. One loop compiles the solver once."""
+    """Finds the next step and, if it predicts little decrease, tries a proof. Both share one compiled loop."""
     best, wanted, last = state.best, wanted_gap(goal, state), state.trial.mixture
     is_ending = is_last(goal, state) | (model.verdict(state, wanted) != Status.RUNNING)
     expected = jnp.where(state.trial.is_jump, state.metric.scale, jnp.maximum(last.promise / 10, best.rounding))
@@ -89,7 +89,7 @@ def solved(
     damping = jnp.maximum(state.metric.damping / jnp.where(end.has_failed, _WIDENING, 1), LEAST_DAMPING)
     cuts = _weighted(state.cuts, mixture.weights)
     if model.sizes.model == "wide":
-        # So few cuts cannot hold all that matters, and the method converges only if their mixture is kept.
+        # With so few cuts, convergence needs the aggregate cut to be kept in the bundle.
         cuts = [each.aggregated(best.point) if len(each.weights) > 1 else each for each in cuts]
     prices = with_multipliers(state.prices, mixture.multipliers)
     state = state._replace(metric=state.metric._replace(damping=damping), cuts=cuts, prices=prices)

@@ -14,13 +14,14 @@ from o2bjax.solver.bundle._state import BundleState, Cuts
 from o2bjax.solver.bundle.models import singular_directions
 from o2bjax.solver.problem import UNRESOLVED, Space, Tangents, block_tangents, in_batches, noise
 
-_LEAST_TRIALS, _ALL_TRIALS = 8, 256  # Each block is tested at the first number of points, or enough for the second.
-_TESTED_BLOCKS = 64  # The sample is dealt into at most this many blocks.
+# Each block is tested at no fewer than `_LEAST_TRIALS` points, and all together at about `_ALL_TRIALS`.
+_LEAST_TRIALS, _ALL_TRIALS = 8, 256
+_TESTED_BLOCKS = 64  # The sample is split into at most this many blocks.
 _TESTED_ENTRIES = 1 << 17  # In many dimensions there are fewer blocks, so that the points hold about this many numbers.
 _DECADES = (-4, 3)  # The trial points are these powers of ten away, in units of the point's own size.
-_SECOND_LENGTH = 0.9  # A block must also fail at this share of a move.
+_SECOND_LENGTH = 0.9  # A failed test counts only if it also fails at this share of the same move.
 _CANCELLATION = 64  # A loss near 0 may be off by this many roundings of the size that it had at the start.
-_LENGTHS = np.outer([1, -1], 10.0 ** np.arange(17)).ravel()  # That direction is tried at these multiples of a unit.
+_LENGTHS = np.outer([1, -1], 10.0 ** np.arange(17)).ravel()  # The step lengths tried along a flat direction.
 
 
 def is_clearly_above(excess: Array, sizes: Array, first_sizes: Any, epsilon: float) -> Array:
@@ -35,7 +36,7 @@ def is_contradicted(cuts: Cuts, heights: Array, best: Tangents, first: Tangents,
 
 
 def fault_of(lagrangian: Lagrangian, are_refuted: list[Array], otherwise: Any) -> Array:
-    """The status that names the first function which is not as convex as it should be."""
+    """The status for the first function that was found not to be convex, or not to be affine in an `Equal`."""
     statuses: list[Any] = [Status.NOT_CONVEX, Status.PENALTY_NOT_CONVEX][: lagrangian.objectives]
     for place, each in enumerate(lagrangian.constraints):
         statuses.append(naming(Status.NOT_AFFINE if each.is_equality else Status.CONSTRAINT_NOT_CONVEX, place))
@@ -52,7 +53,7 @@ def test_convexity(state: BundleState, space: Space, lagrangian: Lagrangian) -> 
     trials = max(min(_ALL_TRIALS, _TESTED_ENTRIES // space.size) // blocks, _LEAST_TRIALS)
     blocks = min(blocks, max(_TESTED_ENTRIES // (trials * space.size), 1))
     shape = trials, blocks, space.size
-    # A bend along one coordinate would be lost among the rises along all the others, so some moves have few.
+    # Half of the moves are sparse, since convexity along the other coordinates could hide concavity along one.
     density = jnp.where(jnp.arange(shape[0])[:, None, None] % 2, min(2 / space.size, 0.5), 1)
     decades = np.mean(_DECADES) + np.ptp(_DECADES) / 2 * noise((*shape[:2], 1), -1 % 2**32)
     moves = noise(shape, -2 % 2**32) * (jnp.abs(noise(shape, -3 % 2**32)) < density) + epsilon**0.5 * noise(shape, 0)
@@ -68,7 +69,7 @@ def test_convexity(state: BundleState, space: Space, lagrangian: Lagrangian) -> 
     def every_pair(slopes: Array, points: Array) -> Array:
         return jnp.einsum("libd,ljbd->lijb", slopes, points)
 
-    # Far away, a loss may be flat and yet be a difference of large numbers, which its own slope does not show.
+    # Far away, a flat loss may still be a difference of large numbers, so the slopes at the start count too.
     usual = jnp.abs(state.first.of_loss.slopes).sum(axis=0) / blocks
     sizes += ((jnp.abs(slopes) + usual) * jnp.abs(points)).sum(axis=-1)
     excess = (values - (slopes * points).sum(axis=-1))[:, :, None] + every_pair(slopes, points) - values[:, None]
@@ -83,11 +84,8 @@ def _is_refuted(state: BundleState, lagrangian: Lagrangian, place: int, points: 
     """Tests a penalty or a constraint by derivatives along lines, which cost the same for any number of entries."""
     function, usual = lagrangian.functions[place], jnp.abs(state.first.tangents[place].slopes)
     shape = jax.eval_shape(function.terms, state.best.point).shape
-    usual = (
-        (usual + jnp.abs(state.best.tangents[place].slopes))
-        .reshape(-1, *shape, space_size := points.shape[-1])
-        .sum(axis=0)
-    )
+    size = points.shape[-1]
+    usual = (usual + jnp.abs(state.best.tangents[place].slopes)).reshape(-1, *shape, size).sum(axis=0)
 
     def is_above(ends: Array) -> Array:
         (value, change), other = jax.jvp(function.terms, (ends[0],), (ends[1] - ends[0],)), function.terms(ends[1])
@@ -99,12 +97,12 @@ def _is_refuted(state: BundleState, lagrangian: Lagrangian, place: int, points: 
             jnp.abs(excess) if function.is_equality else excess, sizes, 0.0, lagrangian.epsilon
         ).any()
 
-    points = points.reshape(2, -1, space_size)
+    points = points.reshape(2, -1, size)
     best = jnp.broadcast_to(state.best.nearby, points.shape)
     # A count of nonzero entries is flat at every random point. The origin may be a kink, so it gives no tangent.
     ends = jnp.stack([points.at[0, 0].set(origin), best, jnp.roll(points, 1, axis=1)])
     pairs = jnp.stack([jnp.stack([best, points, points]), ends], axis=-2)
-    found = in_batches(is_above, pairs.reshape(-1, 2, space_size)).reshape(3, 2, -1)
+    found = in_batches(is_above, pairs.reshape(-1, 2, size)).reshape(3, 2, -1)
     return found[0].any() | found.all(axis=1).any()  # type: ignore[no-any-return]
 
 

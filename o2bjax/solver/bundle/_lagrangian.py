@@ -16,13 +16,13 @@ _ALLOWED_VIOLATION = 1e-6  # A point counts as feasible within this much of a bo
 
 
 class Lagrangian:
-    """Lists have an item for each function. Multipliers and excesses are flat, with each entry of each constraint.
+    """A problem's functions. Lists have an item for each, and vectors have one for each entry of a constraint.
 
     Attributes:
         sizes: How many blocks and cuts each function has.
         objectives: How many of the functions make up the objective. They come first.
         is_equality: For each entry of a constraint, whether it must be 0.
-        is_affine: Whether one cut describes it.
+        is_affine: For each such entry, whether it is affine, so that one cut describes it.
     """
 
     def __init__(self, problem: Problem, table: Table, table_share: Any, rows: int, sizes: BundleSizes) -> None:
@@ -39,13 +39,13 @@ class Lagrangian:
         self.is_equality = np.repeat(np.array([each.is_equality for each in self.constraints], bool), entries)
         self.is_affine = np.repeat(np.array([each.is_affine for each in self.constraints], bool), entries)
 
-    def parted(self, vector: Array) -> list[Array]:
+    def by_constraint(self, vector: Array) -> list[Array]:
         """The part of a flat vector that belongs to each constraint."""
         return [vector[end - each.entries : end] for each, end in zip(self.constraints, self._ends, strict=True)]
 
     def by_block(self, multipliers: Array) -> list[Any]:
-        """What each block of each function counts for."""
-        pairs = zip(self.parted(multipliers), self.sizes[self.objectives :], strict=True)
+        """The weight in the Lagrangian of each block of each function."""
+        pairs = zip(self.by_constraint(multipliers), self.sizes[self.objectives :], strict=True)
         return [1.0] * self.objectives + [jnp.tile(own, sizes.blocks) for own, sizes in pairs]
 
     def objective(self, by_block: Sequence[Array]) -> Any:
@@ -62,7 +62,8 @@ class Lagrangian:
 
     def tolerances(self, probe: Probe) -> Array:
         """By how much each entry may be violated at a point."""
-        bounds, lengths = _joined([each.bound_sizes for each in self.constraints]), jnp.abs(probe.point)
+        bounds = jnp.concatenate([jnp.zeros(0), *(each.bound_sizes for each in self.constraints)])
+        lengths = jnp.abs(probe.point)
         steepness = jnp.abs(self.excesses([each.slopes for each in probe.tangents]))
         # A constraint whose values are all small, as a daily variance is, has a tolerance in its own units.
         own_size = bounds + steepness.sum(axis=1) * jnp.maximum(lengths.max(), 1)
@@ -74,7 +75,7 @@ class Lagrangian:
 
     def sampled(self, x: Array, multipliers: Array) -> Any:
         """The value on samples of the rows, without the functions that have no curvature."""
-        pairs = zip(self.functions, [1.0] * self.objectives + self.parted(multipliers), strict=True)
+        pairs = zip(self.functions, [1.0] * self.objectives + self.by_constraint(multipliers), strict=True)
         return sum(jnp.sum(each.terms(x) * own) for each, own in pairs if not each.is_affine)
 
     def gradient(self, probe: Probe, multipliers: Array) -> Any:
@@ -89,7 +90,7 @@ class Lagrangian:
         for function, sizes in zip(self.functions, self.sizes, strict=True):
             is_mean = isinstance(function, MeanFunction)
             is_on_table = isinstance(function, MeanFunction) and not function.is_on_own_rows
-            own = points if is_on_table else _dealt(points, sizes.scattered, sizes.blocks if is_mean else 1)
+            own = points if is_on_table else _redistributed(points, sizes.scattered, sizes.blocks if is_mean else 1)
             all_tangents.append(next(on_table) if is_on_table else function.tangents(own))
             all_points.append(jnp.repeat(own, sizes.blocks * function.entries // own.shape[1], axis=1))
         return all_points, all_tangents
@@ -103,12 +104,8 @@ class Lagrangian:
         return [zeros(sizes, each.entries) for sizes, each in zip(self.sizes, self.functions, strict=True)]
 
 
-def _joined(vectors: list[Array]) -> Array:
-    return jnp.concatenate([jnp.zeros(0), *vectors])
-
-
-def _dealt(points: Array, scattered: int, blocks: int) -> Array:
-    """The loss's points, dealt out again to another number of blocks."""
+def _redistributed(points: Array, scattered: int, blocks: int) -> Array:
+    """The loss's points, redistributed over another number of blocks."""
     near, pool = points[:2, np.arange(blocks) % points.shape[1]], points[2:].reshape(-1, points.shape[-1])
     places = np.arange(scattered * blocks).reshape(scattered, blocks) % max(len(pool), 1)
     return jnp.concatenate([near, pool[places]]) if scattered else near

@@ -1,4 +1,4 @@
-"""What a violation of each constraint costs, in an exact penalty (Han and Mangasarian 1979).
+"""The weights of the constraints in an exact penalty (Han and Mangasarian 1979), here called prices.
 
 A bound is true at any prices. They decide only how soon a search ends.
 """
@@ -12,9 +12,11 @@ from o2bjax.solver.bundle._state import BundleState, Prices, Probe
 
 _HEADROOM = 10  # A subproblem's price is this many times the multiplier that is expected.
 _SATURATED = 0.9  # A multiplier above this share of its price shows that the price may be too low.
-_MERIT = 1.25  # Any higher price would refuse good steps along a curved constraint (Maratos 1978).
-_MARGIN_COST = 0.2  # Steps aim so far inside the curved constraints as to cost this share of the wanted gap.
-_NEGLIGIBLE = 0.1  # A violation may be worth this share of the wanted gap, however small the bound is.
+# The merit function weights a violation by this many times its multiplier. A higher weight would reject good steps
+# along a curved constraint (Maratos 1978).
+_MERIT = 1.25
+_MARGIN_COST = 0.2  # Curved constraints are tightened by margins that cost this share of the wanted gap.
+_NEGLIGIBLE = 0.1  # An accepted point's violations may lower the objective by at most this share of the wanted gap.
 
 
 def no_prices(lagrangian: Lagrangian) -> Prices:
@@ -23,7 +25,7 @@ def no_prices(lagrangian: Lagrangian) -> Prices:
 
 
 def priced(lagrangian: Lagrangian, state: BundleState, gap: Array, may_rise: Array) -> Prices:
-    """The prices for the next subproblem. `gap` is what is wanted of it."""
+    """The prices for the next subproblem. `gap` is the wanted gap, which sets the margins."""
     old, best, scale, is_first = state.prices, state.best, state.metric.scale, state.passes == 1
     # This is how far each excess changes over a move that changes the loss by its scale.
     reach = jnp.linalg.norm(lagrangian.excesses([each.slopes for each in best.tangents]) * state.metric.units, axis=1)
@@ -50,11 +52,11 @@ def with_multipliers(prices: Prices, multipliers: Array) -> Prices:
 
 
 def cost(lagrangian: Lagrangian, prices: Prices, excesses: Array) -> Array:
-    """What is added to the objective to make the merit, by which a step is judged."""
+    """The penalty term of the merit function, by which a step is accepted or rejected."""
     return prices.in_merit @ lagrangian.violations(excesses + prices.margins)
 
 
 def is_acceptable(lagrangian: Lagrangian, prices: Prices, probe: Probe, gap: Array) -> Array:
-    """Whether a point is feasible, and gains nothing that matters from what violation it has."""
+    """Whether a point is feasible within tolerance, and its violations lower the objective only negligibly."""
     gain = jnp.abs(prices.multipliers) @ lagrangian.violations(probe.excesses)
     return lagrangian.is_feasible(probe) & (gain <= _NEGLIGIBLE * gap)

@@ -1,4 +1,4 @@
-"""Says what a search is after, and notices if it stalls, runs away, or follows a slope that never ends."""
+"""Sets the gap to aim for, and detects a stalled search, an unbounded objective or a minimum at infinity."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,12 +10,12 @@ from o2bjax.solver.bundle.models import LEAST_DAMPING, BundleModel
 from o2bjax.solver.problem import Goal, Space
 
 MOST_ESCAPES = 5
-"""After this many steps that gain by running away, there seems to be no minimum."""
+"""The objective is taken to have no minimum once `Watch.escapes` reaches this."""
 _PROVABLE = 100  # A gap must be this many times the allowance for rounding to be worth pursuing.
 LEAST_GAP = np.finfo(float).tiny ** 0.5
-"""The subproblems divide by the wanted gap, and square the result."""
+"""The least wanted gap. The subproblems divide by it and square the result, which must not overflow."""
 _LEAST_PROGRESS = 0.01  # A pass is idle unless the value or the gap gains this share of the wanted or the present gap.
-_FAR = 1e14  # A point this many times larger than the start has lost the digits that the start had.
+_FAR = 1e14  # At a point this many times larger than the start, the start is lost in rounding.
 _LINEAR = 100 * LEAST_DAMPING  # A curvature below this is the rounding of the Hessian.
 _BACKTRACKING = 3  # A step toward feasibility that meets an infinite loss is shortened by this factor.
 _TAIL_LENGTH = 300  # A logistic tail has underflowed to 0 at about this many times a usual coefficient.
@@ -32,7 +32,7 @@ def is_last(goal: Goal, state: BundleState) -> Array:
 
 
 def watched(model: BundleModel, before: BundleState, after: BundleState, found: Probe, wanted: Array) -> Watch:
-    """The watch after a pass that `found` something."""
+    """Updates the counters after a pass, whose result is `found`."""
     space, lagrangian = model.space, model.lagrangian
     tolerances = jnp.maximum(lagrangian.tolerances(after.best), LEAST_GAP)
     violation = jnp.max(lagrangian.violations(after.best.excesses) / tolerances, initial=0)
@@ -51,7 +51,7 @@ def watched(model: BundleModel, before: BundleState, after: BundleState, found: 
     is_open = space.is_unbounded.any() & (after.gap == np.inf) & ~before.prices.is_saturated
     escapes = is_open * (watch.escapes + is_escape + MOST_ESCAPES * has_no_digits)
 
-    # A slope that has turned was no tail: rows that rise had been hidden in their blocks by rows that fall.
+    # If a slope changed sign over the jump, the loss has a minimum along that coordinate after all.
     has_turned = trial.tails & jnp.any(found.of_loss.slopes * before.best.of_loss.slopes.sum(axis=0) < 0, axis=0)
     is_no_tail = watch.is_no_tail | jnp.where(has_turned.any(), has_turned, trial.tails)
     # Damping would only turn such a step toward the nearest feasible point, where the loss may be infinite too.
@@ -76,7 +76,7 @@ def past_tails(space: Space, state: BundleState, wanted: Array) -> tuple[Array, 
     for cuts in state.cuts[1:]:
         tails &= ~cuts.slopes.any(axis=(0, 1))
     length = _TAIL_LENGTH * jnp.maximum(jnp.abs(best.point), state.metric.units * ~tails)
-    # Every loss may be as good as 0, as on rows that separate. Further along the same way they become exactly flat.
+    # On separable rows every loss may be nearly 0. Further along the same direction they become exactly flat.
     is_zero = (best.of_loss.sizes.sum() < wanted) & (len(state.cuts) == 1)
     move = jnp.where(is_zero, _TAIL_LENGTH * (best.point - state.first.point), -(tails * signs * length))
     return jnp.where(is_zero, is_open, tails), best.point + move

@@ -7,7 +7,7 @@ from jax import Array
 
 from o2bjax.solver.interior._mehrotra import Pairs, Term
 
-_INSIDE = 1e-6  # A first slack is inside its cone by this share, so that a long tail cannot round it on to the surface.
+_INSIDE = 1e-6  # The first slack is inside its cone by this share, so that rounding cannot put it on the boundary.
 
 
 class Cones(Term):
@@ -50,7 +50,7 @@ class Cones(Term):
 
 
 def _scaling(pairs: Pairs) -> tuple[Array, Array]:
-    """The rotation and the stretch that take the slack and the multiplier to one point."""
+    """The Nesterov-Todd scaling: the rotation and the factor that map the slack and the multiplier to one point."""
     slack, dual = (each / _size(each) for each in pairs)
     return (slack + _reflected(dual)) / jnp.sqrt(2 + 2 * _dots(slack, dual)), jnp.sqrt(
         _size(pairs.slack) / _size(pairs.dual)

@@ -22,7 +22,7 @@ class Excesses(Term):
         self._maxima, self._kinks = Maxima(math.prod(shape)), Kinks(0 * prices, prices)
         self.count = self._maxima.count + 2 * len(prices)
 
-    def _parted(self, pairs: Pairs) -> tuple[Pairs, Pairs]:
+    def _split(self, pairs: Pairs) -> tuple[Pairs, Pairs]:
         return Pairs(*(each[:-2].reshape(self._shape) for each in pairs)), Pairs(*(each[-2:] for each in pairs))
 
     def _joined(self, of_cuts: Pairs, of_kinks: Pairs) -> Pairs:
@@ -38,10 +38,10 @@ class Excesses(Term):
         return self._joined(Pairs(slack, weights * multipliers), Pairs(ends, barrier / ends))
 
     def slopes(self, pairs: Pairs) -> Array:
-        return self._parted(pairs)[0].dual
+        return self._split(pairs)[0].dual
 
     def curvature(self, pairs: Pairs, rows: Array) -> Array:
-        of_cuts, of_kinks = self._parted(pairs)
+        of_cuts, of_kinks = self._split(pairs)
         rates = of_cuts.dual / of_cuts.slack
         means = ((rates / rates.sum(axis=0))[..., None] * rows).sum(axis=(0, 1))
         in_series = 1 / (1 / self._kinks.curvatures(of_kinks) + (1 / rates.sum(axis=0)).sum(axis=0))
@@ -50,7 +50,7 @@ class Excesses(Term):
     def aim(
         self, pairs: Pairs, arguments: Array, barrier: Array, predictor: Pairs
     ) -> tuple[Array, Callable[[Array], Pairs]]:
-        (of_cuts, of_kinks), (cuts_ahead, kinks_ahead) = self._parted(pairs), self._parted(predictor)
+        (of_cuts, of_kinks), (cuts_ahead, kinks_ahead) = self._split(pairs), self._split(predictor)
         rates, pushes = of_cuts.dual / of_cuts.slack, (barrier - cuts_ahead.slack * cuts_ahead.dual) / of_cuts.slack
         totals, curvatures = rates.sum(axis=0), self._kinks.curvatures(of_kinks)
         # A sum of maxima falls by this much for each unit of its multiplier.

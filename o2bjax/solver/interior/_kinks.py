@@ -20,7 +20,7 @@ class Kinks(Term):
     def __init__(
         self, low: Values, high: Values, smoothing: Values = 0.0, weights: Values = 1.0, shares: Values = 1.0
     ) -> None:
-        """`shares` is how much of the barrier each kink gets. A kink whose ends are equal is left out."""
+        """`shares` scales each kink's barrier parameter. A kink with `low == high` is left out."""
         xp = self._xp = nx.namespace(low, high)
         self._low, self._high, self._shares = low, high, shares
         self._is_used = low < high
@@ -49,12 +49,12 @@ class Kinks(Term):
         return self._xp.where(is_high, self._high - pairs.slack[1], self._low + self._is_used * pairs.slack[0])
 
     def curvatures(self, pairs: Pairs) -> Values:
-        """How fast each slope follows its argument."""
+        """The derivative of each slope in its argument, in Newton's equations."""
         ratios = self._has_end * pairs.dual / pairs.slack
         return self._is_used / (self._smoothing + self._damping + ratios[0] + ratios[1])
 
     def curvature(self, pairs: Pairs, rows: Values) -> Values:
-        """Kinks along a leading axis share their rows."""
+        """The term's part of the Newton matrix. Kinks along a leading axis have the same `rows`."""
         return (rows.T * self.curvatures(pairs).reshape(-1, len(rows)).sum(axis=0)) @ rows
 
     def aim(

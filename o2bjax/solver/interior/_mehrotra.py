@@ -16,7 +16,7 @@ from o2bjax import _numerics as nx
 Values: TypeAlias = Any  # These are NumPy or JAX arrays.
 
 _TO_THE_BOUNDARY = 0.99  # A step goes this share of the way, so that slacks and multipliers stay positive.
-_LEAST_PREDICTOR = 0.1  # The second-order term of a predictor that is blocked before this length does harm.
+_LEAST_PREDICTOR = 0.1  # The corrector's second-order term is dropped if the predictor step is shorter than this.
 
 
 class Pairs(NamedTuple):
@@ -33,8 +33,8 @@ class Term(abc.ABC):
     """A convex function of some arguments, written with inequalities.
 
     Attributes:
-        weights: What each pair counts for in the objective.
-        count: The complementarity when every product is at a barrier of 1.
+        weights: The weight of each pair in the objective.
+        count: The complementarity if every product of a slack and its multiplier were 1.
     """
 
     weights: Values = 1.0
@@ -52,7 +52,11 @@ class Term(abc.ABC):
     def aim(
         self, pairs: Pairs, arguments: Values, barrier: Values, predictor: Pairs
     ) -> tuple[Values, Callable[[Values], Pairs]]:
-        """The slopes after a step that leaves the arguments alone, and the step that goes with a move of those."""
+        """Linearises the term's optimality conditions for a Newton step.
+
+        It returns the slopes after a step that leaves the arguments fixed, and a function from a change of the
+        arguments to the step of the pairs.
+        """
 
     def outward(self, pairs: Pairs, step: Pairs) -> Values:
         """The inverse of the longest multiple of `step` that keeps the pairs positive."""
@@ -85,8 +89,8 @@ def mehrotra_step(
         arguments: Their arguments at `unknowns`.
         newton: From the terms' slopes, it gives the step of the unknowns and the move of each term's arguments.
         unknowns: The present point.
-        least_complementarity: It aims no lower, so that later steps can go to meeting the equations.
-        only_refines: It leaves every product as it is. Such a step is tiny, and meets the equations almost exactly.
+        least_complementarity: The lowest complementarity to aim for, so that later steps reduce the residuals instead.
+        only_refines: Whether to keep the complementarity and only remove the residuals, as in iterative refinement.
     """
     xp, now, count = nx.namespace(unknowns), complementarity(terms, pairs), sum(term.count for term in terms)
 
@@ -94,7 +98,7 @@ def mehrotra_step(
         return [each.moved(length, step) for each, step in zip(pairs, steps, strict=True)]
 
     def direction(_: Any, earlier: tuple[Values, ...]) -> tuple[Values, ...]:
-        """The predictor, or given that, the corrector."""
+        """Computes the predictor on the first call, and the corrector from it on the second."""
         _, predictors, room = earlier
         length = xp.minimum(room, 1)
         centring = xp.minimum(complementarity(terms, moved(length, predictors)) / now, 1) ** 3 * (room > 0)

@@ -15,7 +15,7 @@ from o2bjax.solver.linear.passes import (
     factoring_cost,
     is_small,
     suits_newton,
-    suits_rounded_kinks,
+    suits_smoothing,
 )
 from o2bjax.solver.linear.problem import Bracket, LinearProblem, dual_value
 from o2bjax.solver.linear.stages import MOST_EPOCHS, SAGA, DualCoordinateAscent
@@ -24,8 +24,8 @@ Tolerance: TypeAlias = Callable[[Bracket], float]
 
 _STAGE_SHARE = 0.25  # A stage lasts this share of the epochs so far, so that checks take a shrinking part of the time.
 _NEAR = 3e-3  # Stages give way to passes once one of them changes the objective by less than this share.
-_LONGEST_WAIT = 24  # They also give way after this many epochs or, on a smooth loss, once they need as many more.
-_STUCK = 100  # Passes give up after this many have neither halved the gap nor gained the tolerance.
+_LONGEST_WAIT = 24  # Passes also take over after this many epochs or, on a smooth loss, if as many more are needed.
+_STUCK = 100  # Passes stop once this many have neither halved the gap nor lowered the objective by the tolerance.
 _PROOF_PASSES = 10  # Once the model needs no more passes, at most this many are spent on its proof.
 _REFUTATION = 1e-9  # A user's loss is refused if the objective falls below its bound by more than this share.
 
@@ -43,7 +43,7 @@ class Fit(NamedTuple):
 
     Attributes:
         converged: Whether the gap is proved to be within the `target` that the tolerance asked for.
-        is_near: Whether it is within that among the models around this one, which proves nothing.
+        is_near: Whether the gap to the best model in a ball around this one is within `target`. That is no proof.
         slopes: The derivatives of the rows' losses that prove the gap.
     """
 
@@ -214,7 +214,7 @@ def fit(
 
 
 def _passes_suffice(problem: LinearProblem) -> bool:
-    """Whether the fit should do without stages."""
+    """Whether Newton passes alone should do the fit, with no stochastic stages."""
     # The stages run in float32 with steps that suit a bounded curvature, and these losses may need more.
     if problem.loss.has_log_link or not problem.loss.is_built_in:
         return True
@@ -225,7 +225,7 @@ def _passes_suffice(problem: LinearProblem) -> bool:
     # On wide data the stages would leave so many columns in use that no working set could be factorised.
     if problem.l1 and not problem.l2 and cost == np.inf:
         return True
-    return is_small(problem) or suits_rounded_kinks(problem)
+    return is_small(problem) or suits_smoothing(problem)
 
 
 def _run_stages(fitting: _Fitting, method: Method | None, seed: int, finishes: bool) -> None:
@@ -239,7 +239,7 @@ def _run_stages(fitting: _Fitting, method: Method | None, seed: int, finishes: b
     needed = np.inf
     while fitting.epochs_left:
         usual = min(max(int(_STAGE_SHARE * fitting.epoch), stages.least_epochs), MOST_EPOCHS)
-        # A check that is sure to fail is skipped, if the end is in sight.
+        # Near the end, the stage runs for as long as the gap is predicted to need, which saves a check.
         length = int(min(needed if needed <= 2 * usual else usual, MOST_EPOCHS, fitting.epochs_left))
         excess = fitting.excess
         model = stages.advance(length)

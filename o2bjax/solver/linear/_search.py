@@ -35,7 +35,7 @@ def search(
         data: The features, the labels, and the weights if there are any.
         penalty: Its strengths are shaped like `start`.
         goal: When to stop.
-        dtype: That of the answer.
+        dtype: The dtype of the answer.
         show: It is given the epochs, the value and the gap.
     """
     X, y, weights = data[0], np.asarray(data[1], float).reshape(len(data[1]), -1), data[2]
@@ -98,7 +98,10 @@ def _value(problem: LinearProblem, penalty: LeafPenalty, x: Any) -> tuple[float,
 
 
 def _tolerance(goal: Goal, bracket: Bracket, first_value: float) -> float:
-    """On a smooth loss, a point k standard errors from the minimiser is about `k² dispersion/(2 rows)` above it."""
+    """The wanted gap, tightened on a smooth loss to meet `goal.standard_errors`.
+
+    A point k standard errors from the minimiser is about `k² dispersion/(2 rows)` above the minimum.
+    """
     problem, tolerance = bracket.problem, float(goal.tolerance(bracket.objective, first_value))
     if goal.standard_errors == np.inf or bracket.objective - bracket.local_bound > tolerance:
         return tolerance

@@ -38,10 +38,10 @@ class ConvexFunction(abc.ABC):
     """A function of the flat point. Each of its entries is a sum over blocks, and each block has its own tangents.
 
     Attributes:
-        shape: That of its entries.
+        shape: The shape of its value.
         constraint: The constraint whose excess it is, or None for a part of the objective.
         epsilon: The machine epsilon of its coarsest arithmetic.
-        is_split: Whether its blocks are the simple kinks of a sum.
+        is_split: Whether it is a sum of simple non-smooth terms, such as absolute values, with a block for each.
     """
 
     shape: tuple[int, ...]
@@ -73,7 +73,7 @@ class ConvexFunction(abc.ABC):
 
     @abc.abstractmethod
     def heights(self, points: Array, x: Array) -> Array:
-        """The height at `x` of each entry of each block's tangents at its own points, which are those of its cuts."""
+        """The value at `x` of each block's tangents, taken at `points`, which are laid out like those of its cuts."""
 
 
 class PointFunction(ConvexFunction):

@@ -40,7 +40,7 @@ class FlatLoss(Settings):
         return value.astype(flat.dtype)
 
     def each(self, flat: Array, rows: PyTree, count: int) -> Array:
-        """The loss of each of `count` rows. A deterministic objective has none to count."""
+        """The loss of each of `count` rows. The count is explicit because a deterministic objective has no arrays."""
         return jax.vmap(self, (None, 0), axis_size=count)(flat, rows)
 
     def epsilon(self, row: PyTree) -> float:
@@ -65,7 +65,7 @@ class Problem(Settings):
         penalty: The part of the penalty that has a proximal map.
         convex: The rest of it.
         tables: For each constraint, its own rows if it has any.
-        code: What the user's functions compute, by which the programs that hold them are known.
+        code: The traced form of the user's functions, which is the key of the compiled programs.
     """
 
     loss: FlatLoss

@@ -76,7 +76,7 @@ class Space:
         is_coupled: The coordinates of the factors that are not products of intervals.
         sums: For each simplex, a row that marks its coordinates.
         is_curved: The coupled coordinates that are in no simplex.
-        is_open: Those of them whose factor is unbounded.
+        is_open: The coupled coordinates whose factor is unbounded.
         mirrored: Each coordinate's place after the symmetric matrices have been transposed.
         l1: The strength of the penalty on the norm of each coordinate's group.
         l2: The strength of the penalty on its square.
@@ -179,7 +179,7 @@ class Space:
         return jnp.zeros(()) if self.penalty is None else self.penalty.value(self.shapes.unflatten(x))
 
     def clipped(self, slope: Array) -> Array:
-        """The nearest slope that the penalty's norms can have."""
+        """Projects a slope on the dual ball of the penalty's norms."""
         if self.penalty is None or not self.has_norms:
             return jnp.zeros_like(slope)
         return self.shapes.flatten(self.penalty.map(LeafPenalty.clipped, self.shapes.unflatten(slope)))  # type: ignore[no-any-return]
@@ -190,15 +190,15 @@ class Space:
         return jnp.where((slope == x / steps) & (self.l1 > 0), 0, x - steps * slope)
 
     def uniform_where_coupled(self, steps: Array) -> Array:
-        """`steps`, but the least of them throughout each group, and throughout what projects as a whole."""
+        """`steps`, with one common value, the least, in each penalty group and over all the coupled coordinates."""
         for members in self.groups:
             steps = steps.at[members].set(steps[members].min(axis=1, keepdims=True))
         return jnp.where(self.is_coupled, steps.min(where=self.is_coupled, initial=np.inf), steps)
 
     def snapped(self, x: Array, stepped: Array) -> Array:
-        """`x`, but the projection of `stepped` where that is on a kink or a bound, or in a polytope that couples it.
+        """`x`, replaced by the projection of `stepped` where that is 0, on a bound, or in a simplex or an L1 ball.
 
-        The rest is left alone, because the multipliers of a round set are too inexact to step by.
+        The rest is left alone, because the multipliers of a curved set are too inexact for a step.
         """
         stepped = self.project(stepped)
         is_round = self.of_factors(lambda domain: type(domain) is not L1Ball)
@@ -213,7 +213,7 @@ class Space:
     def around(self, x: Array, moves: Array) -> Array:
         """`x` plus each of `moves` where there is room, and otherwise a point inside the domain and off its faces."""
         if self.has_bounds:
-            # A move with no room turns round. Projecting so many points on a simplex would cost more than a pass.
+            # A blocked move is reversed. Projecting so many points on a simplex would cost more than a pass.
             below, above = (x - self.lower) / 2, (self.upper - x) / 2
             is_blocked = jnp.where(moves > 0, (moves > above) & (above < below), (moves < -below) & (below < above))
             moves = jnp.clip(jnp.where(is_blocked, -moves, moves), -below, above)

@@ -18,7 +18,7 @@ from o2bjax.solver.problem._noise import noise
 from o2bjax.solver.problem._problem import FlatLoss, in_batches
 
 _CHUNK_BYTES = 1 << 22  # A chunk is read several times, so it should stay in the cache.
-_LEAST_RUN = 8  # With fewer neighbouring rows a block, adding up the chunks' tangents would cost more than the rows.
+_LEAST_RUN = 8  # With fewer rows a block in each chunk, adding up the tangents would cost more than computing them.
 _COPIED_BYTES = 1 << 26  # A CPU reads a larger table where it lies, since a copy would double the memory.
 _DEVICE_SHARE = 0.5  # An accelerator holds a table that leaves it this share of its memory.
 
@@ -40,8 +40,8 @@ class Table(Settings):
 
     Attributes:
         weights: One for each row. Padding has none.
-        layout: How the rows are dealt over devices, if they are.
-        is_weighted: Whether the weights are the user's, so that a row without any may hold NaN.
+        layout: How the rows are sharded over devices, if they are.
+        is_weighted: Whether the weights are the user's, in which case a row of weight 0 may hold NaN.
     """
 
     arrays: PyTree
@@ -83,7 +83,7 @@ class Table(Settings):
         return self.replace(arrays=jax.tree.map(lambda leaf: leaf[rows], self.arrays), weights=self.weights[rows])
 
     def usable(self) -> "Table":
-        """With a row that counts in the place of each that does not, whose loss might be NaN."""
+        """Replaces each row of weight 0, whose loss might be NaN, by a copy of the heaviest row. The weights stay."""
         if not self.is_weighted:
             return self
         stand_ins = self.take(jnp.where(self.weights > 0, jnp.arange(self.count), self.weights.argmax()))

@@ -19,12 +19,12 @@ _REMEASURE_AFTER = 0.1  # The metric is out of date once the objective has chang
 
 
 class BundleModel(abc.ABC):
-    """Its state is a *metric*: a named tuple with at least `scale`, `units`, `measured_at`, `damping` and `is_smooth`.
+    """A local model of the objective. Its state is called the metric.
 
-    `DenseMetric` explains those.
+    Every metric has `scale`, `units`, `measured_at`, `damping` and `is_smooth`, which `DenseMetric` explains.
 
     Attributes:
-        patience: The search gives up after this many idle passes.
+        patience: The search gives up after this many passes without progress.
     """
 
     patience: int
@@ -37,7 +37,7 @@ class BundleModel(abc.ABC):
 
     @abc.abstractmethod
     def measured(self, metric: Any, best: Probe) -> Any:
-        """With the scales at the best point."""
+        """Measures the metric's scales again at the best point."""
 
     @abc.abstractmethod
     def minimise(
@@ -45,26 +45,26 @@ class BundleModel(abc.ABC):
     ) -> tuple[Mixture, Any, Array]:
         """Solves a subproblem, and says whether it must be solved again because its point is outside the domain.
 
-        `unit` is the fall that is expected of it, and `wanted` is the gap that the search is after.
+        `unit` is the expected decrease, and `wanted` is the gap that the search aims for.
         """
 
     def is_stale(self, metric: Any, best: Probe) -> Array:
         return jnp.abs(metric.measured_at - best.value) > _REMEASURE_AFTER * metric.scale  # type: ignore[no-any-return]
 
     def learned(self, metric: Any, trial: TrialStep, before: Probe, found: Probe, fall: Array) -> Any:
-        """With what the last step showed."""
+        """Updates the metric from the outcome of the last step."""
         return metric
 
     def refreshed(self, metric: Any, best: Probe, multipliers: Array) -> Any:
-        """With whatever is measured anew after every pass."""
+        """Updates the parts of the metric that are measured after every pass."""
         return metric
 
     def discount(self, metric: Any, x: Array) -> Any:
-        """What the steps take off the objective."""
+        """A term that is subtracted from the objective when steps are computed and compared."""
         return 0.0
 
     def curvature_along(self, metric: Any, step: Array) -> Array:
-        """The model's own curvature, in units of the damping."""
+        """The model's curvature along `step`, in the units of the damping."""
         return jnp.zeros(())
 
     def is_settled(self, metric: Any, mixture: Mixture, best: Probe, fall_so_far: Array, standard_errors: Any) -> Array:
@@ -76,5 +76,5 @@ class BundleModel(abc.ABC):
         return jnp.where(state.watch.idle >= self.patience, Status.STALLED, Status.RUNNING)
 
     def surrounding_slopes(self, state: BundleState) -> tuple[Array, Any] | None:
-        """Slopes from all around the minimum, shaped like those of cuts, and the coordinates that they are along."""
+        """Gradients from points around the minimum, shaped like those of cuts, and the coordinates that they cover."""
         return None

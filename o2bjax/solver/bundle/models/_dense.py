@@ -24,13 +24,13 @@ from o2bjax.solver.interior import Kinks
 from o2bjax.solver.problem import UNRESOLVED, in_batches
 
 _NEGLIGIBLE = 64  # Gradients that spread by fewer than this many of the loss's machine epsilons hold only rounding.
-_CONFINEMENT = 0.3  # The slopes of a penalty, or of a wall at the domain's width, count this much in the metric.
+_CONFINEMENT = 0.3  # The weight in the metric of the penalty's slopes, and of the domain's inverse widths.
 _OFF_FACES = 1e-4  # The Hessian is taken this many units inside the domain's bounds.
-_SMOOTH = 0.5  # A loss counts as smooth if its Hessian explains this share of how the gradient turned over a step.
-_ARRIVED = 0.01  # A search is near its end once a step promises this share of the fall so far.
-_OVERSHOOT = 3  # A step that raises the objective by this many times its promise says nothing about smoothness.
-_KINKED = 0.25  # Below this share the Hessian says nothing about standard errors.
-_FIRST_PUSH = 0.1  # The first multipliers of constraints push back this share of the gradient, or the steps would jam.
+_SMOOTH = 0.5  # A loss counts as smooth if its Hessian explains this share of the gradient's change over a step.
+_ARRIVED = 0.01  # A search is near its end once the predicted decrease is below this share of the decrease so far.
+_OVERSHOOT = 3  # A step that rises by this many times its predicted decrease says nothing about smoothness.
+_KINKED = 0.25  # If the Hessian explains less than this share, it says nothing about standard errors.
+_FIRST_PUSH = 0.1  # The constraints' first multipliers balance this share of the gradient, or the steps would stall.
 _PROOF_DAMPING = 1e-8  # A proof's Newton matrix gets this share of the damping, so that its steps stay finite.
 
 
@@ -45,7 +45,7 @@ class DenseMetric(NamedTuple):
         units: For each coordinate, a move that changes the loss by about `scale`.
         measured_at: The objective when those were measured.
         damping: The weight of the metric in a subproblem.
-        explained: The Hessian's share in how the gradient turned over the last step.
+        explained: The share of the gradient's change over the last step that the Hessian predicted.
         spread: The factor that makes scattered points rise as far as they are meant to.
         ellipsoid: A root of the inverse of the last subproblem's curvature, which is thin across active constraints.
     """
@@ -68,7 +68,10 @@ class DenseMetric(NamedTuple):
 
 
 def _resolved_by_hessian(metric: DenseMetric) -> DenseMetric:
-    """An L2 term in the loss holds collinear columns. The gradients cannot show it, since it is alike in all rows."""
+    """Rescales the unresolved directions that have curvature, as collinear columns do with an L2 term in the loss.
+
+    The gradients' spread cannot show such a term, since it is the same in every row.
+    """
     is_pair = jnp.outer(metric.is_unresolved, metric.is_unresolved)
     curvatures, axes = jnp.linalg.eigh(is_pair * metric.hessian - jnp.diag(~metric.is_unresolved))
     is_curved = curvatures > jnp.maximum(UNRESOLVED, LEAST_DAMPING * curvatures[-1])
@@ -123,12 +126,12 @@ class DenseModel(BundleModel):
         )
 
     def learned(self, metric: DenseMetric, trial: TrialStep, before: Probe, found: Probe, fall: Array) -> DenseMetric:
-        """Notes how much of the gradient's turn over a step the Hessian predicted."""
+        """Records how much of the gradient's change over the last step the Hessian predicted."""
         step, promise = trial.mixture.step, trial.mixture.promise
         after, earlier = (self.lagrangian.gradient(each, trial.mixture.multipliers) for each in (found, before))
         explained = step @ metric.hessian @ step / jnp.abs((after - earlier) @ metric.root @ step)
-        is_telling = ~trial.is_jump & (promise > before.rounding) & (-fall < _OVERSHOOT * promise)
-        return metric._replace(explained=jnp.where(is_telling, explained, metric.explained))
+        is_informative = ~trial.is_jump & (promise > before.rounding) & (-fall < _OVERSHOOT * promise)
+        return metric._replace(explained=jnp.where(is_informative, explained, metric.explained))
 
     def refreshed(self, metric: DenseMetric, best: Probe, multipliers: Array) -> DenseMetric:
         """With the Lagrangian's Hessian at the best point."""
@@ -227,7 +230,7 @@ class DenseModel(BundleModel):
     def is_settled(
         self, metric: DenseMetric, mixture: Mixture, best: Probe, fall_so_far: Array, standard_errors: Array
     ) -> Array:
-        """It uses the score test."""
+        """Applies the score test, with the gradient's covariance estimated from differences between blocks."""
         if self.lagrangian.rows < FEW_ROWS:
             return jnp.array(True)
         differences = jnp.diff(best.of_loss.slopes, axis=0) @ metric.root
@@ -235,7 +238,7 @@ class DenseModel(BundleModel):
         of_squares = (self.space.l2 * (metric.root @ mixture.step)) @ metric.root
         gradient = metric.hessian @ mixture.step + metric.damping * mixture.step + of_squares
         score = jnp.linalg.norm(jax.scipy.linalg.solve_triangular(factor, gradient, lower=True))
-        # On the long way up an exponential slope, the Hessian explains as little as it does at a kink.
+        # Far from the minimum of an exponential loss the Hessian explains little too, so wait until near the end.
         has_arrived = ~metric.hessian.any() | (mixture.promise < _ARRIVED * fall_so_far)
         is_kinked = ~(metric.explained > _KINKED) & has_arrived
         return is_kinked | ~(score > standard_errors) | (mixture.promise <= best.rounding)

@@ -1,7 +1,7 @@
 """The model of a smooth objective in many dimensions, whose steps are those of L-BFGS (Liu and Nocedal 1989).
 
 At bounds and at the kinks of an L1 penalty, the steps keep to one orthant (Andrew and Gao 2007). The tangent at the
-best point is the proof, once its slope has been cancelled along the coordinates that nothing confines.
+best point proves the bound, once its slope has been cancelled along the coordinates with no bound and no penalty.
 """
 
 from typing import NamedTuple
@@ -23,23 +23,16 @@ from o2bjax.solver.bundle.models._scales import FEW_ROWS, Scales
 from o2bjax.solver.problem import FlatLoss, Shapes, noise
 
 _MEMORY = 12  # This many steps are remembered.
-_GROWTH = 4  # A step that gains and meets no curvature makes the next this much longer.
-_REMEASURE_AFTER = (
-    30  # The steps learn the overall scale, so the metric lasts until the objective changes by this factor.
-)
-_DISCOUNT_COST, _MOST_DISCOUNT = (
-    0.4,
-    0.02,
-)  # A discount costs this share of the gap, and is at most this share of a slope.
-_MOVE = (
-    6.0  # The random moves start at this multiple of Newton's step, which leaves their weights room to cancel a slope.
-)
+_GROWTH = 4  # After a step that lowers the objective but finds no positive curvature, the next is this much longer.
+_REMEASURE_AFTER = 30  # L-BFGS learns the overall scale, so the metric lasts until the objective shrinks this much.
+# `discount` costs this share of the wanted gap, and takes at most `_MOST_DISCOUNT` off a slope.
+_DISCOUNT_COST, _MOST_DISCOUNT = 0.4, 0.02
+_MOVE = 6.0  # The random moves start at this multiple of Newton's step, so that small weights can cancel a slope.
 _LEAST_MOVE = 1e-8  # They are at least this many units long, or the changes of the gradient would be rounding.
-_REFINEMENTS = 3  # The normal equations lose digits, which this many solves regain.
-_ARRIVED, _ARRIVED_PASSES = (
-    0.01,
-    3,
-)  # With no proof to be had, it stops once so many idle passes promise this share of the gap.
+_REFINEMENTS = 3  # The normal equations lose digits, which this many rounds of iterative refinement regain.
+# If no proof is possible, it stops after `_ARRIVED_PASSES` passes without progress, once the predicted decrease is
+# below this share of the wanted gap.
+_ARRIVED, _ARRIVED_PASSES = 0.01, 3
 
 
 class LimitedMemoryMetric(NamedTuple):
@@ -47,12 +40,12 @@ class LimitedMemoryMetric(NamedTuple):
 
     Attributes:
         steps: The last steps, as rows. A new one replaces the oldest.
-        turns: How the gradient turned over each.
-        learned: How many there have been.
+        turns: The change of the gradient over each.
+        learned: How many such pairs have been stored in all.
         stretch: The factor that fits the diagonal guess at the inverse Hessian to the last step.
-        to_halve: The squared gradient when it last halved.
+        to_halve: The squared norm of the gradient when it last halved.
         idle: The passes since then.
-        discounts: What the steps take off the slope of each coordinate as it leaves 0 or its only bound.
+        discounts: For each coordinate, the slope of `LimitedMemoryModel.discount`.
         reach: The length of the random moves, as a multiple of Newton's step.
         slopes: The slopes along the free coordinates that the last such moves met.
     """
@@ -97,7 +90,7 @@ class _Moved(Settings):
 
 
 class LimitedMemoryModel(BundleModel):
-    """It takes a product of intervals, a penalty with no groups, and no constraint."""
+    """L-BFGS. It needs a domain that is a box, a penalty with no groups, and no constraint."""
 
     patience = 20
 
@@ -143,13 +136,14 @@ class LimitedMemoryModel(BundleModel):
         return jnp.minimum(right, 0) + jnp.maximum(left, 0)
 
     def _outward(self, sign: Array) -> Array:
-        """The way away from a coordinate's bound, or else its `sign`."""
+        """The direction that leads away from a coordinate's bound, or `sign` if it has none."""
         return jnp.where(jnp.isfinite(self.space.lower), 1, jnp.where(jnp.isfinite(self.space.upper), -1, sign))
 
     def discount(self, metric: LimitedMemoryMetric, x: Array) -> Array:
-        """At the minimum, a slope that a bound or an L1 penalty only just stops would be too steep half the time.
+        """A small reward for moving away from 0 or from a bound, which keeps the tangent dual feasible.
 
-        The steps therefore go a little too far out, where the tangent has slope to spare.
+        At the minimum, the gradient of a coordinate off its kink or bound is on the edge of the dual feasible set, so
+        near it the bound would be infinite half of the time. Slightly further out it is strictly inside.
         """
         return metric.discounts * self._outward(jnp.sign(x)) @ x
 
@@ -171,10 +165,10 @@ class LimitedMemoryModel(BundleModel):
             for new, old in ((step, metric.steps), (turn, metric.turns))
         )
         unlearned = jnp.where(fall > 0, _GROWTH, 1) * metric.stretch
-        stretch = jnp.where(learns, step @ turn / (self._is_loose(metric, found) * turn**2 @ diagonal), unlearned)
+        stretch = jnp.where(learns, step @ turn / (self._may_move(metric, found) * turn**2 @ diagonal), unlearned)
         size = jnp.where(trial.is_jump, np.inf, jnp.square(self._steepest(metric, found)) @ diagonal)
         to_halve, idle = nx.select(size < metric.to_halve / 2, (size, 0), (metric.to_halve, metric.idle + 1))
-        # No cut shortens the next step after one that failed, so the damping must be felt at once.
+        # This model has no cuts to shorten the step after a failure, so the damping must do that at once.
         metric = metric._replace(
             damping=jnp.where(fall < -before.rounding, jnp.maximum(metric.damping, 1), metric.damping)
         )
@@ -183,8 +177,8 @@ class LimitedMemoryModel(BundleModel):
             steps=steps, turns=turns, learned=metric.learned + learns, stretch=stretch, to_halve=to_halve, idle=idle
         )
 
-    def _is_loose(self, metric: LimitedMemoryMetric, probe: Probe) -> Array:
-        """The coordinates that no bound or kink holds."""
+    def _may_move(self, metric: LimitedMemoryMetric, probe: Probe) -> Array:
+        """The coordinates that are not held at a bound or at the kink of the L1 penalty."""
         space, x = self.space, probe.point
         return (self._steepest(metric, probe) != 0) | (
             (x > space.lower) & (x < space.upper) & ((x != 0) | (space.l1 == 0))
@@ -196,12 +190,12 @@ class LimitedMemoryModel(BundleModel):
     def is_settled(
         self, metric: LimitedMemoryMetric, mixture: Mixture, best: Probe, fall_so_far: Array, standard_errors: Array
     ) -> Array:
-        """The test takes the Hessian to be a multiple of the gradients' covariance."""
+        """Tests the step in standard errors, taking the Hessian to be a multiple of the gradients' covariance."""
         allowed = standard_errors**2 / 2 * metric.scale * metric.stretch / self.lagrangian.rows
         return (self.lagrangian.rows < FEW_ROWS) | (mixture.promise <= jnp.maximum(allowed, best.rounding))
 
     def verdict(self, state: BundleState, wanted: Array) -> Array:
-        """A gradient that will not shrink shows kinks, which need the cuts of another model."""
+        """Stops if the gradient no longer shrinks, since that suggests kinks, which need a model with cuts."""
         metric, idle = state.metric, state.watch.idle
         size = jnp.square(self._steepest(metric, state.best)) @ self._diagonal(metric)
         has_arrived = (idle >= _ARRIVED_PASSES) & (jnp.maximum(size, state.trial.mixture.promise) < _ARRIVED * wanted)
@@ -218,7 +212,7 @@ class LimitedMemoryModel(BundleModel):
         space, best, zeros = self.space, planes.best, jnp.zeros(self.space.size)
         metric = metric._replace(discounts=self._discounts(metric, best.point, wanted))
         steepest = self._steepest(metric, best)
-        step = self._direction(metric, steepest, self._is_loose(metric, best)) / (1 + metric.damping)
+        step = self._direction(metric, steepest, self._may_move(metric, best)) / (1 + metric.damping)
         point = jnp.clip(best.point + step, space.lower, space.upper)
         orthant = jnp.where(best.point == 0, -steepest, best.point)
         point = jnp.where((space.l1 > 0) & (orthant * point < 0), 0, point)
@@ -246,12 +240,12 @@ class LimitedMemoryModel(BundleModel):
         )
         return mixture._replace(correction=correction.plus(rounding)), metric, jnp.array(False)
 
-    def _direction(self, metric: LimitedMemoryMetric, gradient: Array, is_loose: Array) -> Array:
-        """The two-loop recursion (Nocedal 1980), on the loose coordinates."""
+    def _direction(self, metric: LimitedMemoryMetric, gradient: Array, may_move: Array) -> Array:
+        """The two-loop recursion (Nocedal 1980), on the coordinates that may move."""
 
         def pair(age: Array) -> tuple[Array, Array, Array]:
             step, turn = (
-                is_loose * each[(metric.learned - 1 - age) % _MEMORY] for each in (metric.steps, metric.turns)
+                may_move * each[(metric.learned - 1 - age) % _MEMORY] for each in (metric.steps, metric.turns)
             )
             return step, turn, nx.divide(1.0, jnp.maximum(step @ turn, 0))
 
@@ -270,16 +264,13 @@ class LimitedMemoryModel(BundleModel):
     def _cancelling(
         self, metric: LimitedMemoryMetric, best: Probe, slope: Array, lengths: Array
     ) -> tuple[Plane, LimitedMemoryMetric]:
-        """What turns the best point's tangent into a mixture of tangents with no `slope` along the free coordinates.
+        """The correction that makes the best point's tangent an aggregate cut with no slope on the free coordinates.
 
         Each block of rows is evaluated at the two ends of a random move of those coordinates, and least squares finds
         weights for the ends. The mixture takes the place of the same rows' part of the tangent.
         """
-        lagrangian, free, (pairs, blocks) = (
-            self.lagrangian,
-            self._free,
-            (len(metric.slopes) // 2, metric.slopes.shape[1]),
-        )
+        lagrangian, free = self.lagrangian, self._free
+        pairs, blocks = len(metric.slopes) // 2, metric.slopes.shape[1]
         moves = lengths * noise((pairs, blocks, len(free)), metric.learned)
         moves = jnp.concatenate([0 * moves[:1], moves, -moves])
 

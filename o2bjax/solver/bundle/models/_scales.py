@@ -14,11 +14,11 @@ from o2bjax.solver.problem import block_tangents, noise, row_bytes
 
 FEW_ROWS = 8
 """Fewer gradients than this say nothing about a coordinate's scale."""
-_SKETCHED_BYTES = (
-    1 << 25
-)  # In many dimensions this much of the table is read, since a small sample misses most columns.
+_SKETCHED_BYTES = 1 << 25  # In many dimensions this much of the table is read, as a small sample misses most columns.
 _SKETCH_ROWS, _SKETCH_ENTRIES = (16, 64), 1 << 22  # The rows are added up into so many sums, as far as memory allows.
-_FIRST_JITTER = 100  # A loss that a move of this many squared epsilons explains is 0 at the start, and gives no scale.
+# A loss below this many squared epsilons times its gradient's size is due to the perturbation of the start alone, and
+# counts as 0.
+_FIRST_JITTER = 100
 _EQUAL = 1e-7  # Losses that differ by less than this share may differ only by rounding.
 
 

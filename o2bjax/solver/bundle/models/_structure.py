@@ -13,8 +13,8 @@ from o2bjax.solver.interior import Cones, Kinks, Semidefinite
 from o2bjax.solver.problem import Space
 
 _HALF_SPACES_A_DIMENSION = 10  # Older half-spaces around a user's own domain are dropped, to keep the problems small.
-_WALL_PRICE = 30  # Crossing a wall of an unbounded domain costs this many times what the objective could gain by it.
-_LEAST_COST = 1e-9  # A bound on a group's norm costs at least this much of the unit, or it would grow without end.
+_WALL_PRICE = 30  # Leaving an unbounded domain's half-space costs this many times what the objective could gain.
+_LEAST_COST = 1e-9  # The epigraph variable of a group's norm costs at least this, or it could grow without limit.
 
 
 class HalfSpaces(NamedTuple):
@@ -29,7 +29,7 @@ class HalfSpaces(NamedTuple):
         return cls(jnp.zeros((count, space.size)), jnp.zeros(count))
 
     def excluding(self, space: Space, point: Array) -> tuple["HalfSpaces", Array]:
-        """With one more that shuts out `point` if that is outside, and how far outside it is."""
+        """Adds a half-space that cuts off `point` if it is outside the domain. It also returns the distance."""
         nearest = space.project(point)
         distance = jnp.linalg.norm(outward := (point - nearest) * is_unknown(space))
         normal, nearest = space.supporting(nearest, outward)
@@ -44,17 +44,17 @@ class HalfSpaces(NamedTuple):
 
 
 def is_unknown(space: Space) -> np.ndarray:
-    """The coordinates of the factors that have no terms of their own."""
+    """The coordinates of the domain's factors that are known only by their projections."""
     return space.of_factors(lambda domain: type(domain) not in (Ball, L1Ball, PositiveSemidefinite))
 
 
 class Structure(NamedTuple):
-    """Terms in the move from a centre, which is followed by a further unknown for each norm that must be bounded.
+    """The terms for the domain and the penalty. The unknowns are the move, then an epigraph variable for each norm.
 
     Attributes:
         of_penalty: The parts that come from the penalty's groups. The first row of `intervals` comes from it too.
-        walls: The parts of the domain's unbounded factors, which a proof mixes as it does cuts.
-        costs: What each further unknown costs.
+        walls: The constraints of the domain's unbounded factors, which a proof aggregates as it does cuts.
+        costs: The coefficient of each epigraph variable in the objective.
         scales: How far each is likely to move.
     """
 
@@ -105,7 +105,7 @@ class Structure(NamedTuple):
             walls.append(Part(Semidefinite(members[..., 0].size), space.symmetrised(centre)[members], rows))
         if len(half_spaces.limits):
             normals, is_open = half_spaces.normals, (is_unknown(space) & space.is_open).any()
-            # Two walls may meet in a plane, which leaves no interior unless they can be crossed at a price.
+            # Opposite half-spaces may leave no interior, so an unbounded domain's are exact penalties, not constraints.
             price = _WALL_PRICE * steepness / jnp.linalg.norm(normals * reach, axis=1) if is_open else np.inf
             (walls if is_open else of_domain).append(_at_most(normals @ centre - half_spaces.limits, normals, price))
         return cls(_intervals(space, centre, unit), cones[: len(space.groups)], of_domain, walls, costs, scale)
@@ -115,7 +115,7 @@ class Structure(NamedTuple):
         return [*self.intervals, *self.of_penalty, *self.of_domain, *self.walls]
 
     def wall(self, slopes: list[Array], size: int) -> Plane:
-        """The mixture of the `walls`, from a list of slopes that ends with theirs."""
+        """The `walls` weighted by their multipliers, which are the last items of `slopes`."""
         plane = Plane(jnp.zeros(()), jnp.zeros(size), jnp.zeros(size))
         for part, own in zip(self.walls[::-1], slopes[::-1], strict=False):
             sizes = part._replace(matrix=jnp.abs(part.matrix)).pull(jnp.abs(own), part.matrix.shape[-1])[:size]

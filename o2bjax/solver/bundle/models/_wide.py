@@ -25,11 +25,9 @@ _PROOF_DAMPING = 1e-5  # A proof's subproblem keeps this share of the damping, s
 _PROOF_DAMPING_AT_KINKS = 0.1  # With no L2 penalty it keeps this share, or Newton's method would not solve it.
 _MOST_NEWTON_STEPS = 12  # Any weights give a true bound, so a slow subproblem is cut short.
 _STEP_LENGTHS = 0.25 ** np.arange(6)  # A Newton step is tried at these lengths, since it may cross kinks.
-_MOST_TURNS = 30  # The penalty's map and the domain's take this many turns, as they may converge slowly.
-_CANCELLED = (
-    1e-13  # Taking out the sum of a simplex leaves rounding of this share, which must not make a matrix indefinite.
-)
-_STUCK_SHARE = 0.01  # A coordinate on a kink or a bound counts this much in the curvature, since it may come loose.
+_DYKSTRA_STEPS = 30  # Dykstra's method makes this many iterations, since it may converge slowly.
+_CANCELLED = 1e-13  # This share of the diagonal keeps a matrix definite after a simplex's sum is projected out.
+_ACTIVE_SHARE = 0.01  # A coordinate on a kink or a bound has this weight in the dual Hessian, since it may leave it.
 
 
 class WideMetric(NamedTuple):
@@ -46,7 +44,7 @@ class WideMetric(NamedTuple):
 
 
 class WideModel(BundleModel):
-    """It scatters nothing, since so few blocks cannot surround the minimum."""
+    """A bundle model with a diagonal metric. It takes no cuts at random points, which would be too few to help."""
 
     patience = 160
 
@@ -77,7 +75,7 @@ class WideModel(BundleModel):
         free = jnp.nonzero(is_free, size=MOST_UNBOUNDED, fill_value=0)[0]
         of_free = rows[:, free] * jnp.sqrt((steps * damping)[free] / unit) * (np.arange(len(free)) < is_free.sum())
 
-        def parted(by_cut: Array) -> list[Array]:
+        def by_function(by_cut: Array) -> list[Array]:
             pieces = jnp.split(by_cut, np.cumsum([each.size for each in planes.heights])[:-1])
             return [own.reshape(*each.shape, *own.shape[1:]) for own, each in zip(pieces, planes.heights, strict=True)]
 
@@ -96,12 +94,12 @@ class WideModel(BundleModel):
             duals, (u, _, shortfall), number, _ = carry
             is_stuck = ((u == 0) & (space.l1 > 0)) | (u == space.lower) | (u == space.upper)
             # This is how far each coordinate moves for a unit of slope.
-            give = jnp.where(is_free, 0, jnp.where(is_stuck, _STUCK_SHARE, 1) * steps / (1 + steps * space.l2))
+            give = jnp.where(is_free, 0, jnp.where(is_stuck, _ACTIVE_SHARE, 1) * steps / (1 + steps * space.l2))
             moves = rows * give
             if len(space.sums):
                 # On a simplex, what one coordinate gains the others lose.
                 moves -= (moves @ space.sums.T / (space.sums @ give)) @ space.sums * give
-            tops = parted((offsets + rows @ (u - centre + duals @ moves)) / unit)
+            tops = by_function((offsets + rows @ (u - centre + duals @ moves)) / unit)
             tops[: lagrangian.objectives] = [each - each.max(axis=0) for each in tops[: lagrangian.objectives]]
             slopes = jnp.column_stack(
                 [
@@ -113,7 +111,7 @@ class WideModel(BundleModel):
             )
             is_held = np.arange(slopes.shape[1]) < len(rows)
             subproblem = Subproblem(
-                planes.parts(tops, parted(slopes)),
+                planes.parts(tops, by_function(slopes)),
                 jnp.eye(len(is_held)),
                 jnp.zeros(len(is_held)),
                 jnp.diag(is_held.astype(float)),
@@ -128,7 +126,7 @@ class WideModel(BundleModel):
             found = jax.vmap(response)(tried)
             tried, found = nx.row_of((tried, found), found[2].argmin())
             gains = shortfall - found[2] > ACCURACY * jnp.maximum(found[2], ACCURACY * unit) / 2
-            # Near the end the point must also be feasible, which takes more digits than its value does.
+            # Near the end the point must also be feasible, which needs a more accurate solution than its value does.
             is_outside = (
                 jnp.any(planes.violations_at(found[0]) > lagrangian.tolerances(planes.best) / 2) & ~target.is_proof
             )
@@ -145,8 +143,8 @@ class WideModel(BundleModel):
         duals, (u, norm_slope, shortfall), *_ = jax.lax.while_loop(
             lambda carry: carry[-1] & (carry[-2] < most), newton, start
         )
-        weights, multipliers = planes.mixed(parted(duals))
-        promise = planes.fall(parted(offsets + rows @ (u - centre)), multipliers, target.is_proof, 1.0)
+        weights, multipliers = planes.mixed(by_function(duals))
+        promise = planes.fall(by_function(offsets + rows @ (u - centre)), multipliers, target.is_proof, 1.0)
         promise += space.penalty_at(centre) - space.penalty_at(u)
         # With inexact multipliers, only the dual shows what is left to gain.
         promise = jnp.maximum(
@@ -175,7 +173,7 @@ class WideModel(BundleModel):
             return u, space.clipped((x - outside) / steps), outside + shrunk - u
 
         is_exact = not space.has_norms or space.is_free or not (space.groups or space.is_coupled.any())
-        return jax.lax.fori_loop(0, 1 if is_exact else _MOST_TURNS, turn, (x, x, 0 * x))[:2]  # type: ignore[no-any-return]
+        return jax.lax.fori_loop(0, 1 if is_exact else _DYKSTRA_STEPS, turn, (x, x, 0 * x))[:2]  # type: ignore[no-any-return]
 
 
 def _flat(arrays: list[Array]) -> Array:

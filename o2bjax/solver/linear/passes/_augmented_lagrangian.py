@@ -1,6 +1,6 @@
 """Newton passes for a loss with kinks, where interior points would cost too much or the kinks are not known.
 
-Kinks, of the loss and of an L1 penalty, are rounded around the present slopes, and then rounded less. That is the
+The kinks of the loss and of an L1 penalty are smoothed around the present multipliers, less each time. That is the
 method of multipliers (Rockafellar 1976) with semismooth Newton steps (Li, Sun and Toh 2018).
 """
 
@@ -12,17 +12,17 @@ import scipy.optimize
 from o2bjax.solver.linear.passes._hessian import NEAR, Hessian
 from o2bjax.solver.linear.problem import MOST_FACTORED_COLUMNS, LinearProblem, by_chunks
 
-_FIRST_WIDTH = 0.3  # A rounded kink is this many typical scores wide at first.
-_NARROWING = 2.0  # Each time that the rounded problem is solved, the width shrinks by this factor,
-_QUICK_STEPS = 2  # provided that took at most this many steps. Narrow kinks make Newton's method slow.
+_FIRST_WIDTH = 0.3  # A smoothed kink is this many typical scores wide at first.
+_NARROWING = 2.0  # The width shrinks by this factor each time that the smoothed problem is solved quickly.
+_QUICK_STEPS = 2  # Quickly means in at most this many steps. Narrow kinks make Newton's method slow.
 _MOST_NARROWING = 1e6  # The width shrinks by at most this factor in all, which keeps digits in the slopes.
 # Damping keeps the steps short while few rows are on a kink. These are shares of the curvature if all of them were.
 _LEAST_DAMPING, _FIRST_DAMPING, _MOST_DAMPING = 1e-15, 1e-4, 1e-1
-_DAMPING_FACTOR = 0.1  # The damping shrinks by this factor after a long step, and grows after a step shorter than this,
-_MOST_DAMPING_GROWTH = 100  # by at most this factor.
-_LENDING_ROWS = 4  # This many rows for each column give the damping its shape.
-_NEARLY_WHOLE = 0.99  # A step this long met no new kink, and so solved the rounded problem.
-_DIFFERENCE = 1e-4  # A loss's curvature is measured over this share of the width of its bend.
+_DAMPING_FACTOR = 0.1  # The damping shrinks by this factor after a long step, and grows after one shorter than this.
+_MOST_DAMPING_GROWTH = 100
+_DAMPED_ROWS = 4  # The damping term is the Gram matrix of this many rows for each column.
+_NEARLY_WHOLE = 0.99  # A step this long met no new kink, and so solved the smoothed problem.
+_DIFFERENCE = 1e-4  # The curvature is a central difference over this share of a smoothed kink's width.
 
 
 class AugmentedLagrangian:
@@ -40,12 +40,12 @@ class AugmentedLagrangian:
 
     @property
     def _kink_curvature(self) -> float:
-        """The curvature of a rounded kink of the loss."""
+        """The curvature of a smoothed kink of the loss."""
         return self._narrowing * self._problem.curvature_scale / _FIRST_WIDTH
 
     @property
     def _column_curvature(self) -> np.ndarray:
-        """The curvature along each coefficient if every row were on a kink. The L1 penalty's kinks are given it."""
+        """Each coefficient's curvature if every row were on a kink. The smoothed L1 penalty has this curvature too."""
         return self._kink_curvature * self._problem.column_squares[:, None]
 
     def _slopes(self, scores: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
@@ -73,8 +73,8 @@ class AugmentedLagrangian:
         gradient = problem.gradient(slopes) + self._penalty_gradient(self.model)
         curvatures = self._curvatures()
         ridge = self._l2 + self._column_curvature * (self.is_zero + _LEAST_DAMPING)
-        # Only some rows of a large table are lent curvature, so that the others can be left out of the equations.
-        stride, lent = max(len(slopes) // (_LENDING_ROWS * len(gradient)), 1), curvatures.copy()
+        # The damping goes on a subset of the rows, so that the others without curvature stay out of the equations.
+        stride, lent = max(len(slopes) // (_DAMPED_ROWS * len(gradient)), 1), curvatures.copy()
         if problem.X.shape[1] > MOST_FACTORED_COLUMNS:
             ridge = ridge + self._damping * self._column_curvature
         else:
@@ -89,17 +89,17 @@ class AugmentedLagrangian:
         self._damping = np.clip(self._damping * change, _LEAST_DAMPING, _MOST_DAMPING)
         promise = -np.vdot(gradient, direction)
         self.may_prove = promise <= NEAR * accuracy
-        return self._move_anchors(promise, length) or length > 0
+        return self._update_multipliers(promise, length) or length > 0
 
-    def _move_anchors(self, promise: float, length: float) -> bool:
-        """Rounds the kinks around the present slopes, if the last step all but solved the rounded problem."""
+    def _update_multipliers(self, promise: float, length: float) -> bool:
+        """Updates the multipliers, if the last step nearly solved the smoothed problem."""
         slopes, l1_slopes = self._slopes(self.scores), self._l1_slopes(self.model)
         gain = np.sum(
             (l1_slopes - self._l1_anchor) ** 2 / np.where(self._column_curvature > 0, self._column_curvature, 1)
         )
         gain += np.vdot(self._problem.weights, (slopes - self._anchor) ** 2) / self._kink_curvature
         self._steps += 1
-        # It counts as solved once a step promises no more than moving the anchors gains.
+        # It counts as solved once the predicted decrease is no more than the gain from updating the multipliers.
         if promise > gain and 0 < length < _NEARLY_WHOLE:
             return False
         if self._steps <= _QUICK_STEPS:

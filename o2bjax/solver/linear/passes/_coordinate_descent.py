@@ -17,11 +17,11 @@ from o2bjax.engine.loop import scan
 from o2bjax.solver.linear.problem import LinearProblem, on_cpu, padded, put_row
 
 _MOST_SWEEPS = 200  # More sweeps would gain less than a new quadratic does.
-_PROGRESS = 0.1  # The sweeps stop once the steepest slope has shrunk by this factor,
-_ENOUGH = 0.3  # or once it would cost the proof only this share of the wanted gap.
-_CALM = 0.05  # A column whose slope is below this share of that goal is left alone for a while.
-_FEW = 0.01  # If only this share of the columns still moves, those are likely to be nearly equal,
-_OVERRELAXATION = 1.7  # and steps this much too long move faster along them.
+_PROGRESS = 0.1  # The sweeps stop once the largest subgradient has shrunk by this factor.
+_ENOUGH = 0.3  # They also stop once it would add only this share of the wanted gap to the duality gap.
+_SHRINKING = 0.05  # A column whose subgradient is below this share of the goal is skipped until the rest converge.
+_FEW = 0.01  # If only this share of the columns still moves, they are likely to be nearly collinear.
+_OVERRELAXATION = 1.7  # Steps on such columns are lengthened by this factor, which speeds convergence.
 _LARGE = 0.98  # Columns above this quantile of the curvatures are visited last, in order of size.
 
 
@@ -153,8 +153,8 @@ class CoordinateDescent:
                 _PROGRESS * steepness.max(initial=0), _ENOUGH * accuracy / (problem.penalty_at(start) or np.inf)
             )
             if steepness.max(initial=0) > goal:
-                # A few nearly equal columns need most of the sweeps, so the calm ones sit out until those are done.
-                chosen = chosen[steepness > _CALM * goal]
+                # Shrinking: a few nearly collinear columns need most of the sweeps, so converged ones are skipped.
+                chosen = chosen[steepness > _SHRINKING * goal]
             elif len(chosen) < len(wanted):
                 chosen = wanted
             else:

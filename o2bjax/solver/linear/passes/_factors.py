@@ -16,14 +16,12 @@ NewtonStep: TypeAlias = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.
 
 _JITTER = 1e-13  # This share of the diagonal keeps the matrix of collinear columns positive definite.
 _JITTER_GROWTH = 1000  # If it does not, it grows by this factor, so that few factorisations are wasted.
-_MOST_DISPARITY = 1e6  # A column with this many times the typical sum of squares leaves the others too few digits.
-_LEAST_RIDGE = (
-    1e-12  # The way through the rows divides by the ridge. With no penalty it is this share of the curvature.
-)
+_MOST_DISPARITY = 1e6  # A column with this many times the median sum of squares would swamp the rest in `X Xᵀ`.
+_LEAST_RIDGE = 1e-12  # The `X Xᵀ` form divides by the ridge, so with no penalty it is this share of the curvature.
 
 
 def _is_wide(problem: LinearProblem) -> bool:
-    """Whether to go through the rows. That adds up the columns' products, so a huge one would swamp the others."""
+    """Whether to factorise `X Xᵀ` rather than `Xᵀ X`. It sums over the columns, so their sizes must be comparable."""
     if problem.X.shape[0] >= problem.X.shape[1]:
         return False
     squares = problem.column_squares[:-1][problem.column_squares[:-1] > 0]
@@ -94,7 +92,7 @@ def _through_rows(problem: LinearProblem, curvatures: np.ndarray, ridge: np.ndar
 
     def step(slopes: np.ndarray, of_penalty: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         direction, weighted = solve(slopes / curvatures - rows.times(inverse_ridge * of_penalty), of_penalty)
-        # A small ridge magnifies rounding. So the scores' movement is read from the slopes, and the step is mended.
+        # A small ridge magnifies rounding, so the scores' change is taken from the slopes, and the step is refined.
         actual = rows.times(direction)
         movement = np.where(roots > 0, (weighted / problem.weights - slopes) / curvatures, actual)
         return direction + solve(actual - movement, 0.0)[0], movement

@@ -1,4 +1,4 @@
-"""Without a penalty, slopes prove a bound only if their gradient is 0. This moves good slopes the last of the way."""
+"""Makes nearly optimal slopes dual feasible. Without a penalty, they prove a bound only if their gradient is 0."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _ROUNDS = 3  # Each round removes what rounding has left of the last.
 def dual_feasible(problem: LinearProblem, slopes: np.ndarray) -> np.ndarray:
     """Nearby slopes whose gradient is 0, or `slopes` themselves if those would be costly to find.
 
-    Each slope moves in proportion to the room that it has in its range.
+    Each slope moves in proportion to its distance from the nearer end of its range.
     """
     if problem.loss.is_coupled or problem.X.shape[0] < problem.X.shape[1] or factoring_cost(problem) == np.inf:
         return slopes

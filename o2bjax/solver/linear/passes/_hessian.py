@@ -11,21 +11,21 @@ from o2bjax.solver.linear.problem import MOST_FACTORED_COLUMNS, LinearProblem, P
 NEAR = 10.0
 """A step that gains at most this many times the wanted gap may end near enough to the optimum to prove it."""
 
-_GRAM_OPERATIONS = 1e9  # Above this, the matrix to factorise comes from a sample of the rows,
-_FEW_COLUMNS = 64  # unless it has so few columns that forming it costs no more than conjugate gradients would.
-_GRAM_ROWS = (4, 50)  # That sample has between these many rows for each column.
-_DENSE_OPERATIONS = 20  # A product takes as long as this many operations for each dense entry,
-_SPARSE_OPERATIONS = 100  # and this many for each sparse one.
-_DESCENT_OPERATIONS = 1e4  # Without the matrix, a pass under an L1 penalty takes as long as this for each entry.
-_ACTIVE_SETS = 3  # With it, that pass costs about this many times the cube of the unknowns.
+_GRAM_OPERATIONS = 1e9  # Above this cost, the matrix to factorise comes from a sample of the rows.
+_FEW_COLUMNS = 64  # With this few columns, forming the whole matrix costs no more than conjugate gradients would.
+_GRAM_ROWS = (4, 50)  # The least and the most rows of that sample, for each column.
+_DENSE_OPERATIONS = 20  # A matrix-vector product takes as long as this many operations for each dense entry.
+_SPARSE_OPERATIONS = 100  # The same for each sparse entry.
+_DESCENT_OPERATIONS = 1e4  # The same for a pass of coordinate descent, under an L1 penalty.
+_ACTIVE_SETS = 3  # A pass of the active-set method costs about this many times the cube of the unknowns.
 _FACTOR_ENTRIES = 1 << 23  # Above this, the classes share one factorisation, so memory does not grow with them.
-_COUPLED_UNKNOWNS = 400  # Up to this many, a multinomial model's whole Hessian is formed,
-_COUPLED_L1_UNKNOWNS = 1000  # or this many under an L1 penalty, where only a part of it is factorised.
+_COUPLED_UNKNOWNS = 400  # Up to this many unknowns, a multinomial model's whole Hessian is formed.
+_COUPLED_L1_UNKNOWNS = 1000  # The limit is higher under an L1 penalty, where only a part of it is factorised.
 _FLOAT32_DECADES = 16  # Sums of squares within this many decades of 1 leave float32 room for the weights.
 _LEAST_ITERATIONS = 30  # With fewer, a diagonal preconditioner is not worth trying.
 _MOST_ITERATIONS = 200  # More would gain less than a new pass.
-_STEP_RESIDUAL = 1e-2  # The squared residual falls by this factor for a step,
-_PROOF_RESIDUAL = 1e-8  # and by up to this one for a proof.
+_STEP_RESIDUAL = 1e-2  # For a step, conjugate gradients reduce the squared residual by this factor.
+_PROOF_RESIDUAL = 1e-8  # For a proof, they reduce it by up to this factor.
 
 
 def response(curvatures: np.ndarray, probabilities: np.ndarray | None, movement: np.ndarray) -> np.ndarray:
@@ -125,7 +125,7 @@ class Hessian:
         return image
 
     def solve_exactly(self, wanted: np.ndarray, is_free: np.ndarray) -> np.ndarray:
-        """The direction whose image is `wanted`, if only the free coordinates move and count. It needs `is_formed`."""
+        """Solves `Hessian @ direction = wanted` on the free coordinates alone. It needs `is_formed`."""
         places, direction = np.flatnonzero(is_free), np.zeros(wanted.shape)
         if len(places):
             inverse = factorised(self.matrix.take(places, 0).take(places, 1), 0.0)
@@ -133,11 +133,11 @@ class Hessian:
         return direction
 
     def solve(self, wanted: np.ndarray, accuracy: float) -> np.ndarray:
-        """The direction whose image is nearly `wanted`. An intercept that is not fitted stays where it is.
+        """Solves `Hessian @ direction = wanted` approximately. An intercept that is not fitted stays where it is.
 
         Args:
             wanted: The negative gradient.
-            accuracy: The gap to be proved. A step that gains little more than this is worked out well enough for that.
+            accuracy: The wanted gap. A step that gains little more than this is solved accurately enough to prove it.
         """
         if self.is_formed:
             is_free = np.ones(wanted.shape, bool)
@@ -217,11 +217,11 @@ class Hessian:
 
 
 def _sample(weights: np.ndarray, sizes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """About `count` rows, chosen by their share of the Hessian, and the weights with which they stand for all."""
+    """An importance sample of about `count` rows, by their share of the Hessian, and its weights."""
     totals = np.cumsum(weights * sizes)
     if not totals[-1] > 0:
         return np.arange(1), np.zeros(1)
-    # Each row is drawn from a stretch of its own of the running total, which varies less than free draws do.
+    # Stratified sampling has less variance than independent draws.
     marks = (np.arange(count) + np.random.default_rng(0).random(count)) * totals[-1] / count
     chosen, repeats = np.unique(np.searchsorted(totals[:-1], marks, side="right"), return_counts=True)
     return chosen, repeats * totals[-1] / count / sizes[chosen]

@@ -13,7 +13,7 @@ from o2bjax.solver.linear.passes._factors import newton_steps
 from o2bjax.solver.linear.passes._hessian import NEAR
 from o2bjax.solver.linear.problem import LinearProblem
 
-_JAMMED = 1e-10  # A step shorter than this shows that rounding has spoilt the equations.
+_LEAST_STEP = 1e-10  # A step shorter than this shows that rounding has spoilt the equations.
 _EXHAUSTED = 1e-18  # Once the barrier has shrunk by this factor, only rounding is left.
 
 
@@ -29,7 +29,7 @@ class InteriorPoint:
         loss: Any = problem.loss
         pieces = [np.broadcast_arrays(*piece) for piece in loss.pieces(problem.targets)]
         self._targets, low, high = map(np.stack, zip(*pieces, strict=True))
-        # Heavy rows get no more of the barrier than a typical one, or the light ones would keep every step short.
+        # The barrier weight of a row is capped at the median weight, or the light rows would keep every step short.
         shares = 1 / np.maximum(problem.weights, np.median(problem.weights) or problem.weights.mean())
         self._terms, margin = [Kinks(low, high, loss.smoothing, problem.weights, shares)], problem.score_scale
         barriers = [margin * np.where(np.isfinite(high - low), (high - low) / 2, margin)]
@@ -64,10 +64,11 @@ class InteriorPoint:
         self.model, self._pairs, length = mehrotra_step(terms, self._pairs, self._arguments(), newton, self.model)
         self.scores, self.slopes = problem.scores(self.model), terms[0].slopes(self._pairs[0]).sum(axis=0)
         if problem.l1:
-            # The rows' curvature grows as fast as that of a coefficient at 0, so the line is drawn half way to it.
+            # Curvature from the rows grows as fast as the L1 term's at a zero coefficient, so the threshold for a zero
+            # is the geometric mean of its first and its present value.
             present = problem.rows.column_squares(problem.weights * of_rows)[:-1]
             first = problem.curvature_scale * problem.column_squares[:-1, None]
             self.is_zero[:-1] = terms[1].curvatures(self._pairs[1]) > np.sqrt(present * first)
         self.barrier_gap = complementarity(terms, self._pairs)
         self.may_prove = self.barrier_gap <= NEAR * accuracy
-        return bool(length > _JAMMED and self.barrier_gap > _EXHAUSTED * self._first)
+        return bool(length > _LEAST_STEP and self.barrier_gap > _EXHAUSTED * self._first)

@@ -10,25 +10,25 @@ from o2bjax.solver.linear.passes._hessian import NEAR, Hessian, response
 from o2bjax.solver.linear.problem import LinearProblem
 
 _LENGTHS = 0.5 ** np.arange(60)  # A step is halved until it gains, or is lost in rounding.
-_LONGER = (2.0, 4.0)  # Far from the optimum the curvature fades on the way, so these lengths are tried too,
-_SURPRISE = 1.15  # if the step gained this many times what it promised.
-_LEAST_DAMPING = 1e-15  # Damping keeps a step short where the loss is flat. It is from this share of the first
-_MOST_DAMPING = 0.1  # curvature to this one.
-_DAMPING_FACTOR = 0.1  # The damping shrinks by this factor
-_LONG_STEP = 0.5  # after a step of at least this length. After a shorter one it grows,
-_WARY_DAMPING = 1e-3  # to at least this, since less would change nothing.
+_LONGER = (2.0, 4.0)  # Far from the optimum the curvature falls along a step, so longer steps are tried too.
+_LONGER_ABOVE = 1.15  # They are tried if the decrease was more than this many times the predicted one.
+_LEAST_DAMPING = 1e-15  # Damping keeps a step short where the loss is flat. It is a share of the first curvature.
+_MOST_DAMPING = 0.1
+_DAMPING_FACTOR = 0.1  # The damping shrinks by this factor after a long step, and grows by it after a short one.
+_LONG_STEP = 0.5
+_RESET_DAMPING = 1e-3  # After a short step it is at least this, since less would have no effect.
 _ROUNDS = 1000  # The active set changes at most this often in a pass, in case rounding makes it cycle.
 _PROJECTIONS = 0.25 ** np.arange(4)  # These lengths are tried with every coefficient that crosses 0 stopped there.
-_MANY_ENTERING = 10  # With this many coefficients to enter, ADMM finds them sooner than the active set does,
-_MOST_ADMM_UNKNOWNS = 400  # unless there are more unknowns than this, whose inverse would cost more than it saves.
-_ADMM_STEPS, _ADMM_PULL, _ADMM_RELAXATION = 50, 0.05, 1.7  # The pull is a share of each coefficient's curvature.
+_MANY_ENTERING = 10  # With this many coefficients to enter, ADMM finds them sooner than the active-set method does.
+_MOST_ADMM_UNKNOWNS = 400  # With more unknowns, ADMM's matrix inverse would cost more than it saves.
+_ADMM_STEPS, _ADMM_RHO, _ADMM_RELAXATION = 50, 0.05, 1.7  # Its penalty parameter ρ is a share of each curvature.
 _SATISFIED = 1e-10  # A gradient that exceeds the L1 penalty by less than this share may do so only by rounding.
 
 
 def suits_newton(problem: LinearProblem) -> bool:
-    """A loss that is flat on one side and quadratic on the other does under an L1 penalty.
+    """Whether the loss is smooth, or is like the squared hinge and has an L1 penalty.
 
-    Interior points would start afresh there on every working set.
+    In the second case an interior-point method would have to restart on every working set.
     """
     loss = problem.loss
     return loss.is_smooth or bool(problem.l1 and getattr(loss, "smoothing", 0) and not loss.is_robust)
@@ -88,7 +88,7 @@ class Newton:
             damping_share = (
                 self._damping * _DAMPING_FACTOR
                 if length >= _LONG_STEP
-                else max(self._damping / _DAMPING_FACTOR, _WARY_DAMPING)
+                else max(self._damping / _DAMPING_FACTOR, _RESET_DAMPING)
             )
             self._damping = np.clip(damping_share, _LEAST_DAMPING, _MOST_DAMPING)
         return length > 0
@@ -97,11 +97,11 @@ class Newton:
         def objective(length: float) -> float:
             return self._problem.objective(self.model + length * direction, self.scores + length * movement)
 
-        # A step that only rounding keeps from gaining still improves the slopes.
+        # A step whose decrease is lost in rounding is accepted, because it still improves the dual variables.
         allowed = self.objective + 4 * np.spacing(abs(self.objective))
         found = ((length, value) for length in _LENGTHS if (value := objective(length)) <= allowed)
         length, lowest = next(found, (0.0, self.objective))
-        if length == 1 and not self._problem.l1 and self.objective - lowest > _SURPRISE * promise > 0:
+        if length == 1 and not self._problem.l1 and self.objective - lowest > _LONGER_ABOVE * promise > 0:
             for longer in _LONGER:
                 if not (value := objective(longer)) < lowest:
                     break
@@ -109,13 +109,13 @@ class Newton:
         return length, lowest
 
 
-def _better_start(
+def _admm_start(
     problem: LinearProblem, hessian: Hessian, gradient: np.ndarray, start: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """A point whose zeros are nearly right, and the gradient there, from cheap steps of ADMM (Boyd et al. 2011)."""
     if start.size > _MOST_ADMM_UNKNOWNS or np.count_nonzero(np.abs(gradient[start == 0]) > problem.l1) < _MANY_ENTERING:
         return start, gradient
-    matrix, pulls = hessian.matrix, _ADMM_PULL * np.where(hessian.diagonal > 0, hessian.diagonal, 1).ravel()
+    matrix, pulls = hessian.matrix, _ADMM_RHO * np.where(hessian.diagonal > 0, hessian.diagonal, 1).ravel()
     limits = np.repeat(problem.per_coordinate(problem.l1), start.shape[1]) / pulls
     limits[-start.shape[1] :] = 0 if problem.fit_intercept else np.inf
     inverse = factorised(matrix, pulls)
@@ -137,7 +137,7 @@ def _lasso_point(problem: LinearProblem, hessian: Hessian, gradient: np.ndarray,
     It is feature-sign search (Lee, Battle, Raina and Ng 2006), with many coefficients entering or leaving at once.
     """
     l1 = problem.per_coordinate(problem.l1)
-    point, gradient = _better_start(problem, hessian, gradient, start)
+    point, gradient = _admm_start(problem, hessian, gradient, start)
     is_solved = is_stalled = False
     for _ in range(_ROUNDS):
         is_free = point != 0
@@ -147,7 +147,7 @@ def _lasso_point(problem: LinearProblem, hessian: Hessian, gradient: np.ndarray,
         enters = (excess > 0) & ~is_free
         if is_solved and not enters.any():
             break
-        # With more free coefficients than rows the equations are singular, so only half of the room left is filled.
+        # More free coefficients than rows make the equations singular, so at most half of the difference may enter.
         room = 0 if not is_solved else 1 if is_stalled else max((problem.targets.size - is_free.sum()) // 2, 1)
         if np.count_nonzero(enters) > room:
             demands = np.where(enters, excess / np.sqrt(hessian.diagonal + np.finfo(float).tiny), 0)

@@ -14,9 +14,9 @@ from o2bjax.solver.linear.passes._interior_point import InteriorPoint
 from o2bjax.solver.linear.problem import LinearProblem, dense_if_cheap
 
 _ROWS_PER_COLUMN = 4  # About one row for each column ends on a kink. This many leave room for a poor start.
-_MOST_STEPS = 60  # Interior points that need more steps than this have met rounding.
+_MOST_STEPS = 60  # An interior-point method that needs more steps than this is limited by rounding.
 _INNER_ACCURACY = 0.2  # The smaller problem is solved to this share of the wanted gap.
-_LENGTHS = 0.5 ** np.arange(6)  # A shorter step would gain less than more near rows do.
+_LENGTHS = 0.5 ** np.arange(6)  # Rather than try shorter steps, the next pass keeps more rows unmerged.
 _GROUPS = 6  # Far rows are merged by their class and by the sign of their slope.
 
 
@@ -90,7 +90,7 @@ class PortnoyKoenker:
         return smaller, merged
 
     def _move(self, direction: np.ndarray, movement: np.ndarray) -> None:
-        """Goes as far as helps. Rows that cross their kinks on the way can make the whole step a loss."""
+        """Takes the best of a few step lengths. Merged rows that cross their kinks can make the whole step worse."""
         problem, best = self._problem, (np.inf, 0.0)
         for length in _LENGTHS:
             value = problem.objective(self.model + length * direction, self.scores + length * movement)

@@ -9,14 +9,15 @@ from o2bjax.solver.linear.passes._newton import Newton, suits_newton
 from o2bjax.solver.linear.passes._portnoy_koenker import PortnoyKoenker, near_row_count
 from o2bjax.solver.linear.problem import LinearProblem, dual_value
 
-_SMALL = 1e9  # Up to this many operations for a Newton pass, the passes do it all. Stages would have to be compiled.
+_SMALL = 1e9  # Up to this many operations a pass, stochastic stages would not repay their compilation.
 _ROW_WORK = 2e4  # Besides its factorisation, a pass counts as this many operations for each row.
 _ENTRY_WORK = 4e3  # A pass that does not factorise counts as this many for each entry of the data.
-_ROUNDED_PASSES = 20  # Rounded kinks that need more passes than this are slow, as on separable classes.
+# After this many augmented Lagrangian passes, as on separable classes, the method is chosen again.
+_SMOOTHED_PASSES = 20
 _LEAST_SMOOTH_COLUMNS = 64  # For a smooth loss, a smaller working set would save less than changing it costs.
 _LEAST_KINKED_COLUMNS = 512  # With kinks a change costs more, since the passes start afresh.
 _COSTLY_TO_PICK = 2e5  # This many sparse entries make a working set costly to change.
-_CHEAP = 4e9  # Up to this many operations for a factorisation, kinks are handled exactly and not by rounding them.
+_CHEAP = 4e9  # Up to this many operations for a factorisation, kinks are handled by interior points, not by smoothing.
 _LARGE = 1e7  # Beyond this many entries that allowance grows with the data, since every other pass costs more too.
 _FEW_ROWS = 0.5  # Merging the rows that are far from a kink pays if at most this share is left.
 _SOLVED = 0.2  # A working set is chosen again once its own gap is this share of the whole problem's.
@@ -33,7 +34,7 @@ def is_small(problem: LinearProblem) -> bool:
     return bool(min(factoring_cost(problem) + _ROW_WORK * rows, iterating) <= _SMALL)
 
 
-def suits_rounded_kinks(problem: LinearProblem) -> bool:
+def suits_smoothing(problem: LinearProblem) -> bool:
     """Whether `AugmentedLagrangian` should go first. On large dense rows it takes less time than whitening them."""
     is_ridge = problem.l2 > 0 and not problem.l1 and problem.targets.shape[1] == 1
     return is_ridge and _has_known_kinks(problem) and not problem.is_sparse and not is_small(problem)
@@ -42,8 +43,8 @@ def suits_rounded_kinks(problem: LinearProblem) -> bool:
 class WorkingSet:
     """Chooses the method of the passes for a problem that has no independent parts.
 
-    With an L1 penalty it works on the columns in use and those that most want to be, as celer does (Massias, Gramfort
-    and Salmon 2018).
+    With an L1 penalty it works on the nonzero coefficients and those nearest to entering, as celer does (Massias,
+    Gramfort and Salmon 2018).
 
     Attributes:
         model: The latest model, with its exact zeros.
@@ -59,14 +60,14 @@ class WorkingSet:
         """`is_near` says whether the model is near enough to the optimum to tell which rows will end on a kink."""
         self._problem, self.model, self.scores, self.slopes, self._is_near = problem, model, scores, slopes, is_near
         self._count = 0
-        # Picking columns from sparse rows costs several passes, so a large matrix gives all that might be needed.
-        self._is_generous = problem.is_sparse and problem.rows.entries > _COSTLY_TO_PICK and suits_newton(problem)
+        # Extracting columns from a large sparse matrix costs several passes, so all that violate optimality are taken.
+        self._takes_violators = problem.is_sparse and problem.rows.entries > _COSTLY_TO_PICK and suits_newton(problem)
         # Interior points start afresh on each working set, so they take all the columns if they can.
         takes_all = not problem.l1 or (_has_known_kinks(problem) and factoring_cost(problem) <= _CHEAP)
         self._begin(None if takes_all else self._wanted_columns(self._excess()))
 
     def _excess(self) -> np.ndarray:
-        """How far each column's gradient is beyond what the penalty can hold at 0."""
+        """By how much each column's gradient exceeds the L1 strength, which is its violation of optimality at 0."""
         gradient = self._problem.gradient(self.slopes) + self._problem.l2 * self.model
         return np.abs(gradient[:-1]).max(axis=1) - self._problem.l1
 
@@ -75,7 +76,7 @@ class WorkingSet:
         is_used = self.model[:-1].any(axis=1)
         least = _LEAST_SMOOTH_COLUMNS if suits_newton(self._problem) else _LEAST_KINKED_COLUMNS
         count = max(2 * int(np.sum(is_used)), least)
-        if self._is_generous:
+        if self._takes_violators:
             count = max(count, 2 * int(np.sum(is_used | (excess > 0))))
         if count >= len(excess):
             return None
@@ -97,7 +98,7 @@ class WorkingSet:
         share = near_row_count(part, self.scores) / len(self.scores) if self._is_near and cost < np.inf else 1
         if share < _FEW_ROWS and share * cost <= _CHEAP * max(part.rows.entries / _LARGE, 1):
             self._passes = PortnoyKoenker(*start)
-        elif cost <= _CHEAP and (self._is_near or not suits_rounded_kinks(problem)):
+        elif cost <= _CHEAP and (self._is_near or not suits_smoothing(problem)):
             self._passes = InteriorPoint(*start)
         else:
             self._passes = AugmentedLagrangian(*start, self.slopes)
@@ -105,7 +106,7 @@ class WorkingSet:
     def step(self, accuracy: float) -> bool:
         """Makes a pass toward a gap of `accuracy`, and returns whether another could gain anything."""
         self._count += 1
-        if self._count == _ROUNDED_PASSES and not self._is_near and suits_rounded_kinks(self._problem):
+        if self._count == _SMOOTHED_PASSES and not self._is_near and suits_smoothing(self._problem):
             self._is_near = True
             self._begin(None)
         passes, problem = self._passes, self._problem
@@ -120,9 +121,9 @@ class WorkingSet:
         sparse, self.model = np.where(passes.is_zero, 0, passes.model), np.zeros_like(problem.null_model)
         self.model[self._places] = sparse
         self.scores = self.scores if np.array_equal(sparse, passes.model) else self._part.scores(sparse)
-        if isinstance(self._places, slice) or (self._is_generous and goes_on and not self.may_prove):
+        if isinstance(self._places, slice) or (self._takes_violators and goes_on and not self.may_prove):
             return goes_on
-        # The working set changes once a column outside it wants to enter and little is left to gain inside.
+        # The working set changes once a column outside it violates optimality and little is left to gain inside.
         excess = self._excess()
         inside, outside = max(excess[self._places[:-1]].max(), 0), np.delete(excess, self._places[:-1]).max()
         if outside <= 0:

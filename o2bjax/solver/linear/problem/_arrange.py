@@ -11,8 +11,8 @@ _TINY = 1 << 17  # Up to this many entries, sorting the rows costs next to nothi
 _CHEAP_TO_COPY = 1 << 22  # Up to this many entries, a float64 copy costs less memory than starting JAX does.
 _DENSE_OVERHEAD = 32  # With more dense entries than this for each stored one, sparse products are quicker.
 _OFFSET_SAMPLE = 1000  # This many rows show which columns lie far from 0.
-_FAR = 1.0  # A column is shifted if its mean is this many deviations from 0,
-_VERY_FAR = 30.0  # or this many if that takes a large copy: of float32 in float64, or of a large sparse matrix.
+_FAR = 1.0  # A column is centred if its mean is this many standard deviations from 0.
+_VERY_FAR = 30.0  # The threshold where centring takes a costly copy: of float32 data, or of a large sparse matrix.
 
 
 def as_csr(X: Matrix) -> scipy.sparse.csr_array:
@@ -25,7 +25,7 @@ def as_csr(X: Matrix) -> scipy.sparse.csr_array:
 
 
 def standard_rows(X: Matrix, y: np.ndarray, weights: np.ndarray) -> tuple[Matrix, np.ndarray, np.ndarray]:
-    """A tiny table is sorted and has equal rows merged, so that weights equal repeats. `y` is two-dimensional."""
+    """Sorts a tiny table and merges equal rows, so that a weight of k and k copies give one fit. `y` is 2-D."""
     if X.size <= _CHEAP_TO_COPY:
         X = X.astype(np.float64, copy=False)
     if max(X.size, y.size) > _TINY:
@@ -64,7 +64,7 @@ def renumbered(X: Matrix, also: Sequence[int] | np.ndarray = ()) -> tuple[Matrix
     """
     indices = np.concatenate([X.indices, np.asarray(also, np.intp)])
     places, entries = np.empty(X.shape[1], np.int32), np.arange(len(indices), dtype=np.int32)
-    # Of the entries that write to a column's place one wins, and finding the winners lists each column once.
+    # Only one of the writes to each column's place survives, which finds the distinct columns without a sort.
     places[indices] = entries
     used = indices[places.take(indices) == entries]
     places[used] = entries[: len(used)]

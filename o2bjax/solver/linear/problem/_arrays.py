@@ -17,7 +17,7 @@ def padded(array: Any, length: int, dtype: type = np.float32) -> Any:
 
 
 def cpu() -> Any:
-    """The device for steps on one row or one entry. They would leave an accelerator idle, so it is the last resort."""
+    """The device for steps on one row or one entry, which are too small for an accelerator."""
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:  # JAX_PLATFORMS may leave the CPU out.

@@ -7,12 +7,12 @@ from o2bjax.solver.linear.problem._problem import LinearProblem
 
 _LEAST_GAP = 1e-13  # A gap below this share of the objective at zero coefficients would be rounding.
 _SCORE_ROUNDING = 16 * np.finfo(float).eps  # Rounding may move a score by this share of its size.
-_LEAST_OBJECTIVE = 1e-6  # A tolerance multiplies at least this share of that objective, so that 0 can be reached.
+_LEAST_OBJECTIVE = 1e-6  # A relative tolerance multiplies at least this share of `null_objective`, as F may reach 0.
 _NEARBY = 10.0  # `local_bound` covers a ball of this many times the best model's size.
 
 
 class Bracket:
-    """Takes offers of models and of slopes, and keeps the best of each.
+    """Keeps the best primal point (a model) and the best dual point (slopes) that it is offered.
 
     Attributes:
         model: The lowest model so far, whose `scores` and `objective` are kept too.
@@ -29,7 +29,7 @@ class Bracket:
         self.lower_bound = self.local_bound = least_value(problem)
         self.slopes = np.zeros_like(problem.targets)
         self._trimmed_objective: float | None = None
-        # A label that no row has leaves next to no objective even at zero coefficients, so it cannot set the scale.
+        # With only one class present the null model's objective is nearly 0, so it cannot set the scale alone.
         self.resolution = _LEAST_GAP * max(abs(self.objective), problem.classifies * problem.total_weight)
         if not problem.classifies:
             nudged = self.scores + _SCORE_ROUNDING * (np.abs(problem.null_intercept) + problem.loss.has_log_link)
@@ -61,7 +61,7 @@ class Bracket:
     def trimmed_objective(self) -> float:
         """What a relative tolerance multiplies: the objective without its outliers, but no less than a floor.
 
-        One wild target can make up nearly all of the objective, and then any model would meet the tolerance.
+        One outlying target can make up nearly all of the objective, and then any model would meet the tolerance.
         """
         problem = self.problem
         if self._trimmed_objective is None:

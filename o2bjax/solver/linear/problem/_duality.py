@@ -23,9 +23,10 @@ def dual_value(
 
     Args:
         problem: The primal problem.
-        slopes: One guess a row of the loss's derivative at the optimum.
+        slopes: For each row, an estimate of the loss's derivative at the optimum.
         floor: Replaces the exact minimum of `⟨gradient, model⟩ + penalty(model)`, given the gradient.
-        near: A model near the optimum, at which a gradient that only rounding has left is paid for.
+        near: A model near the optimum. The bound is lowered by `|gradient| @ |near|`, to allow for a gradient that
+            is 0 only up to rounding.
     """
     slopes = _feasible(problem, slopes)
     gradient = problem.gradient(slopes)

@@ -8,8 +8,8 @@ import numpy as np
 from o2bjax.losses import Loss, Values
 from o2bjax.solver.linear.problem._arrays import cpu
 
-_LABELS = 64  # The check takes this many of the targets,
-_SCORES = np.array([0.0, 0.03, 0.3, 1.0, 3.0])  # and scores this far to either side of 0 and of each target.
+_LABELS = 64  # The check takes this many quantiles of the targets.
+_SCORES = np.array([0.0, 0.03, 0.3, 1.0, 3.0])  # It takes scores this far to either side of 0 and of each target.
 _SLACK = 1e-9  # A mismatch below this share of the terms is put down to rounding.
 
 

@@ -13,8 +13,8 @@ from o2bjax.penalties import LeafPenalty
 from o2bjax.solver.linear.problem._rows import Matrix, Products, by_chunks
 
 _OUTLIER = 10  # A value above this many times the ninth decile would distort a typical size.
-_WILD = 1e6  # No score of a sound model comes near a target that is this many times that decile away.
-_SURE = 30.0  # A class whose score is this far ahead leaves the others no probability that matters.
+_EXTREME = 1e6  # Targets are clipped at this many times the ninth decile of their distances from the median.
+_SATURATED = 30.0  # A class whose score is this far ahead leaves the others no probability that matters.
 _DECILE_ROWS = 4096  # A decile is taken from about this many rows, which is as good as sorting them all.
 _NO_PENALTY = LeafPenalty(0.0, 0.0)
 
@@ -106,14 +106,14 @@ class LinearProblem:
         return changed
 
     def winsorised(self) -> "LinearProblem":
-        """The problem with wild targets brought nearer, if the loss has the same slope there, or else itself.
+        """The problem with extreme targets clipped, if the loss has the same slope there, or else itself.
 
         One target of 1e20 would otherwise take all the digits of the objective.
         """
         if not self.loss.is_robust:
             return self
         middle = np.median(self.targets[:: max(len(self.targets) // _DECILE_ROWS, 1)], axis=0)
-        reach = _WILD * (_ninth_decile(np.abs(self.targets - middle)) or np.inf)
+        reach = _EXTREME * (_ninth_decile(np.abs(self.targets - middle)) or np.inf)
         targets = np.clip(self.targets, middle - reach, middle + reach)
         return self if np.array_equal(targets, self.targets) else dataclasses.replace(self, targets=targets)
 
@@ -165,7 +165,7 @@ class LinearProblem:
         if not self.fit_intercept:
             return np.zeros(self.targets.shape[1])
         if self.loss.is_coupled:
-            logarithms = np.log(np.maximum((self.weights * self.targets).sum(axis=0), np.exp(-_SURE)))
+            logarithms = np.log(np.maximum((self.weights * self.targets).sum(axis=0), np.exp(-_SATURATED)))
             return logarithms - logarithms.mean()
         return np.array([self._best_constant(*pair) for pair in zip(self.targets.T, self.weights.T, strict=True)])
 
@@ -175,7 +175,7 @@ class LinearProblem:
             # Measuring from one target makes the mean of equal targets exact.
             return float(targets[0] + np.average(targets - targets[0], weights=weights))
         if self.loss.has_log_link:
-            return float(np.log(np.average(targets, weights=weights) or np.exp(-_SURE)))
+            return float(np.log(np.average(targets, weights=weights) or np.exp(-_SATURATED)))
         if self.classifies:
             values, weights = np.array([-1.0, 1.0]), np.bincount(targets > 0, weights, 2)
         else:
@@ -185,10 +185,10 @@ class LinearProblem:
         def slope(score: float) -> float:
             return float(weights @ self.loss.derivative(np.full(len(values), score), values))
 
-        low, high = (-_SURE, _SURE) if self.classifies else (values[0], values[-1])
+        low, high = (-_SATURATED, _SATURATED) if self.classifies else (values[0], values[-1])
         if not self.classifies and not self.loss.is_robust:
             # The scores of a user's loss need not be on the scale of its targets.
-            low, high = min(low, -_SURE), max(high, _SURE)
+            low, high = min(low, -_SATURATED), max(high, _SATURATED)
         for _ in range(np.finfo(float).nmant):
             middle = (low + high) / 2
             low, high = (middle, high) if slope(middle) < 0 else (low, middle)
@@ -204,7 +204,7 @@ class LinearProblem:
         return np.broadcast_to(self.null_intercept, self.targets.shape)
 
     def robust_total(self, values: np.ndarray) -> float:
-        """The weighted total of non-negative values, with outliers cut down unless the loss itself follows them."""
+        """The weighted total of non-negative values. If the loss is robust, outliers are clipped first."""
         if self.loss.is_robust:
             values = np.minimum(values, _OUTLIER * _ninth_decile(values) or np.inf)
         return float(np.vdot(self.weights, values))

@@ -15,10 +15,10 @@ Answer = TypeVar("Answer")
 MOST_FACTORED_COLUMNS = 2048
 """A matrix with more rows and columns than this costs too much time and memory to factorise."""
 _CHUNK_ENTRIES = 1 << 16  # This many numbers are handled at once, so that they stay in the cache.
-_SHARED_ENTRIES = 1 << 19  # A smaller product is over before a thread has started.
-_PRODUCT_CHUNK = 1 << 19  # A dense product takes this many, or the threads would queue for the interpreter.
-_SPARSE_CHUNK = 1 << 20  # A sparse product takes this many, which bounds the copy of their squares,
-_ENTRIES_A_COLUMN = 16  # or this many for each column, since a chunk's transposed product costs by the columns too.
+_SHARED_ENTRIES = 1 << 19  # A product with fewer entries would be over before a thread had started.
+_PRODUCT_CHUNK = 1 << 19  # The entries in a chunk of a dense product. With fewer, the threads would wait for the GIL.
+_SPARSE_CHUNK = 1 << 20  # The entries in a chunk of a sparse product, which bounds the copy of their squares.
+_ENTRIES_A_COLUMN = 16  # A sparse chunk has at least this many for each column, as its transposed product is dense.
 _GRAM_CHUNK = 1 << 19  # This many entries are weighted at once, which bounds the copy.
 _SPARSE_OPERATION = 200  # One product of two sparse entries takes about as long as this many dense ones.
 
@@ -41,7 +41,7 @@ def by_chunks(function: Callable[..., Answer], *arrays: np.ndarray) -> list[Answ
 
 
 def _view(kind: Any, shape: tuple[int, int], data: np.ndarray, indices: np.ndarray, indptr: np.ndarray) -> Matrix:
-    """A sparse matrix on these very arrays. SciPy's constructor would copy any that is a small part of another."""
+    """A sparse matrix that shares these arrays. SciPy's constructor would copy a small view of a larger array."""
     matrix = kind(shape, dtype=data.dtype)
     matrix.data, matrix.indices, matrix.indptr = data, indices, indptr
     return matrix

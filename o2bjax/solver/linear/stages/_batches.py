@@ -12,9 +12,9 @@ from o2bjax._threads import in_parallel
 from o2bjax.solver.linear.problem import LinearProblem, on_cpu, row_chunks
 from o2bjax.solver.linear.stages._preconditioning import Preconditioner
 
-_MOST_DENSE_ROWS = 16  # A dense batch has at most this many rows,
-_COLUMNS_A_ROW = 16  # and one for this many columns, so that its whitened rows are nearly orthogonal,
-_LEAST_BATCHES = 64  # and few enough to leave an epoch this many steps.
+_MOST_DENSE_ROWS = 16  # A dense batch has at most this many rows.
+_COLUMNS_A_ROW = 16  # It has at most one row for this many columns, so that its whitened rows are nearly orthogonal.
+_LEAST_BATCHES = 64  # It is small enough to leave an epoch this many steps.
 _LEAST_SPARSE_ENTRIES = 128  # A sparse batch has room for this many entries, so that short rows share a step's cost.
 
 

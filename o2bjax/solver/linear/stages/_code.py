@@ -15,6 +15,6 @@ def _use_loss(loss: Loss, scores: Array) -> tuple[Array, ...]:
 
 
 def steps_code(loss: Loss | None, method: Method | None, outputs: int) -> Code:
-    """An argument for a compiled function, which makes JAX trace it again if they compute something else."""
+    """An argument for a jitted function, which makes JAX trace it again if the loss or the method has changed."""
     like = jax.ShapeDtypeStruct((2, outputs), np.float32)
     return code_of([(_use_loss, loss, like), *([] if method is None else method_calls(method, like, False))])

@@ -2,7 +2,7 @@
 
 Each step moves a row's stored slope toward its derivative and gives the change to a learner, whose point is the sum
 of all the rows' gradients. That is dual coordinate ascent (Shalev-Shwartz and Zhang 2013). It needs a strong L2
-penalty, so a weak one is made up by a pull toward the last epoch's model, as in the proximal point method.
+penalty, so a weak one gets a proximal term, the *pull*, centred at the last epoch's model (the proximal point method).
 """
 
 from typing import Any, NamedTuple
@@ -23,14 +23,14 @@ from o2bjax.solver.linear.problem import LinearProblem, Matrix, on_cpu, padded, 
 
 _NEIGHBOURS = 16  # This many rows are visited together, since a jump to a random row costs more than the row does.
 _DAMPING = 1.5  # With a mean damping above this, in units of the inverse curvature, an epoch achieves little.
-_CALM_DAMPING = 0.05  # Kinks make the steps noisy, so they get this one if the table can afford the stronger pull,
-_TALL = 30  # which it can with this many rows for each column.
+_KINK_DAMPING = 0.05  # Kinks make the steps noisy, so on a tall table they get this limit, and so a stronger pull.
+_TALL = 30  # A table is tall if it has more than this many rows for each column.
 _LATE_CURVATURE = 0.1  # Near an optimum, the mean curvature of a classifier's loss is about this share of its scale.
 _INTERCEPT_SHARE = 0.1  # The intercept gets this share of the damping.
-_LATENESS = 4  # Epoch t has the weight t to this power, so that the average forgets the first ones.
+_WEIGHT_POWER = 4  # Epoch t has the weight t to this power, so that the average forgets the first ones.
 _COPIED_AT_ONCE = 1 << 18  # This many entries are shuffled at a time, so that the data is not copied twice.
 _FEW_COLUMNS = 4096  # This many columns are enough to estimate the damping from.
-_CANDIDATES = 30  # This many pulls are tried, each half the last, from one that is safe without a penalty.
+_CANDIDATES = 30  # This many proximal weights are tried, each half the last, from one that is safe without a penalty.
 # Padding has no weight, and a loss with kinks divides by the damping.
 _LEAST_DAMPING = np.finfo(np.float32).tiny ** 0.5
 _LEAST_PULL = np.finfo(np.float32).eps ** 4  # A column gets this share of the strongest pull, so its step is finite.
@@ -40,8 +40,8 @@ class _AscentState(NamedTuple):
     """What goes from one stage to the next.
 
     Attributes:
-        sums: For each coordinate, the pull toward its anchor less its gradient. The model is read from this.
-        anchor: The model that it is pulled toward.
+        sums: For each coordinate, `pull × anchor − gradient`, from which the model follows.
+        anchor: The centre of the proximal term.
         slopes: The stored derivative of each row's loss.
     """
 
@@ -56,8 +56,8 @@ class _Ascent(Settings):
     Attributes:
         values: For each entry its value, and that times its coordinate's step.
         per_row: For each row its target, its weight and its damping.
-        steps: For each coordinate, 1 over its L2 penalty and its pull.
-        pulls: For each coordinate, the strength of its pull.
+        steps: For each coordinate, `1/(l2 + pull)`.
+        pulls: For each coordinate, the weight of the proximal term.
     """
 
     ends: Array
@@ -147,7 +147,7 @@ class DualCoordinateAscent:
         self._places, self._width = round_up(-(-most_rows // _NEIGHBOURS)), round_up(most_columns + 1)
         length = self._places * _NEIGHBOURS
         self._offset = problem.target_center
-        pulls = _pulls(problem)
+        pulls = _proximal_weights(problem)
         steps = 1 / (pulls + problem.per_coordinate(problem.l2))
         steps[-1] *= problem.fit_intercept
         ends, indices, values, reach = _shuffled(problem.X, self._order, steps[:, 0], length, round_up(max(entries, 1)))
@@ -170,7 +170,7 @@ class DualCoordinateAscent:
         self._average = _empty_average((self._progress.anchor, self._progress.slopes))
 
     def _widened(self, array: np.ndarray) -> Any:
-        """Adds idle coordinates before the intercept's, so that data sets of nearly one size share a program."""
+        """Adds unused coordinates before the intercept's, so that data sets of nearly one size share a program."""
         widened = padded(array[:-1], self._width)
         widened[-1] = array[-1]
         return widened
@@ -180,7 +180,7 @@ class DualCoordinateAscent:
         for _ in range(epochs):
             self._epochs += 1
             order = padded(self._random.permutation(self._groups), self._places, np.int32)
-            numbers = on_cpu((order, np.int32(self._groups), np.float32(self._epochs) ** _LATENESS))
+            numbers = on_cpu((order, np.int32(self._groups), np.float32(self._epochs) ** _WEIGHT_POWER))
             self._progress, self._average = _epoch(self._ascent, self._progress, self._average, *numbers)
         coordinates, slopes = jax.device_get(_mean(self._average))
         self.slopes = np.empty_like(self.slopes)
@@ -210,12 +210,12 @@ def _shuffled(X: Matrix, order: np.ndarray, steps: np.ndarray, rows: int, entrie
     return ends, columns, (values, stepped), reach
 
 
-def _pulls(problem: LinearProblem) -> np.ndarray:
-    """The weakest pulls, in proportion to the columns' sizes, that keep the rows' mean damping within bounds."""
+def _proximal_weights(problem: LinearProblem) -> np.ndarray:
+    """The least proximal weights, in proportion to the columns' sizes, that keep the rows' mean damping in bounds."""
     squares = problem.column_squares / problem.total_weight
     curvature = problem.curvature_scale * problem.total_weight * (_LATE_CURVATURE if problem.classifies else 1)
     rows, has_kinks = len(problem.targets), getattr(problem.loss, "smoothing", None) == 0
-    allowed = (_CALM_DAMPING if has_kinks and rows > _TALL * len(squares) else _DAMPING) * rows / curvature
+    allowed = (_KINK_DAMPING if has_kinks and rows > _TALL * len(squares) else _DAMPING) * rows / curvature
     stride = max(len(squares) // _FEW_COLUMNS, 1)
     sample = np.maximum(np.sort(squares[:-1])[::-stride], np.finfo(np.float32).tiny)
     # No column may take more than its share, or one on a large scale would leave the others no step.

@@ -10,9 +10,9 @@ from o2bjax._threads import in_parallel
 from o2bjax.solver.linear.problem import MOST_FACTORED_COLUMNS, LinearProblem, row_chunks
 
 _GRAM_OPERATIONS = 4e9  # Above this, correlations come from a sample of the rows.
-_GRAM_ROWS = (8, 200)  # That sample has between these many rows for each column.
+_GRAM_ROWS = (8, 200)  # The least and the most rows of that sample, for each column.
 _WHITENED_AT_ONCE = 1 << 19  # This many entries make an efficient product and a small copy.
-# Near an optimum most rows are far from the loss's bend, so the mean curvature is a small part of the first.
+# Near an optimum most rows are where the loss is nearly linear, so the mean curvature is this share of the initial one.
 _LATE_CURVATURE = 0.02
 _LEAST_VARIANCE = 1e-11  # The factorisation's own rounding may leave this share of a column's variance.
 _DATA_ROUNDINGS = 10  # The data's rounding may leave this many machine epsilons of it.

@@ -46,7 +46,7 @@ class SAGA:
     """Advances a fit a few epochs at a time.
 
     By default each stage is `classic(OGD)` from the last iterate, with a new average weighted by t. A method of the
-    user's own runs on unbroken, with the same variables, gradients and sparse updates.
+    user's own is never restarted, and gets the same variables, gradients and sparse updates.
     """
 
     least_epochs = 1

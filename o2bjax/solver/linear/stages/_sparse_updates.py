@@ -27,7 +27,7 @@ class PackedState(Settings):
 
     Attributes:
         cells: Shape `(coordinates + 1, leaves, outputs)`. The last row takes the visits of padding.
-        shared: The leaves that all coordinates share, with None in the place of the others.
+        shared: The scalar leaves, which all coordinates share, with None in the place of the others.
     """
 
     cells: Array
@@ -43,7 +43,7 @@ class PackedState(Settings):
         return cls(jnp.pad(_stacked(own), ((0, 1), (0, 0), (0, 0)), constant_values=1), shared, structure)
 
     def opened(self, method: Method, own: Sequence[Array]) -> Coordinates:
-        """Coordinates with these leaves of their own, and with their averages brought up to date."""
+        """Rebuilds `Coordinates` from the per-coordinate leaves `own`, and brings their lazy averages up to date."""
         columns = iter(own)
         leaves = [next(columns) if leaf is None else leaf for leaf in self.shared]
         state, extras, averaged_to = jax.tree.unflatten(self.structure, leaves)
@@ -106,9 +106,9 @@ def run_sparsely(
 ) -> tuple[PackedState, PyTree]:
     """Calls `run(table, rest, first, last)` to cover `range(steps)`, pausing to recentre the average.
 
-    That touches every coordinate, so it is done only when the weights change their unit, at powers of two.
+    Recentring touches every coordinate, so it is done only when the weights are rescaled, at powers of two.
     """
-    if isinstance(getattr(method, "weights", None), FromFunction):  # These weights have no unit.
+    if isinstance(getattr(method, "weights", None), FromFunction):  # These weights are never rescaled.
         return run(table, rest, jnp.zeros_like(steps), steps)
 
     def leg(carry: tuple[PackedState, PyTree, Array]) -> tuple[PackedState, PyTree, Array]:

@@ -34,7 +34,8 @@ class Batch(NamedTuple):
 class Columns(NamedTuple):
     """What is kept for each coordinate.
 
-    A visit multiplies the other three by `rarity`, so that a rare coordinate gets their whole effect in an epoch.
+    `rarity` is the inverse of the share of the batches that use the coordinate. A step multiplies the other three
+    fields by it, which keeps a sparse update unbiased.
     """
 
     mean_gradient: Array
