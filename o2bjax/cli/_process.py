@@ -7,7 +7,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # More would save little time, and let g
 
 
 def collect_garbage_seldom() -> None:
-    """Imports and tracing make millions of lasting objects, which Python would otherwise search again and again."""
+    """Makes garbage collection rarer, since imports and tracing create millions of long-lived objects to rescan."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     gc.freeze()
     atexit.register(gc.freeze)  # The last collection, at exit, then has nothing to search.

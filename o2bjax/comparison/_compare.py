@@ -125,7 +125,7 @@ def _runs(name: str, settings: list[dict[str, Any]], seeds: list[int], history: 
 
 
 def _metrics(history: Any) -> dict[str, np.ndarray]:
-    """All that a history measured, by name. A column whose name the record has taken gets a word in front."""
+    """Every metric in a history, by name. A name that is already taken gets a prefix, such as "training"."""
     gaps = jax.tree.map(lambda certificate: certificate.gap, history.certificate, is_leaf=is_certificate)
     regret = {} if history.regret is None else {"regret": history.regret.linearised}
     others = {

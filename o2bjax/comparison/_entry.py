@@ -1,4 +1,4 @@
-"""One name of a comparison: its methods, its own options, and how it is run."""
+"""One named entry of a comparison: its methods, its own options, and how it is run."""
 
 import dataclasses
 import itertools
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def checked(cls, name: str, given: Any, options: dict[str, Any]) -> "Entry":
-        """Every entry is checked before the first one runs."""
+        """Builds and validates an entry, so that a mistake in any entry shows before the first one runs."""
         if isinstance(given, Mapping):
             if "method" not in given or any(key in given for key in _SHARED):
                 raise TypeError(f'{name}: its dict must have the key "method", and none of {", ".join(_SHARED)}')
@@ -78,14 +78,14 @@ class Entry(NamedTuple):
     def run(self, sweep: Callable[..., SweepResult], options: dict[str, Any]) -> tuple[SweepResult, Any, np.ndarray]:
         """The sweep of the full length, the history with the axes (settings, seeds, records), and which runs are ok.
 
-        A method that needs its horizon is run anew for each record, since it is not meant to be read before its end.
+        A method tuned to its horizon is run afresh for each record, since only its final answer is meaningful.
         """
         steps, horizons = options["steps"], _horizons(options)
         if not self.needs_horizon or not horizons:
             return (result := sweep(self.grid_for(steps), **options)), *_on_host(result)
 
         def until(before: int, horizon: int) -> SweepResult:
-            # The record before tells a `BatchLoss` over which steps to average its metrics.
+            # Also recording at the previous horizon makes a `BatchLoss` average its metrics over the steps since then.
             return sweep(
                 self.grid_for(max(horizon, 1)), **options | {"steps": horizon, "record_at": sorted({before, horizon})}
             )
@@ -128,7 +128,7 @@ def _is_settings(node: Any) -> bool:
 
 
 def _plans_for(node: Any, steps: int) -> Any:
-    """Yields the parts of `node` that were told that the run has this many steps."""
+    """Yields the `LinearDecay` schedules and `Suffix` weights inside `node` whose horizon equals `steps`."""
     for part in filter(_is_settings, jax.tree.leaves(node, _is_settings)):
         yield from [part] * (isinstance(part, LinearDecay | Suffix) and bool(np.array_equal(part.steps, steps)))
         yield from _plans_for(list(vars(part).values()), steps)

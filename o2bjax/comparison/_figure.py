@@ -14,8 +14,8 @@ from o2bjax.comparison.style import PANEL_HEIGHT, Legend, add_legend, draw_level
 
 _MOST_COLUMNS = 3  # More would not fit a page's width.
 _LOG_SPAN = 8  # Numbers that span a smaller ratio are easier to read on a linear axis.
-_MOST_OVER_MEDIAN = 100  # An axis ends here, or a run that blew up without failing would flatten all the others.
-_DEEPEST_BAND = 10  # A band that reaches further below the least mean than this factor is as good as 0, and is cut off.
+_MOST_OVER_MEDIAN = 100  # A log axis is cut at this multiple of the median, so one huge run cannot flatten the rest.
+_DEEPEST_BAND = 10  # A confidence band is cut off if it reaches more than this factor below the smallest mean.
 _LOG_MARGIN = 1.5  # A logarithmic axis reaches this factor beyond its numbers.
 
 
@@ -54,7 +54,7 @@ def draw(panels: list[Panel], metric: str, title: str) -> Figure:
 
 
 def _draw_panel(axes: Any, panel: Panel, metric: str) -> dict[str, Any]:
-    """Draws a panel and returns each method's line. A method that does not vary the panel's number is a level."""
+    """Draws a panel and returns each method's line, which is flat if the method does not vary the panel's number."""
     places, means, lows, lines, name = [], [], [], {}, panel.against
     cost = "gradients" if panel.counts_gradients else "step"
     for (method, setting), style in zip(panel.best.items(), line_styles(), strict=False):
@@ -89,7 +89,7 @@ def _against_setting(runs: list[Run], best: dict[str, Any], name: str, metric: s
 
 
 def _bands(runs: list[Run], metric: str, place: Callable[[Run], float]) -> tuple[list[float], np.ndarray]:
-    """The places in order, and three rows for them: the mean over the seeds, and the ends of its 95% interval."""
+    """The sorted x values, and three rows over them: the mean over the seeds, and the ends of its 95% interval."""
     samples = collections.defaultdict(list)
     for run in runs:
         samples[place(run)].append(run.metrics.get(metric, np.nan))

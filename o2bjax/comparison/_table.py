@@ -24,7 +24,7 @@ _FIXED_COLUMNS = "method", "setting", "seed", "step", "ok"
 
 _SCORE = "(accuracy|acc|auc)"
 _ROWS = "(train|training|test|val|valid|validation|eval|holdout)"
-# A longer name may be that of a loss, such as `accuracy_drop`, so only the whole name can say that more is better.
+# The whole name must match, because a longer one such as `accuracy_drop` may be a loss.
 _HIGHER_IS_BETTER = re.compile(
     rf"({_ROWS}[ _./-])?((balanced|roc)[ _-])?{_SCORE}([ _./-]{_ROWS})?(\[[\d, ]+\])?", re.IGNORECASE
 )
@@ -109,8 +109,8 @@ class Comparison:
 
         Returns:
             `mean`, `low` and `high` are over the seeds. `difference`, `difference_low` and `difference_high` are of
-            each seed's value less that of the best method on the same seed. `on_edge` says that the grid should be
-            wider, since a chosen number other than 0 is its least or its greatest.
+            each seed's value minus that of the best method on the same seed. `on_edge` says that the grid should be
+            wider, since a chosen value other than 0 is the smallest or the largest in its grid.
         """
         import pandas as pd
 
@@ -128,7 +128,7 @@ class Comparison:
         leader, rows = chosen[order[0]][1], []
         for method in order:
             label, values = chosen[method]
-            # A method that draws nothing at random has one run, which stands for every seed.
+            # A deterministic method has a single run, which is paired with every seed of the other.
             own, other = (each if len(each) > 1 else each.iloc[0] for each in (values, leader))
             bands = (mean_and_interval(np.atleast_1d(each), confidence) for each in (values, own - other))
             rows.append([label, *(float(number) for band in bands for number in band), self._is_on_edge(method, label)])
@@ -172,8 +172,8 @@ class Comparison:
             metric: The column to draw and to judge by.
             maximize: As in `best`.
             title: A line above the figure.
-            against: `"gradients"` draws the curves against the gradients of examples that were evaluated, which is the
-                fair cost where the batch sizes differ. A value that `TwoPoint` takes counts as one.
+            against: `"gradients"` draws the curves against the number of per-example gradients, which is the fair
+                cost where the batch sizes differ. Each function value that `TwoPoint` evaluates counts as one.
         """
         from o2bjax.comparison._figure import draw, panels_of
 

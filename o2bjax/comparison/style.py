@@ -32,14 +32,14 @@ def tidy(axes: Any) -> None:
 
 
 def draw_level(axes: Any, level: float, style: dict[str, Any]) -> Any:
-    """A dashed line across the axes, for a method that does not depend on what they show."""
+    """Draws a horizontal dashed line, for a method that does not depend on the quantity on the x axis."""
     across = np.linspace(0, 1, 9)
     flat = style | {"linewidth": 1.0, "markevery": [1, 7], "transform": axes.get_yaxis_transform()}
     return axes.plot(across, np.full_like(across, level), "--", **flat)[0]
 
 
 def add_legend(figure: Any, legend: Legend) -> Any:
-    """Puts the legend below the axes, and makes the figure as much taller."""
+    """Puts the legend below the axes, and makes the figure taller to hold it."""
     labels = [textwrap.fill(label, 80) for label in legend.values()]
     columns = int(np.clip(_CHARACTERS_AN_INCH * figure.get_figwidth() // (max(map(len, labels)) + 7), 1, 3))
     figure.set_figheight(figure.get_figheight() + 0.19 * -(-len(labels) // columns))

@@ -11,13 +11,13 @@ DAY, _FARTHEST = 86_400.0, 9e9
 UNITS = {"days": DAY, "minutes": 60.0}
 _LEAST_CYCLES = 1.5  # Over fewer cycles than this, a season cannot be told from the trend.
 _ROWS_A_LEVEL = 3  # With fewer rows than this for each value of a part, its coefficients would be noise.
-# A column whose offsets change with the season is tried in these zones, which have the common rules of summer time.
+# A column with two UTC offsets is matched against these zones, which cover the common daylight saving rules.
 _SEASONAL = [f"America/{city}" for city in ("New_York", "Chicago", "Denver", "Los_Angeles")]
 _SEASONAL += ["Europe/London", "Europe/Berlin", "Europe/Athens", "Australia/Sydney", "Pacific/Auckland"]
 
 
 class _CalendarPart(NamedTuple):
-    """A part that repeats every `cycle` seconds. pandas has it as `attribute`, and counts its levels from `first`."""
+    """A date part with a period of `cycle` seconds. pandas calls it `attribute`, and counts its levels from `first`."""
 
     levels: Sequence[str]
     cycle: float
@@ -37,7 +37,7 @@ def _times(seconds: np.ndarray) -> pd.DatetimeIndex:
 
 
 def offsets_in(zone: str | None, instants: np.ndarray) -> Any:
-    """How many seconds the zone's clocks are ahead of UTC. Databases write the year 9999, where Python overflows."""
+    """The zone's UTC offsets in seconds. Times are clipped, since placeholders in the year 9999 would overflow."""
     times = _times(np.clip(instants, -_FARTHEST, _FARTHEST))
     return times.tz_localize("UTC").tz_convert(zone).tz_localize(None).asi8 - times.asi8 if zone else 0
 
@@ -54,7 +54,7 @@ def zone_of(clock: np.ndarray, offsets: np.ndarray, dtype: Any) -> str:
 def instants_of(clock: np.ndarray, offsets: np.ndarray, zone: str | None, is_daily: bool) -> np.ndarray:
     """Seconds since 1970 in UTC. A time with no offset is in `zone`. With no zone, the clock is taken as it is."""
     usual = offsets_in(zone, clock - offsets_in(zone, clock))
-    # A winter's data shows no summer time, which must not move a later midnight to the day before.
+    # Winter data gives a zone without daylight saving, which must not move a summer midnight to the day before.
     is_date = is_daily & (clock % DAY == 0) & (np.abs(offsets - usual) <= 3600)
     return clock - np.where(np.isnan(offsets) | is_date, usual, offsets) if zone else clock
 
@@ -65,7 +65,7 @@ def levels_of(seconds: np.ndarray, part: str) -> np.ndarray:
 
 
 def supported_parts(seconds: np.ndarray, is_sample: bool) -> tuple[str, ...]:
-    """The parts that these times, none of them missing, can teach something about.
+    """The date parts whose effects can be estimated from these times, none of which may be missing.
 
     The first rows of a long file do not show its span, so such a sample gets every part that its precision allows.
     """

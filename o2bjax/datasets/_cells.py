@@ -18,12 +18,12 @@ NO_NUMBER = MISSING | {"none", "-", "–", "—", "."}  # In a text column these
 
 
 def name_key(name: str) -> str:
-    """What is left of a name without its letter case and its spacing."""
+    """The name with letter case and spacing normalised, for comparisons."""
     return " ".join(name.casefold().split())
 
 
 def spelling_key(text: str) -> str:
-    """What all the spellings of one value share, such as composed and decomposed accents, or 4 and 4.0."""
+    """A key that is equal for all spellings of one value, such as composed and decomposed accents, or 4 and 4.0."""
     key = unicodedata.normalize("NFC", name_key(text))
     return key[:-2] if key.endswith(".0") and key[:-2].lstrip("-").isdecimal() else key
 
@@ -40,7 +40,7 @@ def as_text(value: Any) -> str:
 
 
 def _factorise_bytes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's code, and a row for each code. The cells are taken eight bytes at a time, as numbers."""
+    """Factorises byte strings as 8-byte integers. Returns each cell's code, and a row at which each code occurs."""
     words = as_numbers(values)
     codes, distinct = pd.factorize(words[0])
     for word in words[1:]:
@@ -57,7 +57,7 @@ class Cells:
     Attributes:
         title: What a message calls the column.
         values: The text from a file, its UTF-8 bytes, or a DataFrame's array of any type.
-        places: What each row is called: its line, or its entry in a DataFrame's index.
+        places: How a message identifies each row: by its line number, or by its entry in a DataFrame's index.
         unit: "line" or "row".
     """
 
@@ -149,7 +149,7 @@ class RawTable:
         header: The names that the source gives, which may be empty, or None if it gives none.
         names: A name for every column.
         may_end_in_totals: False if every row is known to be data.
-        weights: Those that the format gives the rows, outside any column.
+        weights: Row weights that the format stores outside any column, as ARFF does.
     """
 
     header: list[str] | None

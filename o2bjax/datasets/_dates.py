@@ -31,7 +31,7 @@ _ZONES = {-8: "PST", -7: "MST PDT", -6: "CST MDT", -5: "EST CDT", -4: "EDT", 0: 
 _ZONES |= {2: "CEST EET", 3: "EEST", 8: "HKT SGT", 9: "JST KST", 10: "AEST", 11: "AEDT"}
 _OFFSETS = {zone: 3600 * hours for hours, zones in _ZONES.items() for zone in zones.split()}
 _SAMPLE = 200  # This many different cells show whether a column holds dates.
-_LEAST_COMPACT_DATE = 1e7  # A number of fewer than eight digits rules a column out before any text is made.
+_LEAST_COMPACT_DATE = 1e7  # Smaller numbers cannot be YYYYMMDD, which saves formatting them as text.
 _FIRST_SHORT_YEAR = 1969  # A year of two digits is this one or later, as in POSIX.
 
 
@@ -50,7 +50,7 @@ def are_compact_dates(values: np.ndarray) -> bool:
 
 
 def holds_dates(cells: Cells) -> bool:
-    """Whether dates dominate, so that any word in the column is a fault and not a category."""
+    """Whether most cells are dates, in which case any word in the column is an error and not a category."""
     sample = [cell for cell in cells.distinct[:_SAMPLE] if cell.lower() not in NO_NUMBER]
     if 2 * sum(map(is_date, sample)) <= len(sample):
         return False
@@ -112,7 +112,7 @@ def parse_dates(
 ) -> tuple[np.ndarray, np.ndarray, str | None]:
     """The seconds since 1970 on each cell's clock, their offsets from UTC, and the order of day, month and year.
 
-    `order` is what the user gave, and `usual` is the training file's. `remedy` is for a cell that is no date.
+    `order` is the user's, and `usual` the training file's. `remedy` ends the message about a cell that is no date.
     """
     matches = list(map(_match, cells.distinct))
     order = order or _order(cells, matches, usual)

@@ -26,17 +26,17 @@ def _vectorizer(size: int) -> Any:
 
 
 def _shifted(places: np.ndarray, column: str, size: int) -> np.ndarray:
-    """Gives one token different places in different columns. The size is a power of two."""
+    """Adds an offset for the column, so that one token hashes differently in each. `size` is a power of two."""
     return (places + murmurhash3_32(column, positive=True) % size) & (size - 1)
 
 
 def word_places(words: Sequence[str], column: str, size: int) -> np.ndarray:
-    """The places that `bags_of_words` gives them."""
+    """The positions that `bags_of_words` gives these words in the hashed block."""
     return _shifted(np.array([abs(murmurhash3_32(word)) for word in words], np.int64), column, size)
 
 
 def as_numbers(tokens: Sequence[str] | np.ndarray) -> np.ndarray:
-    """UTF-8 text in pieces of eight bytes, with a column for each token. Pieces that no token reaches are left off."""
+    """UTF-8 text as 8-byte integers, with a column for each token. Trailing rows that are all zero are dropped."""
     if not isinstance(tokens, np.ndarray):
         tokens = np.array([token.encode()[:_LONGEST_CATEGORY] for token in tokens], bytes)
     pieces = -(-tokens.itemsize // 8)
@@ -64,7 +64,7 @@ def category_places(hashes: np.ndarray, column: str, size: int) -> np.ndarray:
 
 
 def bags_of_words(texts: Sequence[str], column: str, size: int) -> sparse.csr_matrix:
-    """A row of length 1 for each text, with equal entries at the places of its words."""
+    """A row of unit norm for each text, with equal entries at the hashed positions of its words."""
     bags = _vectorizer(size).transform(texts)
     return sparse.csr_matrix((bags.data, _shifted(bags.indices, column, size), bags.indptr), bags.shape)
 

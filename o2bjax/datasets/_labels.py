@@ -13,7 +13,7 @@ from o2bjax.datasets._schema import DataError, Schema
 
 _MOST_REMEMBERED = 1000  # More labels than this are not classes, so their spellings do not matter.
 _LOSES_DIGITS = re.compile(r"0\d+|\d{16,}")  # As a number, such a label would lose its first or its last digits.
-_LARGEST_EXACT = 2**53  # Beyond this, a float64 is whole only because it has no digits to spare.
+_LARGEST_EXACT = 2**53  # Every float64 beyond this is a whole number, and may have lost digits.
 _CODE = re.compile(r"[A-Z]{2,4}")  # Among labels such as EU and APAC, NA is a class.
 _ANSWERS = frozenset({"YES", "NO", "TRUE"})  # These look like codes, but an NA among them is a missing answer.
 _NEVER_A_CLASS = frozenset({"", "?"})
@@ -72,7 +72,7 @@ def _is_text(cells: Cells, values: np.ndarray) -> bool:
 
 
 def _missing_text(cells: Cells, schema: Schema | None, options: ReadingOptions) -> frozenset[str]:
-    """What stands for no label. `NA` may be a class: among other short codes, or if only one class would be left."""
+    """The markers of a missing label. `NA` is a class among other short codes, or if only one class would be left."""
     if schema:
         return (MISSING if schema.classes else _NEVER_A_CLASS) - {name.lower() for name in schema.classes}
     others = [cell for cell in cells.distinct if cell.lower() not in NO_NUMBER]

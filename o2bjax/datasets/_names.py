@@ -21,7 +21,7 @@ def wanted_names(options: ReadingOptions, schema: Schema | None) -> set[str]:
 
 
 def joined_names(levels: list[list[str]], wanted: set[str]) -> list[str]:
-    """Of a header's rows, one that tells the columns apart, or else all joined. The `wanted` names decide a choice."""
+    """Picks one row of a multi-row header, or all rows joined, whichever has the most of the `wanted` names."""
     joined = [" ".join(filter(None, names)) for names in zip(*levels, strict=True)]
     choices = [level for level in levels if all(level) and len(set(level)) == len(level)]
     return max([*choices, joined, *levels], key=lambda names: len(wanted.intersection(map(name_key, names))))
@@ -44,7 +44,7 @@ def choose(choice: Choice, names: list[str], option: str) -> int:
 
 
 def roles_by_position(options: ReadingOptions, names: list[str]) -> tuple[dict[int, str], int | None]:
-    """The roles of the columns that have one, and the label's position: by default, the last that is not set aside."""
+    """The columns' roles by position, and the label's position: by default, the last that no other role excludes."""
     roles: dict[int, str] = {}
     for role, choice in options.roles():
         if roles.setdefault(position := choose(choice, names, role), role) != role:

@@ -28,10 +28,10 @@ _NUMBER = {
     for mark, group in (".,", (",", r"\."))
 }
 _CODE, _FOOTNOTE = re.compile(r"[\d.,]+ ?[A-Za-z]+"), re.compile(r"\(\d\)")
-_MARK_SAMPLE = 100  # A point that cannot mark thousands in this many cells spares parsing the column a second time.
-_FEW_NUMBERS = 10  # Among mostly words, no more different numbers than this are taken for categories too.
+_MARK_SAMPLE = 100  # If a point in this many cells cannot group thousands, the column is not parsed again.
+_FEW_NUMBERS = 10  # A column of mostly words is categorical unless it has more distinct numbers than this.
 
-Notation = tuple[str, ...]  # It is that of a `Column`, or has "codes" if suffixes and brackets are text.
+Notation = tuple[str, ...]  # As `Column.notation`, plus "codes" if suffixes and brackets make a cell text.
 
 
 def _bare(cell: str) -> str:
@@ -67,7 +67,7 @@ def is_word(cell: str) -> bool:
 
 
 def notation_of(cells: Cells, is_numeric: bool, is_label: bool, notes: list[str]) -> Notation:
-    """What a training column shows of its notation. `is_numeric` says that the user has asked for numbers."""
+    """Infers how a training column writes its numbers. `is_numeric` says that the user has asked for numbers."""
     if cells.numbers is not None:
         return ()
     ends = np.strings.rstrip(cells.text, " .%€")
@@ -81,7 +81,7 @@ def notation_of(cells: Cells, is_numeric: bool, is_label: bool, notes: list[str]
     accounts = [cell for cell, match in matches.items() if (match["bracket"] if match else bare[cell] == "-")]
     scaled = {cell: match for cell, match in matches.items() if match and match["scale"]}
     scales = {match["scale"] for match in scaled.values()} - _UNITS
-    # Sizes of clothing, numbers of flats and classes have few values. The first two have only the letters M and B.
+    # Clothing sizes (5M), flat numbers (2B) and class labels look like scaled numbers, but have few distinct values.
     is_likely = (scales and len(scaled) > _FEW_NUMBERS) or (not is_label and scales not in (set(), {"M"}, {"B"}))
     is_sure = any(itertools.starmap(_is_surely_scaled, scaled.items())) and not any(map(_CODE.fullmatch, words))
     is_scaled = bool(is_numeric or is_sure or (is_likely and not words))
@@ -146,7 +146,7 @@ def parse_columns(
 
 
 def holds_numbers(cells: Cells, values: np.ndarray) -> bool:
-    """Whether numbers dominate, so that any word in the column is a fault and not a category."""
+    """Whether the column is mainly numbers, in which case any word in it is an error and not a category."""
     if (parsed := ~np.isnan(values)).all() or not parsed.any():
         return bool(parsed.any())
     others = cells.take(~parsed)

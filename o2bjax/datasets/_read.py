@@ -82,7 +82,7 @@ def read(
         >>> data.X.shape, data.y.tolist()
         ((2, 2), [1.5, 3.5])
     """
-    with _blamed_on(path):
+    with _as_data_errors(path):
         roles = categorical, numeric, text, drop, weight, offset, keep
         options = ReadingOptions(
             label, labelled, header, decimal, separator, *roles, encoding, dates, exact_text, hash_bits
@@ -94,13 +94,13 @@ def read(
 
 
 def read_chunks(path: Path, options: ReadingOptions, schema: Schema | None = None) -> Iterator[Dataset]:
-    """A file in chunks of a bounded size. Without a schema they hold the labelled rows, and the first settles one."""
-    with _blamed_on(path):
+    """Reads a file in bounded chunks. With no schema, it is inferred from the first and unlabelled rows are dropped."""
+    with _as_data_errors(path):
         yield from _chunks(path, dataclasses.replace(options, streams=True, labelled=not schema and "only"), schema)
 
 
 def _chunks(path: Path, options: ReadingOptions, schema: Schema | None) -> Iterator[Dataset]:
-    """There is just one, unless the options say to stream."""
+    """Yields the file as data sets: just one, unless the options say to stream."""
 
     def each(reader: Callable[..., Dataset], parts: Iterable[Any], schema: Schema | None) -> Iterator[Dataset]:
         for part in parts:
@@ -115,13 +115,12 @@ def _chunks(path: Path, options: ReadingOptions, schema: Schema | None) -> Itera
         text, size = formats.Text(file), _CHUNK if options.streams else _BLOCK
         if options.separator is None and formats.is_libsvm(text.head, schema):
             _check_format("libsvm", options, schema)
-            yield from each(
-                formats.read_libsvm, zip(text.blocks(size)) if options.streams else [text.blocks(size)], schema
-            )
+            parts = zip(text.blocks(size)) if options.streams else [text.blocks(size)]
+            yield from each(formats.read_libsvm, parts, schema)
             return
         _check_format("table", options, schema)
         table = formats.Delimited(text, options, schema)
-        # The first chunk is all held as text, which takes more memory.
+        # The first chunk is half as large, because all its cells are held as text, which takes more memory.
         yield (first := read_table(table.first_table(size // 2, not options.streams), options, schema))
         yield from each(read_table, table.later_tables(first.schema, size), first.schema)
 
@@ -138,7 +137,7 @@ def _check_format(found: str, options: ReadingOptions, schema: Schema | None) ->
 
 
 @contextlib.contextmanager
-def _blamed_on(source: str | os.PathLike[str] | pd.DataFrame) -> Iterator[None]:
+def _as_data_errors(source: str | os.PathLike[str] | pd.DataFrame) -> Iterator[None]:
     """Turns what goes wrong in reading into a `DataError` that names the source."""
     if not isinstance(source, str | os.PathLike | pd.DataFrame):
         raise TypeError(f"the data must be a pandas DataFrame or the path of a file, not {type(source).__name__}")

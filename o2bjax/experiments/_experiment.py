@@ -62,7 +62,7 @@ def run_experiment(config: Config, name: str, out: Path | None) -> None:
         folders = [_open(each, part) for each, part in zip(paths, parts, strict=True)]
         plans = [plan_trials(part.config, part.problem) for part in parts]
         reports = {
-            folder.path.name: _fill(folder, part, plan)
+            folder.path.name: _run_and_report(folder, part, plan)
             for folder, part, plan in zip(folders, parts, plans, strict=True)
         }
         if len(parts) > 1:
@@ -79,7 +79,7 @@ def _load(config: Config) -> _OnOneDataSet:
     print(f"{problem.description}: {problem.rows:,} rows, {problem.width:,} features", flush=True)
     for note in problem.notes:
         print(f"note: {note}", file=sys.stderr)
-    # The data counts by its contents, so its file may move.
+    # The data is identified by its contents and not by its path, so its file may move.
     settings = config.deciding_settings() | {"data": digest(problem.data)}
     if problem.test_data is not None:
         settings["test data"] = digest(problem.test_data)
@@ -89,7 +89,7 @@ def _load(config: Config) -> _OnOneDataSet:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """The names as those of folders, numbered if two could be taken for one."""
+    """Folder names for the data sets, which are numbered if any two would collide."""
     stems = [name.partition(".")[0] or "data" for name in names]
     is_clear = len({stem.casefold() for stem in stems}) == len(stems)
     return stems if is_clear else [f"{number}-{stem}" for number, stem in enumerate(stems, 1)]
@@ -101,7 +101,7 @@ def _open(path: Path, part: _OnOneDataSet) -> Folder:
         print(f"note: {path} {_UPGRADED}", file=sys.stderr)
     if not all(folder.by_seed):
         print(f"note: {path} {_NO_SEEDS}", file=sys.stderr)
-    part.problem.references = folder.references  # A resumed run must measure against the same bits.
+    part.problem.references = folder.references  # A resumed run must use exactly the same optima.
     return folder
 
 
@@ -109,7 +109,7 @@ def _plots() -> ModuleType:
     return importlib.import_module("o2bjax.experiments.output.plots")
 
 
-def _fill(folder: Folder, part: _OnOneDataSet, trials: list[Trial]) -> Report:
+def _run_and_report(folder: Folder, part: _OnOneDataSet, trials: list[Trial]) -> Report:
     config, problem, _ = part
     wealth = log_wealth(config, problem) if isinstance(problem, PortfolioProblem) else {}
     _finish_trials(trials, problem, folder)
@@ -146,8 +146,8 @@ def _finish_trials(trials: list[Trial], problem: ExperimentProblem, folder: Fold
                 bar.set_description("Solving for x*")
                 own.reference(trial.domain)
                 folder.save()
-        # Matplotlib takes a second to load, which can be spent while XLA compiles. It must wait for the solvers, since
-        # looking for BLAS on one thread while a library is being loaded on another can deadlock.
+        # Matplotlib takes a second to import, so it is imported while XLA compiles. It starts after the solvers,
+        # because searching for BLAS on one thread while another loads a shared library can deadlock.
         pool.submit(_plots)
         for trial in trials[done:]:
             bar.set_description(f"{trial.config.name}, T = {trial.horizon:,}", refresh=False)

@@ -1,4 +1,4 @@
-"""What a config's `start` and `record_state` stand for, where they import no function."""
+"""The built-in meanings of a config's `start` and `record_state`, used when they name no imported function."""
 
 from typing import Any
 

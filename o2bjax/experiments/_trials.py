@@ -102,7 +102,7 @@ class Trial:
         return self.method.feasible_set
 
     def arguments(self, problem: ExperimentProblem, comparator: np.ndarray) -> dict[str, Any]:
-        """Those that `minimize` and `drive` share."""
+        """The keyword arguments that `minimize` and `drive` share."""
         rows: dict[str, Any]
         if self.config.sampling == "exact":
             rows = {"loss": _MeanLoss(problem.loss, problem.data), "data": None}
@@ -125,7 +125,7 @@ class Trial:
 
 
 def _has_regret(method: Method, x0: np.ndarray) -> bool:
-    """Whether the learner plays points of the problem, and the method says what it passes to the learner."""
+    """Whether regret can be measured: the learner's iterates are points of the problem, and its feedback is known."""
     if isinstance(method, NonConvex):
         return False
     return jax.eval_shape(lambda x: method.feedback(method.init(x), x), x0) is not None
@@ -135,7 +135,7 @@ def _has_own_noise(method: Method, x0: np.ndarray) -> bool:
     try:
         leaves = jax.tree.leaves(jax.eval_shape(method.init, x0))
     except (TypeError, ValueError):
-        return False  # The rehearsal reports this, with its place in the file.
+        return False  # `_dry_run` reports this error, with its place in the config.
     return isinstance(method, NonConvex) or any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in leaves)
 
 
@@ -157,7 +157,7 @@ def plan_trials(config: Config, problem: ExperimentProblem) -> list[Trial]:
         place = f"methods[{number}]"
         trials += _trials_of(method, place, config, problem)
         try:
-            _rehearse(trials[-1], problem)
+            _dry_run(trials[-1], problem)
         except (OverflowError, TypeError, ValueError) as error:
             raise ConfigError(f"{place}: {error}") from None
     if unused := config.vary.keys() - {name for trial in trials for name in trial.setting}:
@@ -206,8 +206,8 @@ def _trials_of(method: MethodConfig, place: str, config: Config, problem: Experi
         yield from trials(dict(zip(names, values, strict=True)))
 
 
-def _rehearse(trial: Trial, problem: ExperimentProblem) -> None:
-    """Traces the run without making it, so that it raises what it would raise later."""
+def _dry_run(trial: Trial, problem: ExperimentProblem) -> None:
+    """Traces the run without executing it, so that its errors are raised before anything runs."""
     problem.check_domain(trial.domain)
     arguments = trial.arguments(problem.at(trial.setting), problem.x0)
     found = jax.eval_shape(lambda: minimize(**arguments, steps=trial.horizon, key=jax.random.key(0)))
@@ -228,7 +228,7 @@ def run_trial(trial: Trial, problem: ExperimentProblem, checkpoint: Path, bar: A
         scores = [{"objective": problem.objective(x)} | problem.scores(x) for x in answers]
         metrics = {name: np.array([each[name] for each in scores]) for name in scores[0]}
         metrics = {"gap": metrics["objective"] - reference.optimum} | metrics | _guarantees(runs, trial, problem)
-        metrics |= _asked_for(runs, np.array(reference.x))
+        metrics |= _optional_metrics(runs, np.array(reference.x))
     by_seed = {name: finite_or_none(np.where(ok, values, np.nan)) for name, values in metrics.items()}
 
     varied = next(iter(trial.setting.values()), None)
@@ -245,8 +245,8 @@ def run_trial(trial: Trial, problem: ExperimentProblem, checkpoint: Path, bar: A
     return Measurements(point, np.asarray(runs.x)[0].tolist(), by_seed)
 
 
-def _asked_for(runs: SweepResult, minimiser: np.ndarray) -> dict[str, np.ndarray]:
-    """Each seed's recorded state, and how its interval did."""
+def _optional_metrics(runs: SweepResult, minimiser: np.ndarray) -> dict[str, np.ndarray]:
+    """Each seed's recorded state, and the coverage and width of its confidence interval."""
     found = {}
     if runs.history is not None:
         states = jax.tree.map(lambda leaf: np.asarray(leaf, float)[None], runs.history.states)
@@ -259,7 +259,7 @@ def _asked_for(runs: SweepResult, minimiser: np.ndarray) -> dict[str, np.ndarray
 
 
 def finite_or_none(values: Any) -> Any:
-    """Plain numbers as strict JSON and CSV hold them."""
+    """Converts to Python numbers, with None for NaN and infinity, which strict JSON cannot hold."""
     return np.where(np.isfinite(values), values, np.array(None)).tolist()
 
 
@@ -278,13 +278,13 @@ def _guarantees(runs: SweepResult, trial: Trial, problem: ExperimentProblem) -> 
 
 
 def _uses_curvature(method: Method, problem: ExperimentProblem) -> bool:
-    """Whether the regret less the curvature that the learner assumes still bounds the gap."""
+    """Whether the problem is as strongly convex as the learner assumes, so that its sharper regret bounds the gap."""
     learner = method.learner
     return isinstance(learner, StronglyConvexOGD) and bool(learner.strong_convexity <= problem.strong_convexity)
 
 
 def _regret_bound(trial: Trial, problem: ExperimentProblem, regret: Regret, distance: float) -> Any:
-    """What bounds Σα times the expected gap, or NaN where the theory gives nothing."""
+    """A bound on the total weight Σα times the expected gap, or NaN where no theorem applies."""
     method, learner = trial.method, trial.method.learner
     if regret.bound is None or regret.bounded is None or trial.config.sampling not in ("iid", "exact"):
         return np.nan
@@ -302,5 +302,5 @@ def _regret_bound(trial: Trial, problem: ExperimentProblem, regret: Regret, dist
         # The worst case is known before the run. For the hinge loss and η = 1/(D√T) it is D(|x*|² + 1)√T/2.
         step_size = vars(learner)["step_size"]
         return distance**2 / (2 * step_size) + step_size * problem.gradient_bound**2 * trial.horizon / 2
-    # A learner that was told too small a gradient bound can exceed its own.
+    # The learner's regret bound can fail if it was given too small a gradient bound, and is then not shown.
     return regret.bound if np.all(regret.linearised <= regret.bound * (1 + _BOUND_SLACK)) else np.nan

@@ -38,7 +38,7 @@ class Examples(NamedTuple):
     """Checked input.
 
     Attributes:
-        labels: Two-dimensional. A classifier's are the numbers of the classes. A regressor's offsets come last.
+        labels: A matrix. For a classifier it holds class indices; for a regressor, the targets and then the offsets.
     """
 
     X: Matrix
@@ -49,7 +49,7 @@ class Examples(NamedTuple):
         return Examples._make(each[rows] for each in self)
 
     def weighted(self) -> "Examples":
-        """Without the rows of weight 0."""
+        """The examples without the rows of weight 0."""
         return self if self.weights.all() else self.take(self.weights > 0)
 
 
@@ -105,8 +105,8 @@ class LinearModel(BaseEstimator, abc.ABC):
     def _fit(self, examples: Examples) -> list[Warning]:
         """Sets the fitted attributes, and returns what the user should be warned of."""
 
-    def _doubts(self, problem: LinearProblem, result: Fit) -> list[Warning]:
-        """The warnings that a finished fit deserves."""
+    def _fit_warnings(self, problem: LinearProblem, result: Fit) -> list[Warning]:
+        """The warnings to issue about a finished fit."""
         if is_separated(problem, result.model, result.slopes):
             return [ConvergenceWarning(_SEPARATED)]
         if self.tol is None or result.converged:
@@ -119,17 +119,17 @@ class LinearModel(BaseEstimator, abc.ABC):
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[list[Warning]]:
-        """Puts the attributes back if the block fails. Otherwise it issues the warnings that the block has listed."""
-        before, doubts = dict(vars(self)), list[Warning]()
+        """Restores the attributes if the block raises. Otherwise issues the warnings added to the yielded list."""
+        before, to_warn = dict(vars(self)), list[Warning]()
         try:
             with np.errstate(all="ignore"):
-                yield doubts
+                yield to_warn
         except BaseException:
             self.__dict__.clear()
             self.__dict__.update(before)
             raise
-        for doubt in doubts:
-            warnings.warn(doubt, stacklevel=4)
+        for warning in to_warn:
+            warnings.warn(warning, stacklevel=4)
 
     def _validate(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, reset: bool) -> tuple[Any, ...]:
         allowed.check_parameters(self, self._choices)
@@ -160,7 +160,7 @@ class LinearModel(BaseEstimator, abc.ABC):
         return rows
 
     def _solve(self, problem: LinearProblem, start: np.ndarray | None, reports: bool = True) -> Fit:
-        # Making a generator from a number takes longer than a small fit on a path does.
+        # An integer seed is used directly, because building a RandomState costs more than a small fit on a path.
         state = self.random_state
         seed = int(state) if isinstance(state, int | np.integer) else check_random_state(state).randint(1 << 31)
         tol, report = self.tol, self._report if reports else lambda _: None

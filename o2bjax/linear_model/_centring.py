@@ -1,4 +1,4 @@
-"""Centres those columns of a stream that lie far from 0. Uncentred, they could not be told from the intercept."""
+"""Centres the columns of a stream whose mean is large, since they would be nearly collinear with the intercept."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,19 +10,19 @@ from o2bjax.linear_model._trend import Trend
 from o2bjax.solver.linear.problem import LinearProblem, Matrix, renumbered
 
 FIRST_ROWS = 16
-"""This many rows show which columns lie far from 0."""
+"""The number of initial rows from which the columns to centre are chosen."""
 
-_ROUNDING = 1e-13  # An entry this near its mean, relatively, is the mean. Scaling would blow the difference up.
+_ROUNDING = 1e-13  # A relative deviation below this is rounding error, which scaling would magnify.
 
 
 class Centring(NamedTuple):
-    """The means of some columns: fixed ones, or running ones like the mean of the targets.
+    """The means of the centred columns, which are either fixed or running means.
 
     Attributes:
-        columns: Their numbers, in order.
-        origins: What each is summed about, so that the sums keep their digits.
-        totals: The weighted sums of the entries less their origins.
-        trend: Further sums, or None if the means stay at the origins.
+        columns: The indices of those columns, in ascending order.
+        origins: A value subtracted from each column before summing, to avoid cancellation.
+        totals: The weighted sums of the entries minus their origins.
+        trend: The sums that estimate a trend along the rows, or None if the means are fixed at the origins.
     """
 
     columns: np.ndarray
@@ -32,7 +32,7 @@ class Centring(NamedTuple):
 
     @classmethod
     def of_first_rows(cls, chunks: Sequence[Matrix]) -> "Centring | None":
-        """For the columns whose mean exceeds their deviation. Those of 0 and 1 are left, to stay sparse."""
+        """Centres the columns whose mean exceeds their standard deviation in size. Binary ones are left sparse."""
         stacked = scipy.sparse.vstack([scipy.sparse.csr_array(X[:FIRST_ROWS]) for X in chunks], "csr", np.float64)
         narrow, used, _ = renumbered(stacked[:FIRST_ROWS])
         rows = narrow.toarray()
@@ -53,7 +53,7 @@ class Centring(NamedTuple):
         return self.origins if self.trend is None else self.origins + self.totals / (self.trend.weight or 1)
 
     def centred(self, problem: LinearProblem, places: np.ndarray) -> tuple[Matrix, "Centring"]:
-        """The rows, each less the means up to it, and the state after the last. The columns are at `places` in X."""
+        """Subtracts the running means from the columns at `places`. Returns the new X and the updated state."""
         X, weights = problem.X, problem.weights.max(axis=1, keepdims=True)
         if problem.is_sparse:
             entries = X[:, places].toarray()
@@ -77,7 +77,7 @@ class Centring(NamedTuple):
         return deviations, after
 
     def restore(self, problem: LinearProblem, model: np.ndarray, base: np.ndarray, places: np.ndarray) -> None:
-        """Makes `model` take the columns as they are given. Its part `base` does so already."""
+        """Converts `model` in place from centred to raw columns. Its part `base` is already in raw columns."""
         model -= base
         if self.trend is not None and not base.any():
             self.trend.correct(problem, model, places)

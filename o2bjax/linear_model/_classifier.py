@@ -50,7 +50,7 @@ class Classifier(ClassifierMixin, LinearModel):
             if self.loss == "log_loss":
                 targets, weights, loss = is_class.astype(np.float64), by_class, Multinomial()
             else:
-                # As in SGDClassifier, a class's weight counts only against the rest.
+                # As in SGDClassifier, a class's weight applies only in that class's own one-versus-rest problem.
                 targets, weights = 2.0 * is_class - 1, np.where(is_class, by_class, weights)
         return LinearProblem(X, targets, weights, loss, bool(self.fit_intercept), classifies=True)
 
@@ -89,8 +89,8 @@ class Classifier(ClassifierMixin, LinearModel):
             y: The class of each row, or a column of 0 and 1 for each label.
             sample_weight: A row of weight 2 counts as two rows, and one of weight 0 as absent.
         """
-        with self._all_or_nothing() as doubts, own_threads():
-            doubts += self._fit(self._examples(X, y, sample_weight))
+        with self._all_or_nothing() as to_warn, own_threads():
+            to_warn += self._fit(self._examples(X, y, sample_weight))
         return self
 
     def _examples(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike) -> Examples:

@@ -23,23 +23,23 @@ from o2bjax.losses import Loss
 from o2bjax.solver.linear import Fit
 from o2bjax.solver.linear.problem import LinearProblem
 
-# `check_cv` judges `cv`, and `_alphas` judges a list of penalties.
+# `check_cv` validates `cv`, and `_alphas` validates a list of penalties.
 _OWN_CHOICES = {
     "alphas": [allowed.whole_number(1), allowed.Choice("a list", lambda alphas: np.ndim(alphas) > 0)],
     "penalty": [allowed.PENALTY],
 }
-_L1_RANGE = 1e-4  # An L1 path ends at this share of its start,
-_WIDE_L1_RANGE = 1e-2  # or at this one with more columns than rows, where the model soon interpolates.
-_MARGIN = 1 + 1e-9  # It starts just where all the coefficients are 0, and this keeps rounding from letting one in.
-_NUDGE = _MARGIN - 1  # A score that moves by this share of its size shows the slope on one side of a kink.
-_STRONGEST = 10.0  # An L2 path starts at this many times the largest curvature, where the model is nearly flat,
-_WEAKEST = 0.01  # and ends at this share of the curvature that one row gives a typical column.
-_STILL_FALLING = 0.01  # A path ends too soon if its last step gains this share of its first held-out loss.
+_L1_RANGE = 1e-4  # The ratio of the weakest to the strongest penalty on an L1 path.
+_WIDE_L1_RANGE = 1e-2  # The same ratio with more columns than rows, where the model soon interpolates.
+_MARGIN = 1 + 1e-9  # An L1 path starts this factor above alpha_max, so that rounding leaves every coefficient 0.
+_NUDGE = _MARGIN - 1  # Scores are shifted by this relative amount to get the one-sided derivatives at a kink.
+_STRONGEST = 10.0  # An L2 path starts at this many times the largest curvature, where the model is nearly constant.
+_WEAKEST = 0.01  # An L2 path ends at this fraction of the curvature that one row gives the median column.
+_STILL_FALLING = 0.01  # Warn if a path's last step lowers the held-out loss by over this fraction of its first value.
 _MOST_LINES = 50  # More lines than this would hide each other in a plot.
 
 
 def _null_slopes(problem: LinearProblem) -> np.ndarray:
-    """The rows' slopes at zero coefficients. Those on a kink take whatever makes the intercept's gradient 0."""
+    """Each row's loss derivative at zero coefficients. At a kink it is chosen to make the intercept's gradient 0."""
     if problem.loss.is_coupled or not problem.fit_intercept:
         return problem.slopes(problem.null_scores)
     nudge = _NUDGE * (problem.score_scale + np.abs(problem.null_intercept))
@@ -74,7 +74,7 @@ class _PenaltyPath(LinearModel):
         if share:
             demands, sizes = np.abs(problem.gradient(_null_slopes(problem))[:-1]).max(axis=1), _entry_sizes(problem)
             strongest = demands.max() * _MARGIN / share
-            # One column in large units must not end the path before the others have entered.
+            # The path is extended so that one column in large units does not end it while the others are still 0.
             typical = np.median(sizes[sizes > 0]) / sizes[demands.argmax()] if strongest else 1.0
             weakest = strongest * (_WIDE_L1_RANGE if columns > rows else _L1_RANGE) * min(typical, 1)
         else:
@@ -86,7 +86,7 @@ class _PenaltyPath(LinearModel):
         return np.geomspace(strongest, weakest, int(self.alphas))
 
     def _path(self, problem: LinearProblem, whole: LinearProblem) -> Iterator[Fit]:
-        """Fits each penalty from the last one's model. Every fold is padded to the `whole`, to share its programs."""
+        """Fits the penalties in turn with warm starts. Folds are padded to the size of `whole`, to compile once."""
         problem, model = dataclasses.replace(problem, room=(*whole.X.shape, whole.X.size * whole.is_sparse)), None
         for alpha in self.alphas_:
             result = self._solve(problem.with_penalty(self._penalty(alpha)), model, reports=False)
@@ -141,19 +141,19 @@ class _PenaltyPath(LinearModel):
         self.alpha_ = float(self.alphas_[best])
         self.coef_path_ = models[:, :-1].transpose(0, 2, 1).reshape(len(path), *self.coef_.shape)
         self.intercept_path_, self.gap_path_ = models[:, -1], np.array([result.history[-1].gap for result in path])
-        doubts = self._doubts(whole.problem.with_penalty(self._penalty(self.alpha_)), path[best])
+        to_warn = self._fit_warnings(whole.problem.with_penalty(self._penalty(self.alpha_)), path[best])
         ends_at_best = isinstance(self.alphas, Integral) and 0 < best == len(means) - 1
         if ends_at_best and means[-2] - means[-1] > _STILL_FALLING * abs(means[0]):
             message = f"The held-out loss is still falling at the weakest penalty, {self.alpha_:.3g}."
-            doubts.append(UserWarning(f"{message} Give a list of alphas, or standardise the columns."))
+            to_warn.append(UserWarning(f"{message} Give a list of alphas, or standardise the columns."))
         unproved += sum(not result.converged for result in path)
         if unproved and self.tol is not None and path[best].converged:
-            doubts.append(
+            to_warn.append(
                 ConvergenceWarning(
                     f"{unproved} fits on the paths did not reach tol, though the chosen one did. Raise max_iter or tol."
                 )
             )
-        return doubts
+        return to_warn
 
     def plot_path(self, axes: Any = None) -> Any:
         """Plots the held-out loss and the coefficients against `alpha`, and returns the two Matplotlib axes."""
@@ -232,8 +232,8 @@ class O2BClassifierCV(Classifier, _PenaltyPath):
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None, *, groups: ArrayLike = None) -> Self:
         """As in `O2BClassifier`. `groups` has a label for each row, and rows that share one stay in one fold."""
-        with self._all_or_nothing() as doubts, own_threads():
-            doubts += self._fit(self._examples(X, y, sample_weight), groups)
+        with self._all_or_nothing() as to_warn, own_threads():
+            to_warn += self._fit(self._examples(X, y, sample_weight), groups)
         return self
 
 
@@ -285,6 +285,6 @@ class O2BRegressorCV(Regressor, _PenaltyPath):
         groups: ArrayLike = None,
     ) -> Self:
         """As in `O2BRegressor`. `groups` has a label for each row, and rows that share one stay in one fold."""
-        with self._all_or_nothing() as doubts, own_threads():
-            doubts += self._fit(self._examples(X, y, sample_weight, offset, reset=True), groups)
+        with self._all_or_nothing() as to_warn, own_threads():
+            to_warn += self._fit(self._examples(X, y, sample_weight, offset, reset=True), groups)
         return self

@@ -23,11 +23,11 @@ _ON_DEMAND = ("coef_", "intercept_", "objective_", "history_")
 class _OnePenalty(LinearModel):
     """Adds `alpha`, warm starts and streams.
 
-    After a chunk with few entries for the model's width, the attributes in `_ON_DEMAND` are worked out only when read.
+    After a sparse chunk that touches few columns, the attributes in `_ON_DEMAND` are computed only when they are read.
 
     Attributes:
-        _unread: Until then, the last chunk's problem without its rows, and the mean loss on those.
-        _published: The model that the stream last gave out. If the attributes differ, the user has set them.
+        _unread: While they are pending, the last chunk's problem without its rows, and the mean loss on those rows.
+        _published: The model last copied from the stream to the attributes. If they differ, the user has set them.
     """
 
     alpha: float
@@ -65,7 +65,7 @@ class _OnePenalty(LinearModel):
         self._keep(rows, result := self._solve(problem, start))
         self._stream = self._unread = self._published = None
         self.__dict__.pop("progressive_loss_", None)
-        return self._doubts(problem, result)
+        return self._fit_warnings(problem, result)
 
     def _partial_fit(self, examples: Examples) -> None:
         X, labels, weights = examples.weighted()
@@ -100,7 +100,7 @@ class _OnePenalty(LinearModel):
         return scores[:, 0] if scores.shape[1] == 1 and not problem.classifies else scores
 
     def _stream_for(self, problem: LinearProblem) -> Stream:
-        """The stream that goes on from the present model, whoever has set that."""
+        """The stream that continues from the current model. It is a new one if `fit` or the user set that model."""
         shape, stream = (problem.X.shape[1] + 1, problem.targets.shape[1]), self._stream
         is_set = self._has_own_model
         model = self._model() if is_set else np.zeros(shape) if stream is None else stream.base

@@ -24,14 +24,14 @@ from o2bjax.solver.linear.problem import LinearProblem, Matrix, cpu, padded, ren
 from o2bjax.solver.linear.stages import BY_STEP, PackedState, require_sparse_updates, steps_code
 from o2bjax.weights import FromFunction
 
-_STEP_SIZE = 1.5
-_LONG_STEP_SIZE = 1.0  # Over a large file the steps' noise costs more than a slow start, and few columns stay rare.
-_RARE = 100  # With more columns than this for each entry of the first row, most columns will be seen only a few times.
-_CAUTION = 5.0  # A bettor on such a column stakes little until it has had about this many rows.
-_FIRST_WEALTH = 3.0  # It starts with this many of the units in which AdaGrad works.
-_SETTLED_SIGN = 0.7  # Under an L1 penalty, a coefficient that keeps its sign less than this is reported as 0.
-_LOG_STEP = 0.3  # The first steps move a logarithm by about this much.
-_PIECES = (16, 128)  # A row is read between these many entries at a time, so that the loop stays one kernel.
+_STEP_SIZE = 1.5  # AdaGrad's default step size.
+_LONG_STEP_SIZE = 1.0  # Its step size for a large file, where gradient noise costs more than a slow start.
+_RARE = 100  # Above this many columns per entry of the first row, most columns are rare and COCOB replaces AdaGrad.
+_CAUTION = 5.0  # COCOB's steps on a column stay small until the column has occurred in about this many rows.
+_FIRST_WEALTH = 3.0  # COCOB's initial wealth, as a multiple of the score unit that AdaGrad uses.
+_SETTLED_SIGN = 0.7  # Under an L1 penalty, a coefficient is reported as 0 if |mean of its sign| is below this.
+_LOG_STEP = 0.3  # Under a log link, the first steps change a score by about this much.
+_PIECES = (16, 128)  # Sparse rows are read in pieces of a fixed size in this range, so the loop stays one XLA kernel.
 _LEAST_LENGTH = 1024  # Shorter arrays are padded to this, so that all small chunks share a program.
 _LEAST_ENTRIES = 1 << 16  # Dense rows are padded to this many entries instead, which costs less if they are wide.
 _PART_ENTRIES = 1 << 18  # Dense rows are prepared about this many entries at a time, so that they stay in the cache.
@@ -39,7 +39,7 @@ _TINY = 1e-300
 
 
 class Experience(NamedTuple):
-    """What a finished `fit` tells a stream that goes on from it. The columns' scales are about their `centres`."""
+    """The statistics of a `fit` that `partial_fit` needs to continue it. `column_scales` are taken about `centres`."""
 
     rows: int
     column_scales: np.ndarray
@@ -49,7 +49,7 @@ class Experience(NamedTuple):
 
 
 class _Opening(NamedTuple):
-    """What it takes to begin again: arguments of `Stream.start`, and each chunk's X, targets, weights and total."""
+    """What is needed to replay the first chunks: arguments of `Stream.start`, and each X, targets, weights, total."""
 
     method: Method | None
     is_long: bool
@@ -57,7 +57,7 @@ class _Opening(NamedTuple):
 
 
 class _Fetched(NamedTuple):
-    """Rows on just the columns that they need, those columns' numbers and cells, and the centred ones' places."""
+    """X restricted to the columns in `used`, those columns' state, and the positions of the centred ones among them."""
 
     X: Matrix
     used: Any
@@ -66,7 +66,7 @@ class _Fetched(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    """Weighted sums over the rows so far, and the plain count of those."""
+    """Weighted sums over the rows so far, and the unweighted number of those rows."""
 
     weight: Any = 0.0
     length: Any = 0.0
@@ -89,16 +89,16 @@ class Stream:
     """The state between calls. It holds plain arrays, so that it pickles.
 
     Attributes:
-        base: The model that it started from. The method learns what to add.
-        leaves: Those of the `PackedState`, whose cells come first.
+        base: The initial model. The method learns a correction to add to it.
+        leaves: The leaves of the `PackedState`. The first is the per-column state, and the second the step count.
         sums: The fields of `_Sums`, each for every output.
-        score_scale: That of the fit that it goes on from, if any.
-        earlier_rows: The rows of that fit.
-        boldness: A factor on the unit of the scores.
-        scales_slopes: Whether the method's first steps assume slopes of about 1.
-        forecasts: The weighted sum of the losses of the forecasts, and the sum of their weights.
+        score_scale: The typical size of a score in the fit that this stream continues, if there was one.
+        earlier_rows: The number of rows in that fit.
+        boldness: A factor on the unit in which the learner measures scores, and so on the size of its steps.
+        scales_slopes: Whether gradients are rescaled so that the loss derivatives have a mean size of about 1.
+        forecasts: The weighted sum of the progressive validation losses, and the sum of their weights.
         centring: The means of the columns that are centred, if any are.
-        opening: The first rows, until there are enough of them to show which columns to centre.
+        opening: The first chunks, kept until they have enough rows to show which columns to centre.
     """
 
     method: Method
@@ -122,7 +122,7 @@ class Stream:
         experience: Experience | None,
         is_long: bool,
     ) -> "Stream":
-        """`problem` is the first chunk."""
+        """A new stream that starts from `model`. `problem` is the first chunk, and `is_long` marks a large file."""
         is_fresh = method is None and experience is None
         length = max(int(np.count_nonzero(problem.X[:1].toarray() if problem.is_sparse else problem.X[0])), 1)
         bets = is_fresh and not is_long and len(model) > _RARE * length
@@ -155,14 +155,14 @@ class Stream:
         return stream
 
     def ready_for(self, problem: LinearProblem) -> "Stream":
-        """The stream to learn this chunk. If it shows that columns need centring, the earlier rows are learnt anew."""
+        """The stream that should learn this chunk. If columns turn out to need centring, earlier rows are replayed."""
         if self.opening is None:
             return self
         method, is_long, chunks = self.opening
         matrices = [*(chunk[0] for chunk in chunks), problem.X]
         if sum(X.shape[0] for X in matrices) < FIRST_ROWS:
             return self
-        if is_long:  # A file is often in order of date, and the first rows of its large chunk then all have day 0.
+        if is_long:  # A file is often sorted by date, so rows are sampled from the whole chunk, not its start.
             matrices[-1] = problem.X[:: max(problem.X.shape[0] // FIRST_ROWS, 1)]
         centring = Centring.of_first_rows(matrices)
         if centring is None or not chunks:
@@ -187,9 +187,9 @@ class Stream:
         return jax.tree.unflatten(self._structure, [cells, *self.leaves[1:]])  # type: ignore[no-any-return]
 
     def _center_and_unit(self, problem: LinearProblem, sums: _Sums) -> tuple[Any, Any]:
-        """What the scores are measured from and in, once the rows have these sums."""
+        """The offset and the scale that map the learner's scores to the real ones, given these running sums."""
         total = sums.weight + _TINY
-        # Every entry of a row takes a step, so long rows need short steps.
+        # Every non-zero entry of a row moves the score, so rows with many entries need smaller steps.
         unit = self.boldness * np.maximum(sums.length / total, 1) ** -0.5
         if self.score_scale:
             return 0 * unit, unit * self.score_scale
@@ -199,7 +199,7 @@ class Stream:
         return (mean, unit * sums.deviation / total) if problem.fits_residuals else (0 * unit, unit)
 
     def _rows(self, problem: LinearProblem, base_scores: np.ndarray, before: _Sums) -> tuple[Row, _Sums]:
-        """The numbers of each row, from the rows up to it, and the sums after the last."""
+        """Each row's `Row`, scaled by the running statistics up to that row, and the sums after the last row."""
         X, weights, targets = problem.X, problem.weights.max(axis=1, keepdims=True), problem.targets
 
         def running(start: Any, terms: np.ndarray) -> np.ndarray:
@@ -211,13 +211,13 @@ class Stream:
         ] + problem.fit_intercept
         sums = _Sums(running(before.weight, weights), running(before.length, weights * lengths))
         if problem.fits_residuals:
-            # The scores so far are taken out of the targets in float64, which leaves float32 all of its digits.
+            # The base model's scores are subtracted in float64, so that the float32 loop sees accurate residuals.
             targets, base_scores = targets - base_scores, 0 * base_scores
         if not problem.classifies:
             means = targets * np.exp(-base_scores) if problem.loss.has_log_link else targets
             sums = sums._replace(target=running(before.target, weights * means))
             centers = self._center_and_unit(problem, sums)[0][1:]
-            # Under a log link the first slope is 0 but for rounding, so it is measured a typical step away.
+            # Under a log link the first derivative is 0 up to rounding, so it is measured one typical step away.
             slopes = problem.loss.derivative(base_scores + centers + _LOG_STEP * problem.loss.has_log_link, targets)
             deviations = running(before.deviation, weights * np.abs(targets - centers))
             sums = sums._replace(deviation=deviations, slope=running(before.slope, weights * np.abs(slopes)))
@@ -233,9 +233,9 @@ class Stream:
         rows = Row._make([ends[:-1], ends[1:], *numbers])
         return rows, _Sums._make(each[-1].copy() if np.ndim(each) else each for each in sums)
 
-    def _pauses(self, step: int, count: int) -> list[int]:
-        """After which of the next rows the average is recentred. That touches every column, so it is done seldom."""
-        # Weights that have a unit change it at every power of two.
+    def _recentring_rows(self, step: int, count: int) -> list[int]:
+        """After how many of the next rows to recentre the average. That touches every column, so it is done seldom."""
+        # The steps are powers of two, because that is where fast-growing averaging weights are rescaled.
         least = max(PERIOD, len(self.base) * isinstance(getattr(self.method, "weights", None), FromFunction))
         return [2**k - step for k in range(step.bit_length(), (step + count).bit_length()) if 2**k >= least]
 
@@ -251,14 +251,14 @@ class Stream:
         return _Fetched(X, used, fetched, centred)
 
     def learn(self, problem: LinearProblem, total: float) -> tuple[float, np.ndarray | None]:
-        """Takes a step on each row, and returns the new model's mean loss on them, and that model if it is whole.
+        """Takes a step on each row. Returns the new model's mean loss on them, and the model if it has all columns.
 
         Args:
             problem: A chunk, which if it is sparse has no stored zeros. The rows' weights are used as they are.
             total: The sum of its sample weights.
         """
         count, centring = problem.X.shape[0], self.centring
-        pauses = self._pauses(int(self.leaves[1]), count)
+        pauses = self._recentring_rows(int(self.leaves[1]), count)
         X, used, cells, centred = self._fetch(problem.X, needs_all=bool(pauses))
         given, base, problem = problem, self.base[used], dataclasses.replace(problem, X=X)
         code, table = steps_code(problem.loss, self.method, self.base.shape[1]), self._table(cells)
@@ -287,7 +287,7 @@ class Stream:
         if not self.leaves[0].flags.writeable:
             self.leaves[0] = self.leaves[0].copy()
         all_cells = self.leaves[0]
-        if not isinstance(used, slice):  # Cells that are viewed as single items are scattered several times faster.
+        if not isinstance(used, slice):  # Viewing each column's state as one item makes the scatter much faster.
             as_item = np.dtype((np.void, cells[0].nbytes))
             all_cells, cells = (each.reshape(len(each), -1).view(as_item)[:, 0] for each in (all_cells, cells))
         all_cells[used], self.leaves[1:], self.sums = cells[: len(base)], map(np.array, shared), sums
@@ -354,7 +354,7 @@ class Stream:
         return self._model(problem, readings, base, _Sums(*self.sums), self.centring, fetched.centred)
 
     def experience(self, problem: LinearProblem) -> Experience:
-        """What this stream tells another, which starts from a model that the user has set."""
+        """The statistics to pass to a new stream when the user has replaced the model."""
         sums, scales = _Sums(*self.sums), np.asarray(self._readings(self.leaves[0]))[1]
         deviation = float(np.mean(sums.deviation / sums.weight)) if problem.fits_residuals else 1.0
         slope = float(np.mean((sums.slope if np.any(sums.slope) else sums.weight) / int(self.leaves[1])))

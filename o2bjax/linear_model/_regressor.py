@@ -23,10 +23,10 @@ _LOSSES = {
     "gamma": lambda _: losses.Tweedie(2.0),
     "tweedie": lambda model: losses.Tweedie(float(model.power)),
 }
-_LARGE_TARGETS = 10.0  # Targets that vary by less than this are not to blame for what a penalty does.
-_SIGNAL = 0.05  # A penalty is worth a warning if it leaves a column this share of the slopes' variation to explain,
-_CHANCE = 10.0  # and this many times what chance would give.
-_DELIBERATE = 0.01  # A penalty this strong for a standardised column would flatten any targets, and so was chosen to.
+_LARGE_TARGETS = 10.0  # Over-regularisation is reported only for targets whose scale is above this.
+_SIGNAL = 0.05  # It is reported if a column's squared correlation with the loss derivatives stays above this.
+_CHANCE = 10.0  # That squared correlation must also exceed this many times 1/rows, its value by chance.
+_INTENDED_L2 = 0.01  # An L2 strength above this times max(a column's mean square, 1) is taken to be intended.
 
 
 class Regressor(RegressorMixin, LinearModel):
@@ -42,13 +42,13 @@ class Regressor(RegressorMixin, LinearModel):
 
     epsilon: float
     quantile: float
-    power: float = 1.5  # Estimators that were pickled by 0.1.0 have none of their own.
+    power: float = 1.5  # The default serves estimators pickled by 0.1.0, which lack this attribute.
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         is_named = isinstance(self.loss, str) and self.loss in ("poisson", "gamma", "tweedie")
         tags.target_tags.positive_only = is_named or isinstance(self.loss, losses.Tweedie)
-        # Under this tag scikit-learn would try targets of either sign.
+        # scikit-learn's multi-output check uses negative targets, which these losses refuse.
         tags.target_tags.multi_output = not tags.target_tags.positive_only
         return tags
 
@@ -75,7 +75,7 @@ class Regressor(RegressorMixin, LinearModel):
         (targets, offsets), loss = np.hsplit(labels, 2), self._loss()
         weights = weights[:, None] + np.zeros_like(targets)
         if isinstance(loss, losses.Tweedie):
-            # The deviance is homogeneous, so an offset amounts to another target with another weight.
+            # The Tweedie deviance is homogeneous, so an offset is equivalent to rescaling the target and the weight.
             targets, weights = targets * np.exp(-offsets), weights * np.exp((2 - loss.power) * offsets)
             if not (np.isfinite(targets).all() and np.isfinite(weights).all()):
                 raise ValueError("offset is too large to be a logarithm; for exposures, give np.log(exposure)")
@@ -87,15 +87,15 @@ class Regressor(RegressorMixin, LinearModel):
         super()._set_model(model)
         self.coef_ = self.coef_[0] if len(self.coef_) == 1 else self.coef_
 
-    def _doubts(self, problem: LinearProblem, result: Fit) -> list[Warning]:
-        doubts = super()._doubts(problem, result)
-        if result.converged and _is_flattened(problem, result.model):
+    def _fit_warnings(self, problem: LinearProblem, result: Fit) -> list[Warning]:
+        to_warn = super()._fit_warnings(problem, result)
+        if result.converged and _is_overregularised(problem, result.model):
             message = (
                 f"The penalty holds the model back: the targets vary by about {problem.score_scale:.2g}, and this loss "
                 f"pulls no harder for that. Lower alpha to about {problem.l2 * problem.curvature_scale:.0e}."
             )
-            doubts.append(UserWarning(message))
-        return doubts
+            to_warn.append(UserWarning(message))
+        return to_warn
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None, *, offset: ArrayLike = None) -> Self:
         """Fits the model.
@@ -106,8 +106,8 @@ class Regressor(RegressorMixin, LinearModel):
             sample_weight: A row of weight 2 counts as two rows, and one of weight 0 as absent.
             offset: A known part of each row's score, such as the logarithm of its exposure.
         """
-        with self._all_or_nothing() as doubts, own_threads():
-            doubts += self._fit(self._examples(X, y, sample_weight, offset, reset=True))
+        with self._all_or_nothing() as to_warn, own_threads():
+            to_warn += self._fit(self._examples(X, y, sample_weight, offset, reset=True))
         return self
 
     def predict(self, X: ArrayLike, *, offset: ArrayLike = None) -> np.ndarray:
@@ -137,15 +137,15 @@ def _offsets(offset: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     return np.broadcast_to(offset.reshape(len(offset), -1), shape)
 
 
-def _is_flattened(problem: LinearProblem, model: np.ndarray) -> bool:
-    """Whether an L2 penalty that would be slight for targets of size 1 keeps a robust loss from a clear gain.
+def _is_overregularised(problem: LinearProblem, model: np.ndarray) -> bool:
+    """Whether a seemingly small L2 penalty makes a robust loss underfit, because the targets are large.
 
     Such a loss grows only linearly, so the penalty's effect grows with the size of the targets.
     """
     if not (problem.loss.is_robust and problem.l2 and problem.score_scale > _LARGE_TARGETS):
         return False
     rows, spread = len(problem.targets), problem.column_squares[:-1, None] / problem.total_weight
-    is_slight = (spread > 0) & (_DELIBERATE * np.maximum(spread, 1) > problem.l2)
-    # At the optimum the losses' gradient is what the penalty holds back, so this is its correlation with a column.
+    is_slight = (spread > 0) & (_INTENDED_L2 * np.maximum(spread, 1) > problem.l2)
+    # At the optimum the loss gradient is -l2 * coef, which gives each column's correlation with the loss derivatives.
     held_back = np.square(problem.l2 * model[:-1] / problem.slope_scale) / np.where(is_slight, spread, np.inf)
     return bool(held_back.max() > max(_SIGNAL, _CHANCE / rows))

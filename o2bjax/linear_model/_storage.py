@@ -50,5 +50,5 @@ def log_link_power(estimator: Estimator) -> float | None:
 
 
 def expect_many_rows(estimator: Estimator) -> None:
-    """Gives its `partial_fit` the steps that suit a large file."""
+    """Makes its `partial_fit` use the learner and the step size that suit a large file."""
     estimator._expects_many_rows = True

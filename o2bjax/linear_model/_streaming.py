@@ -41,13 +41,15 @@ class StreamColumns(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A row's numbers. The pairs hold one for the step, and one for the forecast that is made without the target.
+    """What a step needs of one row. In each pair, one value is for the step and one for the progressive forecast.
+
+    The forecast's value is computed from earlier rows only, so that it does not depend on the row's own target.
 
     Attributes:
         first: Where its entries begin. For a dense row it is the row's number.
         last: Where they end.
         base_scores: The part of its score that the learner does not give, as a pair.
-        units: The score that the learner calls 1, as a pair.
+        units: The factor from the learner's score to the real score, as a pair.
         slope_factor: What its gradient is multiplied by, besides its weight.
     """
 
@@ -61,7 +63,7 @@ class Row(NamedTuple):
 
 
 class _Visit(NamedTuple):
-    """Some entries of a row, and their coordinates with the scales brought up to date."""
+    """Some entries of a row, and the state of their columns with the scales updated for those entries."""
 
     values: Array
     state: Any
@@ -75,7 +77,7 @@ class Chunk(Settings):
         values: The entries, in CSR form. If there are no `indices`, a matrix with a last column for the intercept.
         intercept: The intercept's coordinate, which follows the entries of every row.
         intercept_value: Its entry, which is 0 if no intercept is fitted.
-        earlier_rows: How many rows the first scales stand for.
+        earlier_rows: The number of rows from which the initial column scales were computed.
         piece: Sparse rows are read this many entries at a time, so that each costs about its own length.
     """
 
@@ -94,7 +96,7 @@ class Chunk(Settings):
         values, visits = values[:, None], columns.visits + 1
         share, larger = 1 / (visits + self.earlier_rows), jnp.maximum(jnp.maximum(columns.scale, abs(values)), _TINY)
         square = (1 - share) * (columns.scale / larger) ** 2 + share * (values / larger) ** 2
-        # The scales from a fit count a column's zeros too, and would make the steps on a rare one far too long.
+        # Scales from `fit` average over zeros too, so without this floor the steps on a rare column would be too long.
         square = jnp.maximum(square, (values / larger) ** 2 / visits)
         return _Visit(values, state, columns._replace(scale=larger * jnp.sqrt(square), visits=visits))
 
@@ -103,8 +105,8 @@ class Chunk(Settings):
         entries = nx.divide(visit.values, visit.columns.scale)
         return jnp.stack([(entries * x).sum(axis=0) for x in (method.query(visit.state), method.average(visit.state))])
 
-    def _judge(self, row: Row, scores: Array) -> tuple[Array, Array]:
-        """The slope at the score, and the weighted loss of the forecast."""
+    def _slope_and_loss(self, row: Row, scores: Array) -> tuple[Array, Array]:
+        """The derivative of the loss at the query's score, and the weighted loss of the average's forecast."""
         score, forecast = row.base_scores + row.units * scores
         return self.loss.derivative(score, row.target), (row.weight * self.loss.value(forecast, row.target)).sum()
 
@@ -129,7 +131,7 @@ class Chunk(Settings):
         """The carry holds a table whose cells are a list of leaves, and the row's values."""
         table, values = carry
         visit = self._visit(method, table, values, table.cells)  # type: ignore[arg-type]
-        slope, loss = self._judge(row, self._scores(method, visit))
+        slope, loss = self._slope_and_loss(row, self._scores(method, visit))
         own, shared = self._learn(method, row, visit, slope, self.intercept)
         own = [jnp.where(visit.values != 0, new, old) for new, old in zip(own, table.cells, strict=True)]
         return (PackedState(own, shared, table.structure), row_of(self.values, row.last)), loss  # type: ignore[arg-type]
@@ -176,7 +178,7 @@ class Chunk(Settings):
 
         # Most rows have one piece, and that is read only once.
         visit = self._read(method, table, row, row.first)
-        slope, loss = self._judge(row, jax.lax.fori_loop(1, pieces, add_scores, self._scores(method, visit)))
+        slope, loss = self._slope_and_loss(row, jax.lax.fori_loop(1, pieces, add_scores, self._scores(method, visit)))
         cells, shared = write(table.cells, visit, row.first)
         return PackedState(jax.lax.fori_loop(1, pieces, update, cells), shared, table.structure), loss
 

@@ -1,7 +1,7 @@
-"""The coefficient of a stream's column that rises or falls with the rows, as the time does.
+"""Estimates the coefficient of a streamed column that rises or falls with the row number, such as a timestamp.
 
 Once it is centred and scaled, such a column is nearly constant, so the learner cannot tell it from the intercept. The
-learner finds only the level that the two make together. The slope is found here, from the trend of the targets.
+learner finds only their combined effect, so the column's coefficient is computed here from the trend of the targets.
 """
 
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ import numpy as np
 
 from o2bjax.solver.linear.problem import LinearProblem
 
-_TRENDING = 0.7  # With less of its variance along the order of the rows, a column varies enough to be learnt by steps.
-_MIDPOINTS = (np.arange(32)[:, None] + 0.5) / 32  # These stand for the rows so far in an integral.
+_TRENDING = 0.7  # A column needs the correction only if the row number explains more than this share of its variance.
+_MIDPOINTS = (np.arange(32)[:, None] + 0.5) / 32  # The nodes of a midpoint rule for integrals over the rows so far.
 
 
 class Trend(NamedTuple):
@@ -20,7 +20,7 @@ class Trend(NamedTuple):
     Attributes:
         rows: How many there have been.
         weight: Their total weight.
-        sums: A column for each of those quantities: its sum, its square's, and that of its product with the number.
+        sums: A column for each quantity, with three rows: the sums of it, its square, and it times the row number.
     """
 
     rows: int = 0
@@ -37,8 +37,8 @@ class Trend(NamedTuple):
     def correct(self, problem: LinearProblem, model: np.ndarray, places: np.ndarray) -> None:
         """Changes what the learner found so that the residuals have no trend. The centred columns are at `places`.
 
-        The column that trends most gets the slope. That is exact for squared errors, and otherwise a step of Newton's
-        method from a constant model.
+        The column most correlated with the row number takes the whole trend. That is exact for squared errors, and
+        otherwise one Newton step from a constant model.
         """
         means, squares, products = self.sums / (self.weight or 1)
         variances, covariances = squares - means**2, products - means[0] * means
@@ -47,7 +47,7 @@ class Trend(NamedTuple):
         shares = np.minimum(rises * covariances / np.where(variances > 0, variances, np.inf), 1)
         if not shares[columns].max() > _TRENDING:
             return
-        column, own, gain = shares[columns].argmax(), rises[columns], _gain(problem, means[targets])
+        column, own, gain = shares[columns].argmax(), rises[columns], _mean_derivative(problem, means[targets])
         inflation, recency = _effects_of_averaging(problem, shares[targets])
         latest, variance = self.rows - 1 - means[0], variances[columns][column]
         model /= inflation
@@ -59,18 +59,18 @@ class Trend(NamedTuple):
         model[-1] -= latest * (own @ model[places]) * recency
 
 
-def _gain(problem: LinearProblem, mean_targets: np.ndarray) -> np.ndarray:
-    """How fast the mean of the targets moves with the scores."""
+def _mean_derivative(problem: LinearProblem, mean_targets: np.ndarray) -> np.ndarray:
+    """The derivative of the predicted mean with respect to the score, at the mean of the targets."""
     if problem.loss.has_log_link or problem.loss.is_coupled:
         return mean_targets
     return (1 - mean_targets**2) / 2 if problem.classifies else np.ones_like(mean_targets)
 
 
 def _effects_of_averaging(problem: LinearProblem, trend_shares: np.ndarray) -> tuple[Any, Any]:
-    """How much too large the averaged model is, and how much of the rise since the middle row its level then has.
+    """The factor by which the averaged model is too large, and the share of the rise since the middle row that it has.
 
-    A row weighs in the average as its number does. A regressor measures its scores from the targets' running mean,
-    and unless it has a log link, in their running deviation. That grows with the trend's share of their variance.
+    The average weights step t by t. A regressor centres its scores on the targets' running mean and, unless it has a
+    log link, scales them by their running deviation, which grows with the trend's share of their variance.
     """
     if not (problem.fits_residuals or problem.loss.has_log_link):
         return 1.0, 1 / 3

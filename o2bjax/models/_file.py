@@ -20,7 +20,7 @@ from o2bjax.linear_model import (
 
 _FORMAT = "o2bjax model"
 _VERSION = 3
-_MOSTLY_ZEROS = 0.25  # A tensor with a smaller share of other entries is stored as just those.
+_MOSTLY_ZEROS = 0.25  # A tensor with a smaller share of non-zero entries is stored in sparse form.
 
 
 class ModelError(ValueError):

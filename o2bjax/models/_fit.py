@@ -29,7 +29,7 @@ from o2bjax.models._task import Recipe, Say, Task, check_label_repeats, choose_t
 
 _FOLDS = 5  # More would take longer and hardly change the penalty that is chosen.
 _WIDEST_LOG_OFFSETS = 30.0  # Offsets that span more than this are surely exposures, and not their logarithms.
-_SPREAD_ENTRIES = 1 << 19  # The features' spreads only rank them, so a sample of this size is enough.
+_SPREAD_ENTRIES = 1 << 19  # The standard deviations only rank coefficients, so this many entries are enough.
 _READING = inspect.signature(read).parameters.keys() - {"path", "schema", "labelled", "keep"}
 _SETTINGS = O2BClassifier().get_params().keys() | O2BRegressor().get_params().keys()
 
@@ -135,7 +135,7 @@ def train(data: Dataset, test: Dataset | None, recipe: Recipe, show: Say) -> Mod
 
 
 def measure_spreads(scaler: StandardScaler, data: Dataset) -> np.ndarray:
-    """Adds some of the rows to the scaler's, and returns the standard deviation of each feature."""
+    """Updates the scaler with a sample of the rows, and returns the standard deviation of each feature."""
     X = data.X[:: data.X.size // _SPREAD_ENTRIES + 1]
     with np.errstate(all="ignore"):
         return np.sqrt(scaler.partial_fit(X).var_)  # type: ignore[no-any-return]
@@ -147,7 +147,7 @@ def _take(data: Dataset, rows: np.ndarray) -> Dataset:
 
 
 def _held_out(task: Task, data: Dataset, share: float) -> np.ndarray:
-    """Marks random rows, the same share of each class, but never all of one."""
+    """A mask of the holdout rows: a stratified random sample that never takes a whole class."""
     count = data.X.shape[0]
     # The rows are shuffled within each class, and then taken at even intervals. The first of a class always stays.
     strata = np.zeros(count) if task.classes is None else task.targets(np.asarray(data.y))

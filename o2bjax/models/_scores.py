@@ -46,8 +46,8 @@ def why_unscorable(estimator: Estimator, classes: np.ndarray | None, data: Datas
     if data.weights is not None and not data.weights.any():
         return "every weight is 0", True
     if classes is not None and (unseen := ~np.isin(data.y, classes)).any():
-        strangers, known = (listed(data.schema.spell(each.tolist())) for each in (np.unique(data.y[unseen]), classes))
-        cause = f"{unseen.sum():,} row(s) have labels that training never saw: {strangers}. The classes are {known}"
+        unknown, known = (listed(data.schema.spell(each.tolist())) for each in (np.unique(data.y[unseen]), classes))
+        cause = f"{unseen.sum():,} row(s) have labels that training never saw: {unknown}. The classes are {known}"
         return cause, bool(unseen.all())
     if (power := log_link_power(estimator)) and (data.y.min() < 0 or (data.y.min() == 0 and power == 2)):
         return f"the loss {estimator.loss} cannot score the label {data.y.min():g}", True
@@ -64,7 +64,7 @@ def scores_of(estimator: Estimator, data: Dataset, rows: str) -> tuple[Score, ..
 def _of_classes(
     estimator: Estimator, data: Dataset, y: np.ndarray, weights: np.ndarray
 ) -> Iterator[tuple[str, float, float]]:
-    """A label that training never saw counts as a wrong answer, and is left out of the other scores."""
+    """Classification metrics. A label unseen in training counts against accuracy, and is left out of the others."""
     numbers = {label: number for number, label in enumerate(estimator.classes_.tolist())}
     truth = np.array([numbers.get(label, -1) for label in y.tolist()])
     known = truth >= 0

@@ -48,7 +48,7 @@ class _Pass:
         self._spreads: np.ndarray | None = None
         self._shown_weight = self._shown_loss = 0.0  # The totals when progress was last shown.
         self._totals: Any = 0.0  # The weight of each class, or the weighted sums of the targets and their squares.
-        self._centre: float | None = None  # The targets are summed about this, so that their variance keeps its digits.
+        self._centre: float | None = None  # Subtracted from the targets to avoid cancellation in their variance.
 
     def learn(self, chunk: Dataset) -> None:
         (estimator, classes), y = self._task, _labels(chunk)
@@ -92,12 +92,12 @@ class _Pass:
 
 @contextlib.contextmanager
 def chunks_ahead(path: Path, reading: dict[str, Any], schema: Schema | None = None) -> Iterator[Iterator[Dataset]]:
-    """The next chunk is parsed on another core while the last is used."""
+    """Gives an iterator over the file's chunks, which parses the next one on another thread."""
     with contextlib.closing(Prefetch(read_chunks(path, ReadingOptions(**reading), schema))) as ahead:
         yield iter(ahead.take, None)
 
 
-def _survey(path: Path, reading: dict[str, Any], cause: str, say: Say) -> tuple[np.ndarray, dict[str, Any]]:
+def _scan_labels(path: Path, reading: dict[str, Any], cause: str, say: Say) -> tuple[np.ndarray, dict[str, Any]]:
     """The different labels of the whole file, up to the limit on classes, and the schema's fields for them."""
     if not path.is_file():
         raise ValueError(f"{path}: {cause}, and a pipe cannot be read twice; shuffle the rows, or give a file")
@@ -129,7 +129,9 @@ def stream(path: Path, save: _Save, test: Path | None, reading: dict[str, Any], 
     try:
         return _stream(path, save, test, reading, recipe, say, None)
     except _NewLabels as labels:
-        return _stream(path, save, test, reading, recipe, say, _survey(path, reading, f"it goes on to {labels}", say))
+        return _stream(
+            path, save, test, reading, recipe, say, _scan_labels(path, reading, f"it goes on to {labels}", say)
+        )
 
 
 def _stream(
@@ -139,7 +141,7 @@ def _stream(
     reading: dict[str, Any],
     recipe: Recipe,
     show: Say,
-    surveyed: tuple[np.ndarray, dict[str, Any]] | None,
+    scanned: tuple[np.ndarray, dict[str, Any]] | None,
 ) -> Model:
     with chunks_ahead(path, reading) as chunks:
         first = next(chunks)
@@ -149,13 +151,13 @@ def _stream(
             notes.append(line)
             show(line)
 
-        if surveyed is None:
+        if scanned is None:
             heading = f"{path}: {first.schema.width:,} features, from its first {len(_labels(first)):,} rows"
             show("\n  ".join([heading, *notes]))
         likely_task = recipe.task or recipe.implied_task or infer_task(values, first.schema)[0]
         if len(values) < 2 and likely_task == "classification":
-            surveyed = surveyed or _survey(path, reading, "its first rows have just one label", show)
-        values, facts = surveyed or (values, {})
+            scanned = scanned or _scan_labels(path, reading, "its first rows have just one label", show)
+        values, facts = scanned or (values, {})
         schema = dataclasses.replace(first.schema, **facts)
         task = choose_task(values, schema, recipe, say)
         test_rows = None if test is None else read_test(test, schema, reading)

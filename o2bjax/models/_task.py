@@ -57,7 +57,7 @@ class Recipe:
 
 
 class Task(NamedTuple):
-    """An unfitted estimator. It learns classes by their numbers, since scikit-learn refuses classes such as 0.5."""
+    """An unfitted estimator and its classes. It learns class indices, since scikit-learn refuses classes like 0.5."""
 
     estimator: Estimator
     classes: np.ndarray | None

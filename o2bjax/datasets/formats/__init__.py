@@ -1,4 +1,4 @@
-"""The formats of data files, each read as far as its cells or its entries."""
+"""Parsers for each file format. They find a table's cells or a LIBSVM file's entries."""
 
 from o2bjax.datasets.formats._delimited import Delimited as Delimited
 from o2bjax.datasets.formats._frames import TYPED_FORMATS as TYPED_FORMATS

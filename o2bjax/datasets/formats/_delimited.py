@@ -90,7 +90,7 @@ class Delimited:
         if cut := {at for at, array in enumerate(arrays) if array.dtype == _SHORT and _may_be_cut(array)}:
             self._long |= cut
             return self._plain_columns(block, schema)
-        # pandas pads a short row with empty cells, so one of those at the end calls for a count.
+        # pandas pads a short row with empty cells, so if a last cell is empty the separators must be counted.
         is_empty = np.isnan(arrays[-1]) if width - 1 in numeric else ~arrays[-1].astype(bool)
         if is_empty.any() and ('"' in block or separator == " " or block.count(separator) != lines * (width - 1)):
             return None

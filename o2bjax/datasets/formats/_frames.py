@@ -52,9 +52,9 @@ def read_frame(frame: pd.DataFrame, options: ReadingOptions, schema: Schema | No
     if wanted := [column.name for column in schema.columns if column.name in indexes] if schema else []:
         frame = frame.reset_index(wanted).set_axis(frame.index)
     if schema and not schema.header and frame.columns.dtype.kind == "i" and not _is_numbered(frame):
-        # These labels are the training table's positions, and so survive a selection of its columns.
+        # The integer column names are positions in the training table, so a subset of the columns still matches.
         frame, schema = frame.add_prefix("column_"), dataclasses.replace(schema, header=True)
-    # Each row of a frame gets its own prediction, whatever it holds.
+    # Under a schema every row needs a prediction, so none is dropped as a row of totals.
     table = _table(frame, may_end_in_totals=schema is None)
     if indexes and schema is None:
         table.notes.append(f"The index, {listed(indexes)}, is not used; reset_index() makes it a column.")
@@ -102,7 +102,7 @@ def _arff_table(path: Path, options: ReadingOptions, schema: Schema | None) -> R
         r"(?im)^\s*@data.*", path.read_text(encoding_of(options, schema)).lstrip("\ufeff"), maxsplit=1
     )
     lines = [line for line in "".join(body).split("\n") if line.strip() and not line.startswith("%")]
-    # SciPy drops the weights, and learns the quotes from the first row alone. So it gets a made-up row first.
+    # SciPy infers the quote character from the first row alone, so it gets a dummy row first. It ignores weights.
     quote = re.search(r"""(?m)(?:^|,) *(['"])""", "\n".join(lines))
     first = [", ".join([f"{quote[1]}?{quote[1]}"] * head.lower().count("@attribute"))] if quote else []
     rows, attributes = arff.loadarff(io.StringIO("\n".join([head, "@data" * bool(body), *first, *lines])))
@@ -127,7 +127,7 @@ def _first_sheet(path: Path, options: ReadingOptions, schema: Schema | None) -> 
 
 
 def _libsvm_of_frame(frame: pd.DataFrame, schema: Schema) -> Dataset:
-    """The features of a model that learnt from a LIBSVM file: all its columns in order, or any that indices name."""
+    """A frame as a LIBSVM model's features. Its columns are all the features in order, or are named by index."""
     names = list(map(as_text, frame.columns))
     places = np.array([int(name) - schema.index_base if name.isdecimal() else -1 for name in names], np.int64)
     are_indices = ((places >= 0) & (places < schema.width)).all() and len(set(names)) == len(names)

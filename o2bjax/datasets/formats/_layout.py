@@ -41,7 +41,7 @@ def find_grid(
     width, _ = _usual_width([row.cells for row in sample])
 
     start = next((i for i, row in enumerate(sample) if not _may_be_title(row.cells, width)), 0)
-    # A spreadsheet merges the equal cells of a header's first row, which leaves that as empty as a title.
+    # A header's upper row may have merged cells, and so look like a title. Repeated names below it give it away.
     top, wanted = list(filter(None, sample[start].cells)), wanted_names(options, schema)
     if start and _has_repeats(top) and all(map(_is_name, top)) and not (schema and wanted & set(map(name_key, top))):
         start -= sum(map(bool, sample[start - 1].cells)) > 1
@@ -85,7 +85,7 @@ def _header(first: list[str], below: list[list[str]], wanted: set[str]) -> tuple
     is_grouped = _has_repeats(first) or any(name and not last for last, name in itertools.pairwise(first[1:]))
 
     def is_level(row: list[str]) -> bool:
-        """A first data row with words among its numbers must not pass for names, so they need more evidence."""
+        """Whether a row continues the header. The test is strict, so that a data row with words does not pass."""
         is_one_name = len(row) > 2 and set(row[1:]) == {row[1]} != {row[0]} and (has_values[0] or not row[0])
         is_likely = _has_repeats(first) or is_one_name or first[0] == row[0] == ""
         return is_likely and all(map(_is_name, filter(None, row))) and any(itertools.compress(row, has_values))
@@ -245,7 +245,7 @@ def _is_header(first: TextRow, body: list[list[str]], options: ReadingOptions, s
     if set(filter(is_word, wanted_names(options, None))) & set(map(name_key, cells)):
         return True
 
-    # A name is a word above numbers or dates. Data is one of those, or a word that comes again below.
+    # A word above numbers or dates suggests a header. A number, a date or a word that recurs below suggests data.
     body = [row for row in body if row != cells]
     columns = list(zip(cells, zip(*(row for row in body if len(row) >= len(cells)), strict=False), strict=False))
     above_numbers = [

@@ -23,8 +23,8 @@ _ROW = re.compile(r"[-+]?[\d.,]+\s+(qid|-?\d+):[^\s:]*(\s+\S*:\S*)*|([^\s,;|:]+\
 _IGNORED = re.compile(r"#.*|\bqid:\S*")
 _LINE_START = re.compile(rb"\n[ \t]*([^\s:]++(?!:)|)")
 _ONE_A_LINE = bytes.maketrans(b" \t", b"\n\n")
-_LONGEST_LABEL = 256  # The longest label sets the width of them all.
-_SAMPLE_ROWS = 20  # Half of this many rows must look right, so that one damaged row gets LIBSVM's own message.
+_LONGEST_LABEL = 256  # Labels go in a fixed-width array, so one huge label would widen them all.
+_SAMPLE_ROWS = 20  # Only half of these must look like LIBSVM, so that a damaged row gets a LIBSVM error.
 _PAIR = {0: np.int64, 1: np.float64}
 
 
@@ -42,14 +42,14 @@ def is_libsvm(lines: list[str], schema: Schema | None) -> bool:
 
 
 def _parse_block(text: str, first_line: int) -> tuple[np.ndarray, np.ndarray, sparse.csr_array]:
-    """The labels, lines and entries. pandas reads a pair a line, four times as fast as scikit-learn reads rows."""
+    """Returns labels, line numbers and entries. pandas, given one pair a line, is 4 times as fast as scikit-learn."""
     plain = _IGNORED.sub("", text) if "#" in text or "qid:" in text else text
     parts = _LINE_START.split(b"\n" + plain.encode().removesuffix(b"\n"))
     if max(map(len, parts[1::2])) > _LONGEST_LABEL:
         _raise_first_fault(text, first_line, f"a label has more than {_LONGEST_LABEL} bytes")
     labels = np.array(parts[1::2], bytes)
     try:
-        # Each line begins with a pair of its own, by whose negative index it is found again.
+        # A sentinel pair with index -1 marks the start of each row.
         pairs = io.BytesIO(b"\n-1:0 ".join(parts[::2]).translate(_ONE_A_LINE))
         table = pd.read_csv(pairs, sep=":", header=None, dtype=_PAIR, na_filter=False, quoting=csv.QUOTE_NONE)
         indices, values = table[0].to_numpy(), table[1].to_numpy()
@@ -126,7 +126,7 @@ def _on_training_indices(X: sparse.csr_array, schema: Schema, streams: bool, not
 
 
 def _raise_first_fault(text: str, first_line: int, fallback: str) -> NoReturn:
-    """Finds the place, which pandas's messages lack."""
+    """Raises an error that names the first faulty line, which pandas's own messages do not."""
     for number, line in enumerate(text.split("\n"), first_line):
         seen = set()
         for position, pair in enumerate(_content(line).split()):

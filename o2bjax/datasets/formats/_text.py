@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from o2bjax.datasets._schema import DataError
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_HEAD_SIZE, _HEAD_LINES = 1 << 14, 20  # A format shows itself within this many characters and this many more lines.
+_HEAD_SIZE, _HEAD_LINES = 1 << 14, 20  # The format is detected from this many characters plus this many lines.
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 

@@ -1,4 +1,4 @@
-"""What each column of a training table holds, unless its role says so."""
+"""Infers what each column of a training table holds, where the user has not said."""
 
 import re
 
@@ -14,8 +14,8 @@ from o2bjax.datasets._options import ReadingOptions
 from o2bjax.datasets._schema import Column
 
 OR_CATEGORICAL = ", or name the column in --categorical"
-_FEW_CATEGORIES = 20  # This many are kept even if each has one row.
-_NEARLY_ALL = 0.9  # A column that differs in more than this share of the rows tells them apart and teaches nothing.
+_FEW_CATEGORIES = 20  # A column with at most this many values is categorical even if no value repeats.
+_NEARLY_ALL = 0.9  # A column with distinct values in more than this share of the rows is an identifier.
 _PHRASE = 3  # Cells with this many words on average are free text, unless most of them repeat.
 _LONG_COUNT = 20  # A shorter run of 1, 2, 3, … may well be a measurement.
 # These names mark an identifier whatever its values are, as long as they differ.
@@ -96,7 +96,7 @@ def _date_column(name: str, cells: Cells, options: ReadingOptions, notes: list[s
 
 
 def is_numeric_identifier(name: str, values: np.ndarray, is_first_and_unnamed: bool) -> bool:
-    """Whether a column of numbers names the rows. Its values alone cannot show that, since a time counts up too."""
+    """Whether a numeric column is a row identifier. The name is used too, since a time also counts upwards."""
     rows, values = len(values), values[np.isfinite(values)]
     if len(values) < max(2, _NEARLY_ALL * rows) or (values != np.floor(values)).any():
         return False

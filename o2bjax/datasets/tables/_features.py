@@ -14,7 +14,7 @@ from o2bjax.datasets.tables._columns import category_token
 
 _MISSING_HASHES = category_hashes(as_numbers(sorted(MISSING)))
 _MAX_DENSE_CELLS = 2**23  # A larger matrix stays sparse if it is mostly zeros.
-_MOSTLY_ZEROS = 4  # That means more than this many features for each entry of a row.
+_MOSTLY_ZEROS = 4  # "Mostly zeros" means that fewer than one in this many entries of a row is stored.
 
 
 class Found(NamedTuple):
@@ -45,7 +45,7 @@ def _category_codes(column: Column, cells: Cells, schema: Schema, notes: list[st
 def _entries(
     found: list[Found], schema: Schema, notes: list[str]
 ) -> Iterator[tuple[np.ndarray | int, np.ndarray | int]]:
-    """The value and the position of one entry in every row, for each cell that is not free text and each date part."""
+    """Yields the values and feature indices, over all rows, of each column that is not free text and each date part."""
     first = 0
     for column, cells, values in found:
         if column.is_measured:
@@ -86,7 +86,7 @@ def _hashed_places(column: Column, cells: Cells, schema: Schema) -> np.ndarray:
 
 
 def encode(found: list[Found], schema: Schema, notes: list[str]) -> np.ndarray | sparse.csr_matrix:
-    """The features. Each cell gives one entry at first, so memory does not grow with the number of categories."""
+    """Builds the feature matrix. It is built sparse, so that memory does not grow with the number of categories."""
     count, length = len(found[0].values), sum((each.column.kind != "words") + len(each.column.parts) for each in found)
     data, indices = np.empty((length, count)), np.empty((length, count), np.int32)
     for place, entry in enumerate(_entries(found, schema, notes)):

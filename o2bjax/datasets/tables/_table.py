@@ -93,10 +93,10 @@ def _training_table(table: RawTable, options: ReadingOptions) -> Dataset:
 
 
 def _identifiers(table: RawTable, rows: _Rows, roles: dict[int, str], label: int | None) -> list[int]:
-    """The columns that only number or name the rows. A file sorted by its labels would give them away through these."""
+    """The positions of the identifier columns. In a file sorted by label, they would leak the label."""
     free = [at for at in range(len(table.names)) if at != label and at not in roles]
     features, chosen = len(free) + sum(role in ("categorical", "numeric", "text") for role in roles.values()), []
-    is_unnamed = table.header is None and features > 1  # If an unnamed count is all that there is, it is a time.
+    is_unnamed = table.header is None and features > 1  # A counter that is the only feature is taken for a time.
     for at in free:
         name, values = table.names[at], rows.values[at]
         if at == 0 and table.header and not table.header[0] and names_the_rows(rows.cells[0], values):
@@ -130,7 +130,7 @@ def _later_table(table: RawTable, options: ReadingOptions, schema: Schema) -> Da
         if column.kind == "number":
             check_numbers(cells, values)
         elif column.kind == "date":
-            # A stream's chunks are parts of one file, so they cannot differ in their order.
+            # A stream's chunks are parts of one file, so they all use the first chunk's order of day and month.
             order = None if options.dates == "text" else options.dates or (column.order if options.streams else None)
             clock, offsets, shown = parse_dates(cells, order, column.order, ", or give --dates" * options.streams)
             is_daily = "hour" not in column.parts and " " not in spelt_time(column.origin, None, column.zone)
@@ -154,9 +154,8 @@ def _dataset(
     kept = {table.names[at]: rows.cells[at].text for at in (choose(each, table.names, "keep") for each in options.keep)}
     weights, offsets = (_complete_numbers(found, kind) for kind in ("weight", "offset"))
     if table.weights is not None:
-        weights = table.weights[slice(None) if labels.rows is None else labels.rows] * (
-            1 if weights is None else weights
-        )
+        kept_rows = slice(None) if labels.rows is None else labels.rows
+        weights = table.weights[kept_rows] * (1 if weights is None else weights)
     return Dataset(X, labels.y, schema, tuple(table.notes), weights, offsets, kept, labels.left_out)
 
 

@@ -1,4 +1,4 @@
-"""Rows that a spreadsheet computed from the others."""
+"""Detects the rows of totals or averages that a spreadsheet adds below the data."""
 
 import re
 
@@ -11,13 +11,13 @@ _TOTAL = re.compile(r"(grand |sub-? ?)?totals?:?|sum:?", re.IGNORECASE)
 # These could be data ("Total Recall"), so they count only where the numbers agree.
 _SUMMARY = re.compile(r"totals? .*|(average|mean|avg):?", re.IGNORECASE)
 _MAX_SUMMARY_ROWS = 3  # Only this many closing rows can be left out, such as a total, a subtotal and a mean.
-_MARKED_TOLERANCE = 5e-3  # A spreadsheet rounds what it shows, so a row that a word marks may be this far off.
-_UNMARKED_TOLERANCE = 1e-3  # A row that only its numbers give away must agree more closely.
+_MARKED_TOLERANCE = 5e-3  # The relative tolerance for a row labelled as a total, since spreadsheets round.
+_UNMARKED_TOLERANCE = 1e-3  # A row with no such label must match the sums more closely.
 _LEAST_SUMMED = 3  # A cell is too often the sum of fewer others by chance.
 
 
 def count_data_rows(table: RawTable, values: list[np.ndarray], schema: Schema | None) -> int:
-    """Returns the number of rows above the closing totals, and notes any suspect that stays."""
+    """Returns the number of rows above the closing totals, and adds a note if a kept row looks like a total."""
     known = {category for column in schema.columns for category in column.categories} if schema else set()
     first = table.columns[0]
     end = count = len(first.places)

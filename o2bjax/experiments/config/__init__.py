@@ -5,7 +5,6 @@ from o2bjax.experiments.config._file import load_config
 from o2bjax.experiments.config._formula import ROUND, Variables
 from o2bjax.experiments.config._imports import imported_sources
 from o2bjax.experiments.config._sections import Config, ConfigError, MethodConfig, ProblemConfig
-from o2bjax.experiments.config._spelling import suggestion
 
 __all__ = [
     "ROUND",
@@ -19,5 +18,4 @@ __all__ = [
     "build_number",
     "imported_sources",
     "load_config",
-    "suggestion",
 ]

@@ -28,7 +28,7 @@ _FAMILIES: dict[type, tuple[str, Any]] = {
     Monitor: ("certificate", certificates),
     conversions.Method: ("conversion", conversions),
 }
-_OF_PARTS = domains.Product, learners.PerBlock  # A config's point is one array, so it has no parts for these.
+_OF_PARTS = domains.Product, learners.PerBlock  # These need a pytree of parts, but a config's point is one array.
 _PARTS_BY_KEY = {"learner": learners.Learner, "domain": domains.Domain, "weights": weights.Weights}
 _CAPS = ".max_wealth", ".max_distance"  # For these, a number too large for float32 simply means no cap.
 
@@ -66,7 +66,7 @@ def _makes(family: type, maker: Any) -> bool:
 
 
 def _find(family: type, name: str, place: str) -> tuple[str, Any]:
-    """What `name` is properly called, and what it stands for."""
+    """The canonical spelling of `name`, and the class or function that it names."""
     if isinstance(name, Imported):
         return name, name.target
     is_optax = family is learners.Learner and folded(name).startswith("optax")

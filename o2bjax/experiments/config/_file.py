@@ -1,4 +1,4 @@
-"""Reads a config file, and lays the command line's options over it."""
+"""Reads a config file, and applies the command line's options as overrides."""
 
 import tomllib
 from pathlib import Path
@@ -88,7 +88,7 @@ def _apply_defaults(table: dict[str, Any]) -> list[set[str]]:
 
 
 def _locate_files(section: dict[str, Any], path: Path | None, given: dict[str, Any]) -> None:
-    """Makes the config's file names relative to its folder, and lays the `given` keys over them, in place."""
+    """Resolves file names against the config's folder, and then applies the `given` overrides, in place."""
     for key in section.keys() & {"data", "test"}:
         names = [section[key]] if isinstance(section[key], str) else section[key]
         if path is not None and isinstance(names, list) and all(isinstance(name, str) for name in names):

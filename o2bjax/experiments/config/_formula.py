@@ -13,7 +13,7 @@ from o2bjax._settings import Settings, static
 from o2bjax.experiments.config._spelling import suggestion
 
 Variables: TypeAlias = Mapping[str, Callable[[], float]]
-"""Each is worked out only if a formula asks for it, because some take a solver."""
+"""A formula's variables. Each is computed only when it is used, because some need a solver."""
 
 ROUND = "t"
 _MAX_LENGTH = 200  # A longer formula could nest deeply enough to exhaust Python's stack.
@@ -73,7 +73,7 @@ def evaluate(text: str, variables: Variables, shift: int = 1) -> float | Schedul
 
 
 def _require_usable(text: str, values: dict[str, float], horizon: float) -> None:
-    """Refuses a schedule that turns negative or stops being a number. One that does so only briefly fails its run."""
+    """Refuses a schedule that is negative or not finite at sampled rounds. Faults between them fail the run itself."""
     rounds = np.unique(np.rint([np.geomspace(1, horizon, _CHECKED_ROUNDS), np.linspace(1, horizon, _CHECKED_ROUNDS)]))
     with np.errstate(all="ignore"):
         sizes = _walk(_parse(text), {**values, ROUND: rounds}.__getitem__, np)

@@ -18,7 +18,7 @@ MAX_HORIZONS = 1000  # Each horizon is a run of its own.
 MAX_L2 = 1e38  # The loop runs in float32.
 MAX_SETTINGS = 10_000  # Several varied names multiply, and each combination is built before the first one runs.
 
-_SLACK = 1e-6  # Rounding must not add a step to epochs that come to a whole number of them.
+_SLACK = 1e-6  # Subtracted before epochs are rounded up to steps, so that rounding error adds no step.
 _READING = {
     "label",
     "header",
@@ -33,7 +33,7 @@ _READING = {
     "exact_text",
 }
 _PORTFOLIO_KEYS = {"kind", "data"} | (_READING - {"label", "categorical", "text", "dates"})
-# Folders that version 1 wrote know nothing of these keys, so they count toward an identity only where they are used.
+# These keys count toward a folder's identity only when they are set, so that version 1 folders still match.
 _LATER_PROBLEM_KEYS = {"intercept", "normalize", "penalty"}
 _LATER_METHOD_KEYS = {"oracle", "start", "record_state", "interval", "variance_reduction"}
 
@@ -240,7 +240,7 @@ class Config(_Section):
         return sorted({round(horizon) for horizon in np.geomspace(steps, first, self.horizons).tolist()})
 
     def deciding_settings(self) -> dict[str, Any]:
-        """The keys that decide the numbers, without those that only say where the data is, or how to run or show it."""
+        """The settings that affect the results, without those for locating the data, choosing a loop or display."""
         unused = _LATER_PROBLEM_KEYS - self.problem.model_dump(exclude_defaults=True).keys()
         shown: dict[str, Any] = dict.fromkeys(("version", "title", "slopes", "metric", "figure"), True)
         shown["methods"] = {"__all__": {"loop"}}

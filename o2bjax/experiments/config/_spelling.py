@@ -1,11 +1,11 @@
-"""Forgiving the spelling of a name, and suggesting the one that was meant."""
+"""Matches names regardless of case and punctuation, and suggests the nearest one for a misspelling."""
 
 import difflib
 from collections.abc import Iterable
 
 
 def folded(name: str) -> str:
-    """What is left of a name without its letter case and the marks between its words."""
+    """The name in lower case, with only its letters and digits."""
     return "".join(filter(str.isalnum, name)).casefold()
 
 

@@ -1,4 +1,4 @@
-"""The output folder: whose results it holds, and how far their run has come."""
+"""The output folder: which experiment it belongs to, and how far that has run."""
 
 import contextlib
 import glob
@@ -55,16 +55,16 @@ def _differences(identity: dict[str, str], stored: dict[str, str]) -> list[str]:
 def default_path(name: str, identity: dict[str, str]) -> Path:
     """The folder under `results` for this experiment: the one that holds it already, or else a new one."""
     # The names that 0.1.0 chose depend on the software, so such a folder can be found only by its contents.
-    for ledger in sorted(Path("results").glob(f"{glob.escape(name)}-*/progress.json")):
+    for progress in sorted(Path("results").glob(f"{glob.escape(name)}-*/progress.json")):
         with contextlib.suppress(ValueError, TypeError, KeyError):
-            if not _differences(identity, json.loads(ledger.read_bytes())["identity"]):
-                return ledger.parent
+            if not _differences(identity, json.loads(progress.read_bytes())["identity"]):
+                return progress.parent
     return Path("results", f"{name}-{checksum(identity | {_SOFTWARE: ''})[:8]}")
 
 
 @contextlib.contextmanager
 def claimed(path: Path) -> Iterator[None]:
-    """Keeps every other job out of the folder at `path`. A folder that was made for nothing is removed again."""
+    """Locks the folder at `path` against other jobs. Folders that this creates are removed if they stay empty."""
     if path.exists() and not path.is_dir():
         raise ValueError(f"{path} is a file, and --out takes a folder")
     made = [folder for folder in (path, *path.parents) if not folder.exists()]
@@ -98,7 +98,7 @@ class Folder:
     """Keeps the finished trials in `progress.json`. The driver keeps the unfinished one in a checkpoint beside it.
 
     Attributes:
-        identity: Digests of what decides the results, by the name that a message gives it.
+        identity: A digest of each setting that affects the results, keyed by the name that messages use for it.
         was_upgraded: Whether the folder was begun with other releases of the libraries, or on another device.
         answers: The answer of each method's latest trial.
         by_seed: For each point, its metrics for every seed. Version 1 kept none.
@@ -111,31 +111,31 @@ class Folder:
         self.answers: dict[str, list[Any] | None] = {}
         self.by_seed: list[dict[str, list[float | None]]] = []
         self.references: dict[str, Reference] = {}
-        self._ledger = path / "progress.json"
-        if self._ledger.exists():
+        self._file = path / "progress.json"
+        if self._file.exists():
             self._load()
         elif found := [name for name in _OUTPUTS if (path / name).exists()]:
             raise ValueError(f"{path} holds {found[0]} but no progress.json, so it may be another run's. {_ELSEWHERE}")
 
     def _load(self) -> None:
         try:
-            ledger = json.loads(self._ledger.read_bytes())
-            version, stored = ledger["version"], ledger.pop("checksum", None)
+            progress = json.loads(self._file.read_bytes())
+            version, stored = progress["version"], progress.pop("checksum", None)
         except (ValueError, TypeError, KeyError):
-            raise ValueError(f"{self._ledger} is truncated or damaged. {_ELSEWHERE}") from None
+            raise ValueError(f"{self._file} is truncated or damaged. {_ELSEWHERE}") from None
         if version not in range(1, VERSION + 1):
             raise ValueError(
-                f"{self._ledger} has version {version!r}, and this o2bjax reads up to {VERSION}. {_ELSEWHERE}"
+                f"{self._file} has version {version!r}, and this o2bjax reads up to {VERSION}. {_ELSEWHERE}"
             )
-        if stored != checksum(ledger):
-            raise ValueError(f"{self._ledger} is damaged: it does not match its checksum. {_ELSEWHERE}")
-        if differing := _differences(self.identity, ledger["identity"]):
+        if stored != checksum(progress):
+            raise ValueError(f"{self._file} is damaged: it does not match its checksum. {_ELSEWHERE}")
+        if differing := _differences(self.identity, progress["identity"]):
             causes = ", ".join(differing)
             raise ValueError(f"{self.path} holds the results of another config or data (other {causes}). {_ELSEWHERE}")
-        self.was_upgraded = ledger["identity"].get(_SOFTWARE) != self.identity[_SOFTWARE]
-        self.points, self.answers = [Point(**point) for point in ledger["points"]], ledger["answers"]
-        self.by_seed = ledger["by_seed"] if version > 1 else [{} for _ in self.points]
-        for reference in ledger["references"]:
+        self.was_upgraded = progress["identity"].get(_SOFTWARE) != self.identity[_SOFTWARE]
+        self.points, self.answers = [Point(**point) for point in progress["points"]], progress["answers"]
+        self.by_seed = progress["by_seed"] if version > 1 else [{} for _ in self.points]
+        for reference in progress["references"]:
             name = _PRIVATE_FIELD.sub("", reference["domain"])
             self.references[name] = Reference(**reference | {"domain": name})
 
@@ -151,7 +151,7 @@ class Folder:
         self.save()
 
     def save(self) -> None:
-        ledger = {
+        progress = {
             "version": VERSION,
             "identity": self.identity,
             "points": [point._asdict() for point in self.points],
@@ -159,5 +159,5 @@ class Folder:
             "by_seed": self.by_seed,
             "references": [reference._asdict() for reference in self.references.values()],
         }
-        write_atomically(self._ledger, json_bytes(ledger | {"checksum": checksum(ledger)}))
+        write_atomically(self._file, json_bytes(progress | {"checksum": checksum(progress)}))
         (self.path / f"checkpoint-{len(self.points)}.safetensors").unlink(missing_ok=True)

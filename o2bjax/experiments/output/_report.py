@@ -42,7 +42,7 @@ class Curve(NamedTuple):
     by_seed: list[dict[str, list[float | None]]]
 
     def runs(self) -> list[Run]:
-        """The rows of the tidy table. Where no seed's values were kept, their mean stands in as one."""
+        """The rows of the comparison table. If per-seed values were not stored, their mean acts as a single seed."""
         runs: list[Run] = []
         for point, setting, by_seed in zip(self.points, self.settings, self.by_seed, strict=True):
             metrics = {

@@ -9,7 +9,7 @@ from o2bjax.experiments.problems import Reference
 
 _MOST_HOLDINGS = 10  # A wide portfolio would otherwise fill the screen.
 _LEAST_HOLDING = 0.001  # A smaller share would be printed as about 0%.
-_SHOWN = "test_", "coverage", "interval_"  # The scores whose names start so are printed, and the others only filed.
+_SHOWN = "test_", "coverage", "interval_"  # Scores with these prefixes are printed; the others go only to the files.
 _ON_EDGE = "* This is the least or the greatest value in [vary]; a wider grid may do better."
 
 

@@ -22,7 +22,7 @@ _MOST_CURVES_WITH_BOUNDS = 3
 
 
 def convergence(report: Report) -> Figure:
-    """The gap beside its guarantees, or the comparison's figure if a number is varied or the metric is another."""
+    """Plots the gap with its bounds. If a number is varied or the metric is not the gap, plots the comparison."""
     if report.config.vary or report.metric != "gap":
         return report.comparison.plot(metric=report.metric, title=_title(report))
     axes = _axes(report)
@@ -36,7 +36,7 @@ def convergence(report: Report) -> Figure:
         legend[axes.plot(horizons, gaps, **style)[0]] = curve.name + (f" ({', '.join(remarks)})" if remarks else "")
     legend |= _draw_guarantees(axes, report.curves)
     if not any((point.gap or 0) > 0 for point in report.points):
-        # A logarithmic axis cannot scale itself to nothing.
+        # A logarithmic axis cannot choose its limits without a positive value.
         axes.set(xlim=(1, 10 * report.points[-1].horizon), ylim=(1e-3, 1))
     return add_legend(axes.figure, legend)
 
@@ -68,7 +68,7 @@ def _column(points: list[Point], field: str) -> np.ndarray:
 
 
 def _draw_guarantees(axes: Axes, curves: list[Curve]) -> Legend:
-    """Draws as many kinds as leave the figure readable."""
+    """Draws the regret, bound and certificate lines, leaving some out when there are too many curves to read."""
     most = {"regret": _MOST_CURVES_WITH_REGRET, "bound": _MOST_CURVES_WITH_BOUNDS, "certificate": len(curves)}
     has_certificates = any(point.certificate for curve in curves for point in curve.points)
     legend: Legend = {}

@@ -13,7 +13,7 @@ from o2bjax.experiments.problems._data import ProblemData
 from o2bjax.penalties import Penalty
 from o2bjax.solver import Solution, solve
 
-_TOLERANCE = 1e-8  # A float32 run gets no nearer to the minimum than this share of it.
+_TOLERANCE = 1e-8  # A float32 run cannot resolve a smaller relative gap, so the optimum needs no more accuracy.
 
 
 class Reference(NamedTuple):
@@ -39,7 +39,7 @@ class ExperimentProblem(abc.ABC):
     """An objective F, whose mean over the rows the loop minimises.
 
     Attributes:
-        scale: F over that mean, and so the factor from the loop's regrets and certificates to those shown.
+        scale: The ratio of F to that mean, which converts the loop's regrets and certificates to those shown.
         gradient_bound: A bound on the norm of every row's gradient, which may be infinite.
         references: The solutions so far, by the name of their domain and the values of any `varied` names.
         varied: The varied names that the penalty mentions.
@@ -69,7 +69,7 @@ class ExperimentProblem(abc.ABC):
         """F in float64."""
 
     def scores(self, x: np.ndarray) -> dict[str, float]:
-        """Whatever else there is to say of an answer, by name."""
+        """Further metrics of an answer, such as its accuracy, by name."""
         return {}
 
     @abc.abstractmethod
@@ -77,7 +77,7 @@ class ExperimentProblem(abc.ABC):
 
     @abc.abstractmethod
     def variables(self) -> Variables:
-        """What a formula may ask about the problem."""
+        """The variables that a config's formulas may use, such as `D`."""
 
     @abc.abstractmethod
     def check_domain(self, domain: Domain) -> None:
@@ -99,7 +99,7 @@ class ExperimentProblem(abc.ABC):
         return self.references[self._key(domain)]
 
     def _reference(self, domain: Domain, x: np.ndarray, lower_bound: float) -> Reference:
-        """`lower_bound` is one on the mean loss with its penalties."""
+        """The reference at the minimiser `x`. `lower_bound` bounds the penalised mean loss, before `scale`."""
         norm, is_proved = float(np.linalg.norm(x)), np.isfinite(lower_bound)
         accuracy = max(self.objective(x) - self.scale * lower_bound, 0.0) if is_proved else None
         solver = "solve" if is_proved else "solve, with no proof"

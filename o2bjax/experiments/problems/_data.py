@@ -151,7 +151,7 @@ def _diabetes() -> ProblemData:
 
 
 def _spectrum() -> ProblemData:
-    """Noiseless rows whose curvatures fill ten decades evenly, so that no method outruns its worst-case rate."""
+    """Noiseless least squares with eigenvalues log-spaced over ten decades, so that worst-case rates are visible."""
     features = linalg.hadamard(32) * np.geomspace(1, 1e-5, 32)
     return ProblemData(features, features.sum(axis=1), "a synthetic spectrum")
 

@@ -19,9 +19,9 @@ from o2bjax.experiments.problems._base import ExperimentProblem, Reference, solv
 from o2bjax.experiments.problems._data import ProblemData, Task, dense, labelled_rows, row_norms
 from o2bjax.penalties import L2, ElasticNet, GroupL1, Penalty
 
-_SLIGHT = 1e-6  # An L2 penalty this slight brings in a far minimiser, and may raise F by no more than this.
-_WIDEST_FACTORED = 2000  # For more features, finding the directions that no row sees would cost too much.
-_UNSEEN = 1e-13  # An eigenvalue below this share of the trace is rounding, so no row sees its direction.
+_TINY_L2 = 1e-6  # The L2 strength used to find a minimiser of smaller norm, and the most by which that may raise F.
+_WIDEST_FACTORED = 2000  # With more features, computing the null space of the data would cost too much.
+_RANK_TOLERANCE = 1e-13  # An eigenvalue of the scaled Gram matrix below this share of the trace is treated as 0.
 
 
 class _Penalised(Settings):
@@ -46,7 +46,7 @@ def _margins(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return (labels * scores).sum(axis=1) - np.where(labels, -np.inf, scores).max(axis=1)
 
 
-def _holds(domain: Domain, best: Reference) -> bool:
+def _contains(domain: Domain, best: Reference) -> bool:
     with jax.enable_x64(True):
         return best.attained and best.accuracy is not None and np.array_equal(domain.project(np.array(best.x)), best.x)
 
@@ -95,11 +95,11 @@ class LinearExperiment(ExperimentProblem):
         other = copy.copy(self)
         other.penalty = other._built_penalty(setting)
         other._setting = " at " + ", ".join(f"{name}={setting[name]!r}" for name in self.varied)
-        vars(other).pop("_free", None)
+        vars(other).pop("_unconstrained", None)
         return other
 
     def _built_penalty(self, setting: dict[str, float]) -> Penalty | None:
-        """It also notes which of the varied names the penalty mentions."""
+        """Builds the penalty at this setting, and records in `varied` which of the varied names it mentions."""
         config, is_penalised = self._config, self._is_penalised
         if config.penalty is None:
             return None
@@ -144,13 +144,13 @@ class LinearExperiment(ExperimentProblem):
         return self._mean_loss(x, self.table) + float(np.vdot(self._l2_strengths * x, x)) / 2 + of_penalty
 
     def scores(self, x: np.ndarray) -> dict[str, float]:
-        scores = self._fit_to(self.table, x)
+        scores = self._prediction_metrics(self.table, x)
         if self._test is not None:
-            tested = {"loss": self._mean_loss(x, self._test)} | self._fit_to(self._test, x)
+            tested = {"loss": self._mean_loss(x, self._test)} | self._prediction_metrics(self._test, x)
             scores |= {f"test_{name}": value for name, value in tested.items()}
         return scores
 
-    def _fit_to(self, table: ProblemData, x: np.ndarray) -> dict[str, float]:
+    def _prediction_metrics(self, table: ProblemData, x: np.ndarray) -> dict[str, float]:
         if not isinstance(self._bare_loss, losses.Loss):
             return {}  # Nothing says how a user's own function predicts.
         scores = table.features @ x
@@ -165,40 +165,44 @@ class LinearExperiment(ExperimentProblem):
         is_free = isinstance(domain, Unconstrained) and not self._l2 and self.penalty is None
         if not isinstance(loss, losses.Loss) or (isinstance(self.penalty, GroupL1) and self._l2):
             best = solve_closely(self.loss, self.x0, (dense(features), labels), domain, self.penalty)
-        elif loss.is_built_in and not isinstance(domain, Unconstrained) and _holds(domain, free := self._free):
+        elif (
+            loss.is_built_in
+            and not isinstance(domain, Unconstrained)
+            and _contains(domain, free := self._unconstrained)
+        ):
             # The minimiser over all of space needs no compilation, and it is often the one over the domain too.
             return self._reference(domain, np.array(free.x), free.optimum - (free.accuracy or 0.0))
         else:
             best = solve_closely(loss, self.x0, (features, labels), domain, self._whole_penalty())
         if not (is_free and isinstance(loss, losses.Loss)):
             return self._reference(domain, best.x, best.value - best.gap)
-        reference = self._reference(domain, self._shortened(best.x), best.value - best.gap)
+        reference = self._reference(domain, self._with_small_norm(best.x), best.value - best.gap)
         can_vanish = loss.is_built_in and loss.is_smooth and self._task != "numbers"
         if can_vanish and np.all(_margins(features @ np.array(reference.x), labels) > 0):
             return reference._replace(optimum=0.0, accuracy=reference.optimum, attained=False)
         return reference
 
     @functools.cached_property
-    def _free(self) -> Reference:
-        """The reference over all of space. Only one that a run has asked for goes into `references`."""
+    def _unconstrained(self) -> Reference:
+        """The unconstrained reference. It is stored in `references` only if a run has asked for it."""
         return self.reference(Unconstrained()) if self.is_solved(Unconstrained()) else self._solve(Unconstrained())
 
     def _whole_penalty(self) -> Penalty | None:
-        """The penalty with the L2 term, which the loop has in its loss."""
+        """The penalty plus the L2 term, which the stochastic runs include in their loss instead."""
         if not self._l2:
             return self.penalty
         with jax.enable_x64(True):
             l1, l2, _ = (self.penalty or L2(0.0)).on_leaves(self.x0.astype(float))[0]
         return ElasticNet(np.asarray(l1), np.asarray(l2) + self._l2_strengths)
 
-    def _shortened(self, x: np.ndarray) -> np.ndarray:
-        """A short one among the minimisers with no penalty, since the bounds grow with its length."""
+    def _with_small_norm(self, x: np.ndarray) -> np.ndarray:
+        """An unpenalised minimiser of small norm, found from `x`, since the regret bounds grow with the norm."""
         features, labels = self.table[:2]
         if not self._bare_loss.is_smooth:
-            # On nearly separable rows, the minimisers reach so far out that a bound would say nothing.
-            near = solve_closely(self._bare_loss, self.x0, (features, labels), Unconstrained(), L2(_SLIGHT)).x
+            # On nearly separable data a minimiser can have so large a norm that the bounds would be vacuous.
+            near = solve_closely(self._bare_loss, self.x0, (features, labels), Unconstrained(), L2(_TINY_L2)).x
             is_better = (
-                self.objective(near) < self.objective(x) + _SLIGHT and np.linalg.norm(near) < np.linalg.norm(x) / 2
+                self.objective(near) < self.objective(x) + _TINY_L2 and np.linalg.norm(near) < np.linalg.norm(x) / 2
             )
             x = near if is_better else x
         if self.width > _WIDEST_FACTORED:
@@ -206,8 +210,8 @@ class LinearExperiment(ExperimentProblem):
         gram = dense(features.T @ features)
         sizes = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
         values, vectors = np.linalg.eigh(gram / np.outer(sizes, sizes))
-        unseen = np.linalg.qr(vectors[:, values < _UNSEEN * self.width] / sizes[:, None])[0]
-        return x - unseen @ (unseen.T @ x)
+        null_space = np.linalg.qr(vectors[:, values < _RANK_TOLERANCE * self.width] / sizes[:, None])[0]
+        return x - null_space @ (null_space.T @ x)
 
     def check_domain(self, domain: Domain) -> None:
         """Any domain will do."""

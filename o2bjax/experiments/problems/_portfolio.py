@@ -12,7 +12,7 @@ from o2bjax.experiments.problems._data import price_relatives
 
 
 def _log_loss(portfolio: Array, returns: Array) -> Array:
-    # Returns keep the digits that relatives near 1 would lose in float32. On the simplex the loss is the same.
+    # Returns (relatives minus 1) are more accurate in float32 than relatives. On the simplex the loss is the same.
     return -jnp.log1p(nx.dot(portfolio, returns))
 
 
@@ -29,7 +29,7 @@ class PortfolioProblem(ExperimentProblem):
         self.description = f"Portfolio selection on {self.table.name}"
 
     def log_growth(self, portfolios: np.ndarray) -> np.ndarray:
-        """Each period's, for one portfolio or one a period. Weights that add up to 1 + 1e-7 must not mint money."""
+        """Each period's log growth, for one portfolio or one a period. Weights are renormalised to undo rounding."""
         return np.log(np.sum(self.table.features * portfolios, axis=-1) / portfolios.sum(axis=-1))
 
     def objective(self, x: np.ndarray) -> float:
