@@ -129,9 +129,8 @@ def stream(path: Path, save: _Save, test: Path | None, reading: dict[str, Any], 
     try:
         return _stream(path, save, test, reading, recipe, say, None)
     except _NewLabels as labels:
-        return _stream(
-            path, save, test, reading, recipe, say, _scan_labels(path, reading, f"it goes on to {labels}", say)
-        )
+        scanned = _scan_labels(path, reading, f"it goes on to {labels}", say)
+        return _stream(path, save, test, reading, recipe, say, scanned)
 
 
 def _stream(

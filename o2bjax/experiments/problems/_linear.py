@@ -95,7 +95,7 @@ class LinearExperiment(ExperimentProblem):
         other = copy.copy(self)
         other.penalty = other._built_penalty(setting)
         other._setting = " at " + ", ".join(f"{name}={setting[name]!r}" for name in self.varied)
-        vars(other).pop("_unconstrained", None)
+        vars(other).pop("_optimum", None)
         return other
 
     def _built_penalty(self, setting: dict[str, float]) -> Penalty | None:
@@ -165,11 +165,7 @@ class LinearExperiment(ExperimentProblem):
         is_free = isinstance(domain, Unconstrained) and not self._l2 and self.penalty is None
         if not isinstance(loss, losses.Loss) or (isinstance(self.penalty, GroupL1) and self._l2):
             best = solve_closely(self.loss, self.x0, (dense(features), labels), domain, self.penalty)
-        elif (
-            loss.is_built_in
-            and not isinstance(domain, Unconstrained)
-            and _contains(domain, free := self._unconstrained)
-        ):
+        elif loss.is_built_in and not isinstance(domain, Unconstrained) and _contains(domain, free := self._optimum):
             # The minimiser over all of space needs no compilation, and it is often the one over the domain too.
             return self._reference(domain, np.array(free.x), free.optimum - (free.accuracy or 0.0))
         else:
@@ -183,7 +179,7 @@ class LinearExperiment(ExperimentProblem):
         return reference
 
     @functools.cached_property
-    def _unconstrained(self) -> Reference:
+    def _optimum(self) -> Reference:
         """The unconstrained reference. It is stored in `references` only if a run has asked for it."""
         return self.reference(Unconstrained()) if self.is_solved(Unconstrained()) else self._solve(Unconstrained())
 
