@@ -162,3 +162,9 @@ def test_a_free_part_stays_free():
 def test_senseless_settings_are_named(build, named):
     with pytest.raises((ValueError, TypeError), match=named):
         build()
+
+
+def test_a_product_adds_the_supports_of_its_parts_also_where_one_is_a_cone():
+    domain = Product({"cone": o2b.domains.PositiveSemidefinite(), "ball": Ball(2.0)})
+    assert domain.support({"cone": -jnp.eye(2), "ball": jnp.array([3.0, 4.0])}) == pytest.approx(10)
+    assert domain.support({"cone": jnp.array([[1.0, 1.0], [1.0, -1.0]]), "ball": jnp.zeros(2)}) == jnp.inf

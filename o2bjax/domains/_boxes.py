@@ -149,6 +149,9 @@ class Product(Domain):
     def extreme_point(self, direction: PyTree) -> PyTree:
         return self._each("extreme_point", direction)
 
+    def support(self, direction: PyTree) -> Array:
+        return nx.sum_all(self._each("support", direction))
+
 
 def _is_domain(node: Any) -> bool:
     return isinstance(node, Domain)

@@ -86,7 +86,7 @@ def _check_pytree(subject: _Subject) -> None:
         _require(
             isinstance(leaf, int | float | np.generic | np.ndarray | jax.Array),
             f"the setting {jax.tree_util.keystr(path)} is {leaf!r}, which is not a number. "
-            'Declare it with dataclasses.field(metadata={"static": True}).',
+            "Declare it with o2bjax.static().",
         )
     state = jax.eval_shape(lambda x: subject.learner.init(x), subject.x0)
     x = jax.eval_shape(lambda s: subject.learner.iterate(s), state)

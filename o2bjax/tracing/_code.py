@@ -43,12 +43,10 @@ class Code:
 
     @property
     def digest(self) -> str | None:
-        """A storable hash of the operations' names and the constants, or None if the trace failed or held a tracer."""
+        """A storable hash of the operations and the constants, or None if the trace failed or held a tracer."""
         if any(type(token) is object for token in self.tokens):
             return None
-        kept = (token for token in self.tokens if isinstance(token, int | tuple | _HostArray))
-        summary = [token.name if isinstance(token, Operation) else token for token in kept]
-        return hashlib.sha256(repr(summary).encode()).hexdigest()
+        return hashlib.sha256(repr(list(map(_portable, self.tokens))).encode()).hexdigest()
 
 
 class Operation(NamedTuple):
@@ -199,6 +197,16 @@ def _comparable(token: Any) -> Any:
     if isinstance(token, jax.Ref) or (isinstance(token, jax.Array) and not _is_cheap_to_read(token)):
         return _Identity(token)
     return _summary(token) if isinstance(token, jax.Array) or not np.ndim(token) else _HostArray(np.asarray(token))
+
+
+def _portable(token: Any) -> Any:
+    """The part of a token that is the same in every process. That includes an exponent or an axis, but no function."""
+    if isinstance(token, Operation):
+        numbers = jax.tree.leaves(dict(token.params))
+        return token.name, [number for number in numbers if isinstance(number, int | float)]
+    if isinstance(token, _Identity) and isinstance(token.value, jax.Array) and token.value.is_fully_addressable:
+        return _summary(token.value)
+    return token if isinstance(token, int | tuple | _HostArray) else None
 
 
 def _summary(array: Any) -> tuple[Any, ...]:

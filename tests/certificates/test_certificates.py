@@ -140,3 +140,17 @@ def test_resuming_cannot_change_what_a_certificate_relies_on(change):
     assert o2b.minimize(*problem, **options, resume=first).certificate.holds == "always"
     with pytest.raises(ValueError, match="certificate"):
         o2b.minimize(*problem, **options | change, resume=first)
+
+
+def test_resuming_notices_another_exponent_or_large_captured_array():
+    def run(power, table, resume=None):
+        loss = lambda x, row: (x - row - table[0]) ** power
+        return o2b.minimize(
+            loss, 0.0, Y, METHOD, steps=9, key=jax.random.key(0), certificate=FromRegret(), resume=resume
+        )
+
+    first = run(2, jnp.zeros(20_000))
+    assert run(2, jnp.zeros(20_000), first).step == 18
+    for change in (4, jnp.zeros(20_000)), (2, jnp.ones(20_000)):
+        with pytest.raises(ValueError, match="the same loss"):
+            run(*change, first)

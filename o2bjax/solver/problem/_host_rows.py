@@ -37,9 +37,11 @@ class HostRows:
 
     def window(self) -> Table:
         """Random rows that stand for the table. They are distinct, and have the weights that they have in it."""
-        size = min(max(_WINDOW_BYTES // row_bytes(self._arrays), 1), self.count)
-        edges = np.arange(size + 1) * self.count // size
+        count = self.count if self._weights is None else np.count_nonzero(self._weights)
+        size = min(max(_WINDOW_BYTES // row_bytes(self._arrays), 1), count)
+        edges = np.arange(size + 1) * count // size
         rows = np.random.default_rng(0).integers(edges[:-1], edges[1:])
+        rows = rows if self._weights is None else np.flatnonzero(self._weights)[rows]
         weights = np.ones(size) if self._weights is None else self._weights[rows]
         return self._table(jax.tree.map(functools.partial(_picked, rows), self._arrays), weights / self._total)
 
