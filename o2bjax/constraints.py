@@ -2,6 +2,11 @@
 
 The function gives a number or an array, and each entry is constrained. A simple set, such as a box or a simplex, is
 better passed as `domain=`: no point outside that is ever tried.
+
+A constraint whose values are all small, such as a daily variance, must hold to six digits in its own units. In up to
+1,024 unknowns, a number that is a sum of `jnp.abs`, `jnp.maximum` or `jnp.sqrt` terms is modelled term by term, here or
+in a `Convex` penalty. That takes far fewer passes, but each term must be convex, or else the terms on each entry of an
+array together.
 """
 
 from collections.abc import Callable
@@ -81,6 +86,7 @@ class MeanAtMost(AtMost):
         g: A function of the point and one example, as a loss is. It may also give an array.
         bound: As in `AtMost`.
         data: A pytree of arrays with one row an example. By default it is the loss's data, with any `sample_weight`.
+            Any other is copied to the device whole.
     """
 
     data: PyTree = None

@@ -69,7 +69,10 @@ def require_labels(loss: Any, data: PyTree) -> None:
 
 
 class Loss(Settings, abc.ABC):
-    """A convex function φ(score, label) of the score."""
+    """A convex function φ(score, label) of the score.
+
+    Write a subclass with `jax.numpy`. The estimators evaluate it in float64, and refuse an `offset` with it.
+    """
 
     # The linear solver reads these to choose its method.
     takes_signs: ClassVar[bool] = False  # The labels are −1 and 1.

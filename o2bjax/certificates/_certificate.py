@@ -47,6 +47,10 @@ _REASONS = {
 class Certificate(Settings):
     """A statement `F(result.x) − min F ≤ gap`, and the sense in which it is true.
 
+    The built-in ones test convexity only at the start, the query point and the answer, on a sample of the rows. They
+    can miss a gradient that was wrong only in mid-run or on other rows. Their allowance for rounding does not measure
+    sums inside a loop, a branch or a custom derivative of the loss, nor any on sharded rows.
+
     Attributes:
         gap: The right-hand side. It is infinite if the run proves nothing, and `reason` then says why.
         holds: `"always"`, `"with probability"` (at least `confidence`, for all steps at once), or

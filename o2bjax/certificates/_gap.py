@@ -230,6 +230,8 @@ class HighProbability(Monitor):
     With i.i.d. samples it holds with probability `1 − failure_probability` at all steps at once, so a run may
     stop as soon as it is small. The learner needs a bounded domain.
 
+    Variance reduction triples the bound on the noise.
+
     Attributes:
         gradient_bound: A bound on the norm of every possible gradient of the loss, known before the run. The largest
             one seen so far will not do. The gap is infinite if the run meets a larger one.

@@ -127,6 +127,9 @@ class Monitor(Settings, abc.ABC):
     """Something that is read from sums over the rounds. The loop keeps those sums only for the monitors it is given.
 
     To write a certificate, subclass it, declare the settings as annotated fields, and write `terms` and `report`.
+
+    The loop refuses arithmetic narrower than float32, and makes the gap infinite after a NaN or an overflow. It takes a
+    negative gap, unless that holds only in expectation, as proof that the loss is not convex.
     """
 
     needs_epochs = False

@@ -47,7 +47,7 @@ def fit(
     Args:
         file: The training data.
         out: The model file to write.
-        test: A labelled file to score the model on.
+        test: A labelled file to score the model on. It is read whole, even with --stream.
         task: By default it follows from the loss, or else from the labels.
         loss: By default log_loss for classification and squared_error for regression.
         penalty: The penalty on the coefficients. By default l2, or none for a stream without --alpha.

@@ -26,6 +26,8 @@ def run(
 ) -> None:
     """Run an experiment, and measure each method's gap beside its guarantee.
 
+    Repeating a finished run only rewrites its outputs, so title, slopes, metric and figure may be changed afterwards.
+
     Args:
         config: A TOML file. By default, online gradient descent on the hinge loss, with and without averaging.
         data: A LIBSVM file or a table, in place of the config's data. Repeat it for several data sets.

@@ -61,6 +61,8 @@ def compare(
 ) -> Comparison:
     """Runs different methods and grids on the same seeds, so that they see the same rows and can be paired.
 
+    Methods with different batch sizes see different rows, though a seed still gives them the same start.
+
     Args:
         loss: As in `sweep`, like `x0`, `data`, `steps` and `seeds`.
         x0: The start of every run.

@@ -49,7 +49,8 @@ def read(
             `.gz`, `.bz2` or `.xz`.
         label: The label column. The default is the last column, or the schema's.
         schema: The training file's schema. The result then has the training file's features, and
-            `y` is `None` if the labels are absent or incomplete.
+            `y` is `None` if the labels are absent or incomplete. If either file has no header, columns go by position.
+            The roles are the training file's, and so are the decimal mark and order of dates unless this shows others.
         labelled: If false, `y` is `None`, and without a schema every column is a feature. `"only"` leaves out the
             rows without a label even under a schema.
         header: Whether the table's first row holds names. Inferred by default.

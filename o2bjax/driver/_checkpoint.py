@@ -1,4 +1,10 @@
-"""The checkpoint file: one safetensors file with a version, the run's fingerprint and a checksum."""
+"""The checkpoint file: one safetensors file with a version, the run's fingerprint and a checksum.
+
+The tensors are `progress.*`, the fields of `Progress`, and `history.*`. A sweep's have its leading axes. In the
+metadata, `run` is JSON with a digest of each argument. A function's is named `argument @ releases`, and a memory map
+has two, of 256 rows and of all, joined by a space. An iterator's `bookmark` likewise joins the digests of the last
+step's rows and of all its rows so far. `checksum` is a digest of the other metadata and the tensors.
+"""
 
 import json
 import re

@@ -69,6 +69,12 @@ def drive(
     Between chunks, which last a quarter of a second or more, it does what compiled code cannot. A run that stops
     early returns what `minimize` would for `result.step` steps, with the records made until then.
 
+    Chunks are sized by the clock, so callbacks see other steps each time; use `record` for values at fixed steps. With
+    several processes, process 0 shows the bar, and callbacks run on all of them.
+
+    An iterator's first rows complete its short last batch, unless a certificate or an interval needs fresh rows. Pages
+    of a memory map leave resident memory once they are read, except in copy-on-write mode and on Windows.
+
     Args:
         loss: As in `minimize` and `sweep`, like every argument that is not described here.
         x0: The start, or a function of a key.
@@ -93,7 +99,8 @@ def drive(
         loop: The hardware to shape the loop for.
         memory_budget: The bytes for the temporaries of a sweep.
         tolerance: Stop once a certificate proves a gap this small, in every run of a sweep. One that holds only
-            in expectation is refused. The gap is read four times for each doubling of the steps.
+            in expectation is refused. The gap is read four times for each doubling of the steps. Of several
+            certificates, the smallest gap counts. A run whose loss is shown not to be convex makes all its steps.
         checkpoint: A file that is kept up to date, and that the same call carries on from if it exists.
         checkpoint_every: Seconds between saves: by default 3, or more if a save is slow. It is also saved at the
             start, at the end, on Ctrl-C and on an exception.

@@ -26,6 +26,8 @@ class BatchLoss(Settings):
 
     Pass it to `minimize`, `sweep` or `drive` in place of a loss of one example.
 
+    Certificates, `interval` and variance reduction need a loss of one example, and refuse it.
+
     Attributes:
         function: `function(x, batch, key, state)` returns the batch's mean loss, or `(loss, new state, metrics)`.
             The batch has a leading axis of `batch_size`. The key is new in each step, and depends on the run's key

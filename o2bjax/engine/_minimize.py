@@ -49,6 +49,12 @@ def minimize(
     numbers (settings, starts, keys, data of the same shape, `steps`) compile nothing new. Functions are
     compared by what they compute when it is called.
 
+    That comparison reads any NumPy arrays that they capture, at about a millisecond a megabyte. A captured JAX array
+    above 64 KiB is not read, and counts as changed if it is a new object. The range of a traced setting is not checked.
+
+    It works under JAX's strict promotion of ranks and dtypes. It also works under `jax_debug_key_reuse`, unless the
+    learner's state holds a key.
+
     Args:
         loss: A differentiable function of a point and one example, or a `BatchLoss`.
         x0: The start: any pytree of arrays, or a function that makes one from a key, which comes from `key`.
@@ -62,7 +68,8 @@ def minimize(
         sampling: `"iid"` draws rows with replacement, as the theorem assumes. `"shuffle"` makes passes, each in
             a new order. `"sequential"` cycles through the rows and needs no key.
         penalty: One of `o2bjax.penalties`, or a pytree of them with None for the parts to leave alone. F, regret and
-            the certificates then include it, and the answer under a sparse one has exact zeros.
+            the certificates then include it, and the answer under a sparse one has exact zeros. Regret
+            bounds the gap of the average without those zeros, `method.average(result.state)`.
         variance_reduction: Correct each gradient by a pass over the rows that is made once an epoch (SVRG). The
             iterates then converge linearly on a smooth, strongly convex problem, and so does a `Suffix` average.
         oracle: One of `o2bjax.oracles`, which says how a gradient is got. By default it is the true one.

@@ -105,6 +105,9 @@ def sweep(
 
     Seed s gives the run of `key=jax.random.key(s)`. A run that fails leaves the others unharmed.
 
+    A CPU may make runs of up to 32 dimensions in the lanes of one vector register, which can change their last bits.
+    Inside `jax.default_device`, a single process uses only that device.
+
     Args:
         loss: As in `minimize`, like every argument that is not described here.
         x0: The start of every run, or a function of a key, which gives each seed a start of its own.

@@ -135,6 +135,8 @@ class O2BClassifier(Classifier, _OnePenalty):
     with a free intercept. With several classes `log_loss` is multinomial. The other losses are one-versus-rest,
     as all are with several labels a row, and the objectives are added up.
 
+    A `fit` or `partial_fit` that fails leaves the estimator as it was.
+
     Args:
         loss: `"hinge"`, `"squared_hinge"`, `"log_loss"`, or a `Loss`, which gets the labels −1 and 1.
         penalty: `"l2"` for `|w|²/2`, `"l1"`, `"elasticnet"` or None.
@@ -192,7 +194,12 @@ class O2BClassifier(Classifier, _OnePenalty):
     def partial_fit(
         self, X: ArrayLike, y: ArrayLike, classes: ArrayLike = None, sample_weight: ArrayLike = None
     ) -> Self:
-        """Takes one step on each row, in order. The first call must list all the `classes`, unless `y` has columns."""
+        """Takes one step on each row, in order. The first call must list all the `classes`, unless `y` has columns.
+
+        A call costs in proportion to the chunk's entries, whatever the number of columns. Under an L1 penalty, a
+        coefficient whose sign keeps changing is reported as 0. With an intercept, the first 16 rows decide which
+        columns are centred, and until there are that many the estimator, and so its pickle, holds the rows themselves.
+        """
         if self.class_weight == "balanced":
             raise ValueError('class_weight="balanced" needs all the labels; give partial_fit a dict of weights')
         with self._all_or_nothing():
@@ -262,7 +269,7 @@ class O2BRegressor(Regressor, _OnePenalty):
     def partial_fit(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None, *, offset: ArrayLike = None
     ) -> Self:
-        """Takes one step on each row, in order."""
+        """Takes one step on each row, in order, as `O2BClassifier.partial_fit` does."""
         with self._all_or_nothing():
             self._partial_fit(self._examples(X, y, sample_weight, offset, reset=not self.__sklearn_is_fitted__()))
         return self

@@ -60,7 +60,8 @@ class Model:
         """A class or a number for each row. It warns of categories that training never saw.
 
         Args:
-            data: A DataFrame or a file, whose columns are matched by name. The label may be absent.
+            data: A DataFrame or a file, whose columns are matched by name. The label may be absent. For a model of a
+                LIBSVM file, a frame has all the features in order, or names its columns by their indices.
             **reading: Options of `o2bjax.datasets.read`, such as `dates`.
         """
         return self._as_given(predictions(self.estimator, self._read(data, reading)))

@@ -19,7 +19,7 @@ class Score(NamedTuple):
 
     Attributes:
         rows: `"training"`, `"holdout"` or `"test"`, or `"progressive"` for a stream's forecasts.
-        name: Such as `"accuracy"` or `"RMSE"`.
+        name: Such as `"accuracy"` or `"RMSE"`. The AUC of several classes is the mean of each against the rest.
         value: The model's.
         constant: That of the best model with no features for the same rows, if it is known. For counts it is the
             one with the least deviance, whatever the measure.

@@ -104,6 +104,9 @@ def schedule_free_muon(
     The hidden matrices step along their orthogonalised momentum. The other leaves step as in `schedule_free_adamw`,
     but up to ten times more slowly if their entries are small. The average has the weights t⁴. No bound is known.
 
+    By default, a matrix with m inputs and n outputs takes a step whose spectral norm is about
+    `1.75 √max(1, n/m) (64/m)^¼` times the rate.
+
     Args:
         learning_rate: By default it is `0.02/√(1 + k/300)` in update k, and each matrix's step is set by its shape. A
             rate or a schedule that you give serves all the leaves alike, on the scale of AdamW's.

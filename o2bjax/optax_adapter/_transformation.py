@@ -46,6 +46,11 @@ def as_optax(method: Method) -> optax.GradientTransformationExtraArgs:
     never builds up. It starts from the `params` of the first update, and sets them from then on, so put it last in a
     chain. For a learner that takes the loss's value, call `update(grads, state, params, value=loss)`.
 
+    Weights may be loaded after `init`, unless the conversion is your own. A NaN gradient makes the average
+    NaN, which `optax.apply_if_finite` prevents. Under `jit` with automatic sharding, give `init` its `out_shardings`.
+
+    `optax.tree.map_params` does not work with learners that measure distances, or with per-coordinate bettors.
+
     Args:
         method: A learner inside a conversion. If it has a domain, start from `domain.project(params)`;
             otherwise the first gradient is taken outside it, and the first update moves `params` inside.
@@ -126,6 +131,8 @@ def averaged_params(opt_state: optax.OptState, params: PyTree) -> PyTree:
     """The parameters to evaluate and to ship: the average kept by `as_optax`, shaped and typed like `params`.
 
     It changes nothing, so there is no mode to switch back before training goes on.
+
+    With `lean=True` the average is read off `params`, so pass the latest ones. Any change to them moves the average.
 
     Args:
         opt_state: The optimiser's state, however deeply wrapped. From Flax NNX, `optimizer.opt_state`.

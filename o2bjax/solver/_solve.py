@@ -54,6 +54,14 @@ def solve(
     It needs no step size, radius or key, and the loss need not be smooth. It computes in float64. It is pure,
     so with `jax_enable_x64` it works under `jit`, `vmap` and `grad`.
 
+    With one of `o2bjax.losses`, it uses the estimators' faster methods if the rows are in the host's memory and all the
+    columns have the same penalty. A column of ones with the strength 0 is then an intercept. A domain, constraints,
+    `method` or a transformation rules those methods out, and the general one pads each sparse row to the longest.
+
+    A domain of your own is learnt from its projections, which is slower. Above 128 unknowns a method with no matrix may
+    be tried first, and if that stalls a second program is compiled. Under a transformation, `history` has a fixed
+    length and ends in NaN.
+
     Args:
         loss: A function of a point and one example, which is convex in the point.
         x0: The start: any pytree of arrays. The answer has the same kind of leaves, in float64 where these have
@@ -66,8 +74,10 @@ def solve(
             is also solved until more passes would move the answer by less than a tenth of its standard error.
         atol: Give this if the minimum may be 0.
         constraints: A list from `o2bjax.constraints`. `x0` need not meet them.
-        sample_weight: A weight of at least 0 for each row, which makes the mean a weighted one.
-        method: Your own method for the stochastic stages. Its domain is the default for `domain`.
+        sample_weight: A weight of at least 0 for each row, which makes the mean a weighted one. A row of weight 0
+            may hold NaN.
+        method: Your own method for the stochastic stages. Its domain is the default for `domain`. It runs in your
+            coordinates, on one row a step.
         max_epochs: The most passes' worth of rows to read.
         progress: Show the epochs, the value and the gap as it goes.
 

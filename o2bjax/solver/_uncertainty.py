@@ -43,12 +43,17 @@ def uncertainty(
     They are the sandwich estimate, so the loss need not be the true likelihood. With `jax_enable_x64` it works under
     `jit` and `vmap`.
 
+    It holds the table on the device, and a matrix of d² numbers for d unknowns. A loss with kinks takes some tens of
+    passes for each unknown.
+
     Args:
         loss: As in `solve`.
         x: Its minimiser, with no penalty, domain or constraint.
         data: The examples.
-        clusters: A label for each row. Rows with the same label may depend on each other.
-        sample_weight: The weights that the minimiser was found with. Their scale does not matter.
+        clusters: A label for each row. Rows with the same label may depend on each other. As in statsmodels, the
+            covariance is then multiplied by `G/(G − 1) × (n − 1)/(n − d)`, for G clusters and n rows.
+        sample_weight: The weights that the minimiser was found with. They are sampling weights, whose scale does not
+            matter, and not counts of repeated rows.
 
     Returns:
         An `Uncertainty`. Outside a transformation, a `RuntimeWarning` names any coordinates that are not identified

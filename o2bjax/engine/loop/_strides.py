@@ -1,4 +1,7 @@
-"""The loop for accelerators, which synchronise with the host at every branch and every iteration of a `while` loop."""
+"""The loop for accelerators, which synchronise with the host at every branch and every iteration of a `while` loop.
+
+The spare steps of a stride are computed before they are undone, so a `jax.debug.print` in the loss sees them.
+"""
 
 from collections.abc import Callable
 from typing import Any

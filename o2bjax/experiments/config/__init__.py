@@ -1,4 +1,8 @@
-"""Reads a config, and builds the library's objects from it."""
+"""Reads a config, and builds the library's objects from it.
+
+An argument called `steps` defaults to the horizon, and an Optax optimiser also takes a `domain`. A method that draws
+nothing at random runs once, whatever `seeds` is. Of two classes, the one that sorts last is +1.
+"""
 
 from o2bjax.experiments.config._catalogue import build, build_method, build_number
 from o2bjax.experiments.config._file import load_config

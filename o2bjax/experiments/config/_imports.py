@@ -1,4 +1,9 @@
-"""Names of the form `module:name`. Importing runs code, so it happens only here and only with permission."""
+"""Names of the form `module:name`. Importing runs code, so it happens only here and only with permission.
+
+A loss is a `Loss` or a convex function `loss(x, (features, label))`. `start` is a function of a key, and `record_state`
+one of the state. Any other part is a class or a function that makes it from the table's other keys. The module's bytes
+are part of a results folder's identity.
+"""
 
 import importlib
 import pkgutil

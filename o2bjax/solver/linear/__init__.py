@@ -1,6 +1,7 @@
 """Methods for a loss of a linear score, whose conjugate gives a duality gap. They take dense or sparse rows.
 
 They run on the host, so that a small fit compiles nothing, and a sparse one can choose its columns as it goes.
+They choose by a loss's traits, such as `is_smooth`, and never by its type.
 """
 
 from o2bjax.solver.linear._evidence import is_separated
