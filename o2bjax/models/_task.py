@@ -120,7 +120,7 @@ def check_label_repeats(labels: np.ndarray, schema: Schema, recipe: Recipe) -> N
     if schema.text_labels and not (recipe.task or recipe.implied_task) and len(labels) >= _LEAST_ROWS_TO_JUDGE:
         distinct = len(np.unique(labels))
         if distinct > len(labels) / 2:
-            name = next(column.name for column in schema.columns if column.kind == "label")
+            name = next((column.name for column in schema.columns if column.kind == "label"), "label")
             raise ValueError(
                 f"the label column {name!r} has {distinct:,} different texts in {len(labels):,} rows, like free text "
                 "or an identifier. Name another with --label, or give --task classification."

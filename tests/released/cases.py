@@ -6,14 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from released import cases_0_1, cases_0_2
+from released import cases_0_1, cases_0_2, cases_0_3
 from released.cases_0_1 import LAST_STEP, SAVED_STEP, X0, X, Y
 
 import o2bjax as o2b
 
-RUNS = cases_0_1.RUNS | cases_0_2.RUNS
-OPTIMISERS = cases_0_1.OPTIMISERS | cases_0_2.OPTIMISERS | cases_0_2.LAYER_OPTIMISERS
-CONFIGS = {"small": cases_0_1.CONFIG} | cases_0_2.CONFIGS
+RUNS = cases_0_1.RUNS | cases_0_2.RUNS | cases_0_3.RUNS
+LAYER_OPTIMISERS = cases_0_2.LAYER_OPTIMISERS | cases_0_3.LAYER_OPTIMISERS
+OPTIMISERS = cases_0_1.OPTIMISERS | cases_0_2.OPTIMISERS | LAYER_OPTIMISERS
+CONFIGS = {"small": cases_0_1.CONFIG} | cases_0_2.CONFIGS | cases_0_3.CONFIGS
+FILES, MODELS = cases_0_2.FILES | cases_0_3.FILES, cases_0_2.MODELS | cases_0_3.MODELS
 
 
 def drive(name, first=0, last=LAST_STEP, **options):
@@ -29,12 +31,12 @@ def drive(name, first=0, last=LAST_STEP, **options):
 
 
 def start_of(name):
-    return jax.tree.map(jnp.asarray, cases_0_2.LAYER if name in cases_0_2.LAYER_OPTIMISERS else X0)
+    return jax.tree.map(jnp.asarray, cases_0_2.LAYER if name in LAYER_OPTIMISERS else X0)
 
 
 def train(name, params, state, first=SAVED_STEP, last=LAST_STEP):
     """The parameters and the state after an optimiser's updates from `first` to `last`."""
-    loss = cases_0_2.layer_loss if name in cases_0_2.LAYER_OPTIMISERS else cases_0_1.loss
+    loss = cases_0_2.layer_loss if name in LAYER_OPTIMISERS else cases_0_1.loss
 
     def step(t, carry):
         params, state = carry
@@ -53,7 +55,7 @@ def readings(result):
     """The numbers that a run must still reach after an upgrade."""
     certificates = jax.tree.leaves(result.certificate, lambda node: isinstance(node, o2b.certificates.Certificate))
     regret = result.regret and (result.regret.linearised, result.regret.bound)
-    return numbers([result.x, regret, [each.gap for each in certificates], result.loss_state])
+    return numbers([result.x, regret, [each.gap for each in certificates], result.loss_state, result.interval])
 
 
 def scores(estimator, rows):

@@ -14,7 +14,7 @@ from unittest import mock
 import jax
 import numpy as np
 import tqdm
-from released import cases, cases_0_2, interface
+from released import cases, cases_0_2, cases_0_3, interface
 from released.cases_0_1 import DESCENT, LAST_STEP, SAVED_STEP, X0, X, Y, loss
 from sklearn.base import clone, is_classifier
 
@@ -57,6 +57,9 @@ def other_results():
     penalty = o2b.penalties.L2(0.1)
     yield "solution", pickle.dumps(o2b.solve(loss, X0, (X, Y), penalty=penalty))
     yield "proof", pickle.dumps(o2b.certify(loss, X0, (X, Y), penalty=penalty))
+    yield "constrained", pickle.dumps(o2b.solve(loss, X0, (X, Y), penalty=penalty, constraints=cases_0_3.CONSTRAINTS))
+    rows = cases_0_2.DENSE, cases_0_2.SCORES + cases_0_2.ROWS % 2
+    yield "uncertainty", pickle.dumps(o2b.uncertainty(o2b.losses.Squared(), np.linalg.lstsq(*rows)[0], rows))
     table = o2b.compare(loss, X0, (X, Y), {"OGD": cases_0_2.GRID}, steps=SAVED_STEP, seeds=2)
     table.results = jax.device_get(table.results)
     yield "comparison", pickle.dumps((table, table.best().to_dict()))
@@ -88,9 +91,9 @@ def estimators():
 
 
 def model_files():
-    for name, content in cases_0_2.FILES.items():
+    for name, content in cases.FILES.items():
         Path(name).write_text(content)
-    for name, arguments in cases_0_2.MODELS.items():
+    for name, arguments in cases.MODELS.items():
         assert main(["fit", *arguments.split(), "--out", "model"]) == 0
         assert main(["predict", "model", arguments.split()[0], "--out", "answers.csv"]) == 0
         yield f"models/{name}/file", Path("model").read_bytes()

@@ -173,6 +173,14 @@ def test_a_pickled_solution_proof_and_comparison_open(file):
     assert table.results["OGD"].x.shape == (2, 2, 3) and "objective" in repr(table)
 
 
+@each("constrained")
+def test_a_pickled_constrained_solution_and_standard_errors_open(file):
+    solution, errors = unpickled(file), unpickled(beside(file, "uncertainty"))
+    assert solution.converged and solution.violation < 1e-5 and solution.x.sum() == pytest.approx(0.25, abs=1e-5)
+    assert list(map(np.shape, solution.multipliers)) == [(2,), ()]
+    np.testing.assert_allclose(errors.standard_errors**2, np.diag(errors.covariance))
+
+
 @pytest.mark.slow
 @each("minimax")
 def test_a_pickled_game_carries_on(file):
@@ -209,8 +217,8 @@ def test_an_estimator_pickled_in_the_middle_of_a_stream_trains_on_as_it_would_ha
 
 @each("models/*/file")
 def test_a_model_file_and_a_pickled_model_predict_as_they_did(file):
-    table = cases_0_2.MODELS[file.parent.name].split()[0]
-    Path(table).write_text(cases_0_2.FILES[table])
+    table = cases.MODELS[file.parent.name].split()[0]
+    Path(table).write_text(cases.FILES[table])
     Path("file").write_bytes(file.read_bytes())
     unpickled(file.parent / "pickle").save("pickle")
     for model in "file", "pickle":

@@ -45,6 +45,10 @@ class Layout(Settings):
             function, mesh=self.mesh, in_specs=inputs, out_specs=output, axis_names=set(self.axes), check_vma=False
         )
 
+    def _collective(self, operation: Callable[..., Array], value: Array) -> Array:
+        """XLA keeps these operations even on a single shard, where they would only split the loop's kernel."""
+        return operation(value, self.axes, tiled=True) if len(self.counts) > 1 else value
+
     def _exchange(self, add_up: Callable[[Array], Array], arrays: PyTree, rows: Array) -> PyTree:
         """Each shard contributes those of `rows` that it holds and zeros for the rest, so a sum assembles them."""
         shard = jax.lax.axis_index(self.axes)
@@ -84,9 +88,7 @@ class Layout(Settings):
         return self._on_each_shard(exchange, (self._by_rows, _EVERYWHERE), _EVERYWHERE)(arrays, index)
 
     def take(self, arrays: PyTree, rows: Array) -> ShardedBatch:
-        exchange = functools.partial(
-            self._exchange, lambda offered: jax.lax.psum_scatter(offered, self.axes, tiled=True)
-        )
+        exchange = functools.partial(self._exchange, functools.partial(self._collective, jax.lax.psum_scatter))
         # Padding repeats a real row, since zeros might give the loss a NaN gradient.
         padded = jnp.append(rows, jnp.broadcast_to(rows[0], -len(rows) % len(self.counts)))
         taken = self._on_each_shard(exchange, (self._by_rows, _EVERYWHERE), self._by_rows)(arrays, padded)
@@ -136,7 +138,7 @@ class Layout(Settings):
         """`function(x, example)` for each example, computed where the example is."""
 
         def share(x: PyTree, examples: PyTree) -> Array:
-            return jax.lax.all_gather(jax.vmap(function, (None, 0))(x, examples), self.axes, tiled=True)
+            return self._collective(jax.lax.all_gather, jax.vmap(function, (None, 0))(x, examples))
 
         values = self._on_each_shard(share, (_EVERYWHERE, self._by_rows), _EVERYWHERE)(x, batch.arrays)
         return jnp.concatenate([values[first : first + count] for first, count in batch.spans])

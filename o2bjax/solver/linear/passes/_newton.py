@@ -19,7 +19,7 @@ _LONG_STEP = 0.5
 _RESET_DAMPING = 1e-3  # After a short step it is at least this, since less would have no effect.
 _ROUNDS = 1000  # The active set changes at most this often in a pass, in case rounding makes it cycle.
 _PROJECTIONS = 0.25 ** np.arange(4)  # These lengths are tried with every coefficient that crosses 0 stopped there.
-_MANY_ENTERING = 10  # With this many coefficients to enter, ADMM finds them sooner than the active-set method does.
+_MANY_ENTERING = 0.5  # If the non-zero coefficients may grow by this share, ADMM beats the active-set method.
 _MOST_ADMM_UNKNOWNS = 400  # With more unknowns, ADMM's matrix inverse would cost more than it saves.
 _ADMM_STEPS, _ADMM_RHO, _ADMM_RELAXATION = 50, 0.05, 1.7  # Its penalty parameter ρ is a share of each curvature.
 _SATISFIED = 1e-10  # A gradient that exceeds the L1 penalty by less than this share may do so only by rounding.
@@ -113,7 +113,8 @@ def _admm_start(
     problem: LinearProblem, hessian: Hessian, gradient: np.ndarray, start: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """A point whose zeros are nearly right, and the gradient there, from cheap steps of ADMM (Boyd et al. 2011)."""
-    if start.size > _MOST_ADMM_UNKNOWNS or np.count_nonzero(np.abs(gradient[start == 0]) > problem.l1) < _MANY_ENTERING:
+    entering = np.count_nonzero(np.abs(gradient[start == 0]) > problem.l1)
+    if start.size > _MOST_ADMM_UNKNOWNS or entering <= _MANY_ENTERING * np.count_nonzero(start):
         return start, gradient
     matrix, pulls = hessian.matrix, _ADMM_RHO * np.where(hessian.diagonal > 0, hessian.diagonal, 1).ravel()
     limits = np.repeat(problem.per_coordinate(problem.l1), start.shape[1]) / pulls
