@@ -174,8 +174,10 @@ def drive(
         keys = {"key": None, "seeds": None} | {"key" if seeds is None else "seeds": plan.progress.key_data}
         resumed, point = (None, plan.x0) if resume is None else (resume.progress, _one_point(resume))
         shaping = keys | {"sampling": sampling, "resume": resumed, "oracle": oracle, "starts": None}
-        if plan.has_several_starts:
-            shaping["starts"], point = point, jax.tree.map(lambda leaf: leaf[0], point)
+        if resume is None and is_start_function(x0):
+            # Another device or release may round the random starts differently, so the function stands for them.
+            first = (0,) * plan.has_several_starts
+            shaping["starts"], point = x0, jax.tree.map(lambda leaf: jax.numpy.zeros_like(leaf[first]), point)
         digests = fingerprint(plan.program, method, point, reader.digest(), **shaping)
         file = Checkpoint(Path(checkpoint), digests)
     chunks = ChunkLoop(plan, reader, tolerance, file, checkpoint_every, callbacks)

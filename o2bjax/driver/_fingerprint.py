@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import hashlib
+import operator
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -20,7 +21,7 @@ from o2bjax.tracing import Call, Operation, tokens, users_code
 # An operation's name and placement are not hashed, so a run can resume with renamed functions or on other devices.
 _INCIDENTAL = re.compile(r"name|.*(sharding|layout|mesh|device).*")
 _BEFORE_RELEASES = " @ "  # The name of a digest of code is the argument, this mark, and the releases that traced it.
-_ONLY_KNOWN_AS_CODE = "loss", "record", "record_state", "data"  # Only their code digests hash their numbers.
+_ONLY_KNOWN_AS_CODE = "loss", "record", "record_state", "data", "starts"  # Only code digests hash their numbers.
 
 
 def digest(tree: PyTree) -> str:
@@ -47,7 +48,7 @@ def fingerprint(program: Program, methods: Any, x0: PyTree, data: str, **argumen
         arguments["loss"] = program.loss.state
     first_method = jax.tree.leaves(methods, is_leaf=lambda node: isinstance(node, Settings))[0]
     digests = {name: digest(value) for name, value in arguments.items()}
-    return digests | {"data": data} | _code_digests(program, first_method, x0)
+    return digests | {"data": data} | _code_digests(program, first_method, x0, arguments["starts"])
 
 
 def argument_in(name: str) -> str:
@@ -60,7 +61,7 @@ def releases_in(digests: dict[str, str]) -> str:
     return next((name.partition(_BEFORE_RELEASES)[2] for name in digests if _BEFORE_RELEASES in name), "")
 
 
-def _code_digests(program: Program, method: Any, x0: PyTree) -> dict[str, str]:
+def _code_digests(program: Program, method: Any, x0: PyTree, starts: Any) -> dict[str, str]:
     """Digests of what the user's functions compute, with the numbers they capture.
 
     Another release may trace the same function differently, so each name ends with the releases that it holds for.
@@ -69,7 +70,8 @@ def _code_digests(program: Program, method: Any, x0: PyTree) -> dict[str, str]:
 
     releases = f"o2bjax {__version__}, jax {jax.__version__}, optax {optax.__version__}"
     digests = {}
-    for name, calls in program_calls(program, method, like_point(x0)).items():
+    of_starts = {"starts": [(operator.call, starts, jax.random.key(0))]}
+    for name, calls in (program_calls(program, method, like_point(x0)) | of_starts).items():
         is_only_digest = name in _ONLY_KNOWN_AS_CODE
         own = [call for call in calls if call[1] is not None and (is_only_digest or any(users_code(call[1])))]
         if own:

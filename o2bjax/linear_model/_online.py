@@ -206,9 +206,8 @@ class Stream:
             return np.cumsum(np.vstack([start + np.zeros(terms.shape[1]), terms]), axis=0)
 
         ends = X.indptr if problem.is_sparse else np.arange(len(X) + 1)
-        lengths = (np.diff(ends) if problem.is_sparse else (X != 0).sum(axis=1, dtype=np.int32))[
-            :, None
-        ] + problem.fit_intercept
+        entries = np.diff(ends) if problem.is_sparse else (X != 0).sum(axis=1, dtype=np.int32)
+        lengths = entries[:, None] + problem.fit_intercept
         sums = _Sums(running(before.weight, weights), running(before.length, weights * lengths))
         if problem.fits_residuals:
             # The base model's scores are subtracted in float64, so that the float32 loop sees accurate residuals.
@@ -291,10 +290,8 @@ class Stream:
             as_item = np.dtype((np.void, cells[0].nbytes))
             all_cells, cells = (each.reshape(len(each), -1).view(as_item)[:, 0] for each in (all_cells, cells))
         all_cells[used], self.leaves[1:], self.sums = cells[: len(base)], map(np.array, shared), sums
-        self.forecasts, self.centring = (
-            (self.forecasts[0] + sum(map(float, losses)), self.forecasts[1] + total),
-            centring,
-        )
+        self.forecasts = self.forecasts[0] + sum(map(float, losses)), self.forecasts[1] + total
+        self.centring = centring
         if self.opening is not None:
             kept = given.X.copy(), given.targets, given.weights, total
             self.opening = self.opening._replace(chunks=(*self.opening.chunks, kept))

@@ -50,6 +50,18 @@ def test_a_killed_run_carries_on_to_the_same_bits(path):
     assert os.listdir(path.parent) == [path.name]
 
 
+@pytest.mark.parametrize("runs", [{"key": jax.random.key(0)}, {"seeds": 2}], ids=["run", "sweep"])
+def test_a_start_function_is_recognised_by_what_it_computes(runs, path):
+    def run(scale, steps, **options):
+        start, method = lambda key: scale * jax.random.normal(key, (2,)), o2b.classic(o2b.learners.OGD(0.1))
+        return o2b.drive(lambda x, _: x @ x, start, None, method, steps=steps, **runs, **options)
+
+    run(1.0, 3, checkpoint=path)
+    np.testing.assert_array_equal(run(1.0, 6, checkpoint=path).x, run(1.0, 6).x)
+    with pytest.raises(o2b.CheckpointError, match="different starts"):
+        run(2.0, 6, checkpoint=path)
+
+
 def test_ctrl_c_saves_the_last_chunk(single_steps, path):
     def interrupt(result):
         if result.step == 7:

@@ -33,7 +33,8 @@ def _parameters(function):
         parameters = inspect.signature(function).parameters.values()
     except TypeError:
         return []
-    return [str(each.replace(annotation=each.empty)) + "*" * (each.kind == each.KEYWORD_ONLY) for each in parameters]
+    texts = [str(each.replace(annotation=each.empty)) + "*" * (each.kind == each.KEYWORD_ONLY) for each in parameters]
+    return [re.sub(r" at 0x\w+", "", text) for text in texts]
 
 
 def signatures():

@@ -59,7 +59,7 @@ class WorkingSet:
     ) -> None:
         """`is_near` says whether the model is near enough to the optimum to tell which rows will end on a kink."""
         self._problem, self.model, self.scores, self.slopes, self._is_near = problem, model, scores, slopes, is_near
-        self._count = 0
+        self._passes_made = 0
         # Extracting columns from a large sparse matrix costs several passes, so all that violate optimality are taken.
         self._takes_violators = problem.is_sparse and problem.rows.entries > _COSTLY_TO_PICK and suits_newton(problem)
         # Interior points start afresh on each working set, so they take all the columns if they can.
@@ -105,8 +105,8 @@ class WorkingSet:
 
     def step(self, accuracy: float) -> bool:
         """Makes a pass toward a gap of `accuracy`, and returns whether another could gain anything."""
-        self._count += 1
-        if self._count == _SMOOTHED_PASSES and not self._is_near and suits_smoothing(self._problem):
+        self._passes_made += 1
+        if self._passes_made == _SMOOTHED_PASSES and not self._is_near and suits_smoothing(self._problem):
             self._is_near = True
             self._begin(None)
         passes, problem = self._passes, self._problem
