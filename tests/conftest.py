@@ -13,7 +13,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_debug_key_reuse", True)
 
-# The quick tests spend their time compiling programs that run for milliseconds, so LLVM is told not to optimise.
+# Quick and exhaustive tests mostly compile programs that run for milliseconds, so LLVM is told not to optimise.
 QUICK_COMPILATION = [
     "--xla_backend_optimization_level=0",
     "--xla_llvm_disable_expensive_passes=true",
@@ -23,8 +23,8 @@ QUICK_COMPILATION = [
 
 
 def pytest_configure(config):
-    """Keeps compiled programs between tests and between runs. The slow tests compile as a user's programs do."""
-    if config.option.markexpr == "not slow":
+    """Keeps compiled programs between tests and between runs. Most slow tests compile as a user's programs do."""
+    if config.option.markexpr in ("not slow", "slow and exhaustive"):
         os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILATION))
     gc.set_threshold(100_000, 50, 50)  # Tracing makes many small objects, and the default collects far too often.
     if hasattr(config, "cache"):

@@ -9,6 +9,7 @@ import numpy as np
 
 from o2bjax._settings import Settings
 from o2bjax.conversions import Method
+from o2bjax.tracing import is_users_class
 
 Path = tuple[str, ...]
 
@@ -38,6 +39,8 @@ def _parts(node: Any) -> dict[str, Any] | None:
     """The children of `node` by name, or None if it is a leaf."""
     if isinstance(node, Settings):
         fields = [field.name for field in dataclasses.fields(node) if field.init]  # type: ignore[arg-type]
+        if is_users_class(node):
+            return {name: getattr(node, name) for name in fields}
         parts = {_AS_WRITTEN.get(name, name): getattr(node, name) for name in fields}
         return parts | parts.pop("numbers", {}) | parts.pop("fixed", {})
     if isinstance(node, jax.tree_util.Partial):

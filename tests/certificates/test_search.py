@@ -104,7 +104,6 @@ def objective(x, rows):
 
 
 @pytest.mark.parametrize("seed", seeds(2, 30))
-@pytest.mark.exhaustive
 def test_no_certificate_is_below_the_true_gap(seed):
     rng = np.random.default_rng(seed)
     make_learner, make_domain = LEARNERS[seed % len(LEARNERS)], DOMAINS[seed % len(DOMAINS)]
@@ -143,7 +142,6 @@ def test_no_certificate_is_below_the_true_gap(seed):
 
 
 @pytest.mark.parametrize("seed", seeds(0, 12))
-@pytest.mark.exhaustive
 def test_no_certificate_is_below_the_true_gap_under_a_penalty(seed):
     """The penalty's slope at the optimum is taken off the loss's, so the optimum stays where it was."""
     rng = np.random.default_rng(seed)

@@ -137,3 +137,13 @@ def test_only_an_exact_name_makes_more_better(metric, best):
 def test_a_name_that_only_mentions_a_score_is_minimised_with_a_warning(metric):
     with pytest.warns(UserWarning, match="pass maximize="):
         assert two_methods(metric).best().index[0] == "low"
+
+
+def test_a_users_setting_keeps_its_name():
+    class Rated(OGD):
+        rate: float = 1.0
+
+    table = o2b.compare(
+        loss, X0, DATA, {"own": [o2b.classic(Rated(0.1, rate=r)) for r in (1.0, 2.0)]}, steps=2, seeds=1
+    )
+    assert set(table.to_frame()["rate"]) == {1, 2}

@@ -275,7 +275,7 @@ def test_a_memory_map_is_read_in_chunks(large, tmp_path, monkeypatch):
 def test_a_memory_map_in_which_few_rows_have_any_weight(large, tmp_path, monkeypatch):
     monkeypatch.setattr("o2bjax.solver.problem._host_rows._WINDOW_BYTES", 1 << 13)
     np.save(tmp_path / "rows.npy", large[0])
-    data, counts = (np.load(tmp_path / "rows.npy", mmap_mode="r"), large[1]), np.arange(len(large[1])) < 40
+    data, counts = (np.load(tmp_path / "rows.npy", mmap_mode="r"), large[1]), np.arange(len(large[1])) % 1499 == 0
     solution = o2b.solve(squared, ZEROS, data, sample_weight=counts.astype(float))
     assert_proved(solution, least_squares(large[0][counts], large[1][counts]))
 
