@@ -37,7 +37,7 @@ from o2bjax.optax_adapter import (
 )
 from o2bjax.solver import Proof, Solution, Uncertainty, certify, solve, uncertainty
 
-__version__ = "0.3.0"
+__version__ = "0.4.0.dev0"
 
 __all__ = [
     "BatchLoss",
