@@ -48,7 +48,7 @@ def fingerprint(program: Program, methods: Any, x0: PyTree, data: str, **argumen
         arguments["loss"] = program.loss.state
     first_method = jax.tree.leaves(methods, is_leaf=lambda node: isinstance(node, Settings))[0]
     digests = {name: digest(value) for name, value in arguments.items()}
-    return digests | {"data": data} | _code_digests(program, first_method, x0, arguments["starts"])
+    return digests | {"data": data} | _code_digests(program, first_method, x0, arguments.get("starts"))
 
 
 def argument_in(name: str) -> str:
@@ -61,7 +61,7 @@ def releases_in(digests: dict[str, str]) -> str:
     return next((name.partition(_BEFORE_RELEASES)[2] for name in digests if _BEFORE_RELEASES in name), "")
 
 
-def _code_digests(program: Program, method: Any, x0: PyTree, starts: Any) -> dict[str, str]:
+def _code_digests(program: Program, method: Any, x0: PyTree, starts: Any = None) -> dict[str, str]:
     """Digests of what the user's functions compute, with the numbers they capture.
 
     Another release may trace the same function differently, so each name ends with the releases that it holds for.
