@@ -32,6 +32,13 @@ def pytest_configure(config):
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
+@pytest.fixture(autouse=True)
+def unoptimised_solver(request, monkeypatch):
+    """The solver names its own level of optimisation, which would override that of the exhaustive tests."""
+    if request.config.option.markexpr == "slow and exhaustive":
+        monkeypatch.setattr("o2bjax.solver._run._QUICK_COMPILATION", {})
+
+
 @pytest.fixture
 def compilations():
     """A list that gains the name of every program compiled during the test."""

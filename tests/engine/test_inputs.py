@@ -84,6 +84,7 @@ def test_an_argument_that_has_no_effect_gets_a_warning():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["plain", "watched"])
 def test_a_run_without_jit_is_the_compiled_run(name):
     arguments = {"plain": PLAIN, "watched": WATCHED | {"record_at": [2]}}[name] | {"steps": 2}

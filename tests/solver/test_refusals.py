@@ -15,12 +15,13 @@ from solver.problems import (
     least_absolute,
     least_squares,
     logistic,
-    slow,
     smooth_minimum,
     squared,
 )
 
 import o2bjax as o2b
+
+slow = pytest.mark.slow  # These are not `exhaustive`, since a refusal can depend on how the optimiser rounds.
 
 
 def with_minimax_concave_penalty(w, _):

@@ -81,6 +81,7 @@ METHODS = {
 
 
 @slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", METHODS)
 def test_every_conversion_and_element_wise_optimiser(name):
     with jax.debug_key_reuse(False):  # The checker cannot follow the key in the state of `noisy_sgd`.
@@ -133,6 +134,7 @@ OPTIONS = {
 
 
 @slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", OPTIONS)
 def test_every_way_to_sample_and_to_penalise(name):
     assert_loops_agree(SGD, **OPTIONS[name])
