@@ -31,6 +31,7 @@ TASKS = {
     "Autoencoder (held out)": networks_images.AUTOENCODER,
     "Language model, long run (held out)": networks_text.LONG_RUN,
 }
+LARGE_TASKS = {"Transformer, 10.8 million parameters (held out)": networks_text.LARGE}
 QUARTERS, HELD_OUT_ROWS = 4, 4000
 
 
@@ -106,10 +107,13 @@ class Benchmark:
     """A folder that keeps finished runs. Empty it after changing the code."""
     only: tuple[str, ...] = ()
     """Fill the cache for the models whose names hold one of these words, and report nothing."""
+    large: bool = False
+    """Train only the transformer that needs a GPU."""
 
     def __post_init__(self):
         if self.seeds < 2:
             sys.exit("--seeds must be at least 2, to give a spread.")
+        self.tasks = LARGE_TASKS if self.large else TASKS
         self.run = functools.cache(self.run)
 
     def run(self, task, name, rate, seed, quarters):
@@ -117,7 +121,7 @@ class Benchmark:
         file = self.cache and self.cache / f"{label}.json"
         if file and file.exists():
             return json.loads(file.read_text())
-        losses = curve(TASKS[task], CONTENDERS[name], rate, seed, quarters)
+        losses = curve(self.tasks[task], CONTENDERS[name], rate, seed, quarters)
         print(f"{label}: {losses[-1]:.3f}", file=sys.stderr)
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -130,7 +134,7 @@ class Benchmark:
         def loss(rate):
             return self.run(task, name, rate, 0, quarters)[-1]
 
-        rate = TASKS[task].first_rate
+        rate = self.tasks[task].first_rate
         while (best := min(rate, rate / 2, rate * 2, key=loss)) != rate:
             rate = best
         return rate
@@ -142,6 +146,9 @@ class Benchmark:
         return rate, np.array([self.run(task, name, rate, seed, length)[:quarters] for seed in range(self.seeds)])
 
     def report(self):
+        if self.large:
+            whole = {task: {name: self.curves(task, name, QUARTERS) for name in CONTENDERS} for task in self.tasks}
+            return publish("networks-large", ["Model", *CONTENDERS], table_rows(whole)[:-1])
         tasks = [task for task in TASKS if not self.only or any(word in task for word in self.only)]
         quarter, whole = (
             {task: {name: self.curves(task, name, quarters) for name in CONTENDERS} for task in tasks}

@@ -1,4 +1,4 @@
-"""Three language models, and a pretrained encoder to fine-tune, on WordNet (Miller 1995) from Debian's wordnet-base."""
+"""Four language models, and a pretrained encoder to fine-tune, on WordNet (Miller 1995) from Debian's wordnet-base."""
 
 import functools
 import re
@@ -107,4 +107,5 @@ def language_task(part_of_speech, first_rate, steps=1200, **sizes):
 SMALL_LANGUAGE_MODEL = language_task("verb", 0.032, width=32, depth=2, deviation=None)
 LARGER_LANGUAGE_MODEL = language_task("adj", 0.004, width=64, depth=3, deviation=0.02)
 LONG_RUN = language_task("noun", 0.008, steps=12_000, width=32, depth=2, deviation=0.02)
+LARGE = language_task("noun", 0.002, steps=1000, width=384, depth=6, deviation=0.02)._replace(batch_size=128)
 FINE_TUNING = Task(lambda: load_glosses()[0], init_encoder, encoder, batch_size=16, steps=120, first_rate=0.001)
