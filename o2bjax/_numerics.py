@@ -85,6 +85,10 @@ def row_of(arrays: PyTree, index: Array) -> PyTree:
     )
 
 
+def put_row(array: Array, value: Array, index: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+
+
 def match_prefix(prefix: PyTree, tree: PyTree) -> PyTree:
     """Repeats each leaf of `prefix` over the subtree of `tree` that it stands for."""
     return jax.tree.map(lambda value, subtree: jax.tree.map(lambda _: value, subtree), prefix, tree)

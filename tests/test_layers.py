@@ -10,7 +10,7 @@ import o2bjax
 
 ROOT = Path(o2bjax.__file__).parent
 # A module belongs to the longest of these names that it starts with.
-LAYERS = """_settings _numerics _inputs _tally _files _csv _threads _prefetch tracing
+LAYERS = """_settings _numerics _random _inputs _tally _files _csv _threads _prefetch tracing
 domains constraints penalties weights losses
 oracles learners
 conversions certificates optax_adapter engine.loop engine.data engine driver._fingerprint driver.readers

@@ -63,7 +63,8 @@ class Interpolated(Conversion):
 
     @property
     def _title(self) -> str:
-        return "classic" if self.interpolation is None else "schedule_free"
+        is_anytime = isinstance(self.interpolation, float) and self.interpolation == 1
+        return "classic" if self.interpolation is None else "anytime" if is_anytime else "schedule_free"
 
     def init(self, x0: PyTree) -> InterpolatedState:
         learner_state = checked_init(self.learner, nx.widen(x0))

@@ -4,7 +4,6 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
@@ -12,6 +11,7 @@ from o2bjax import _numerics as nx
 from o2bjax import _tally
 from o2bjax._inputs import require_seed
 from o2bjax._numerics import PERIOD
+from o2bjax._random import KeyStream
 from o2bjax._settings import PyTree, Scalar, is_traced, require_count, static
 from o2bjax.conversions._average import Average
 from o2bjax.conversions._base import Conversion, Feedback, Method
@@ -19,9 +19,6 @@ from o2bjax.domains import Domain, Unconstrained
 from o2bjax.learners import OGD, Learner, checked_init, checked_update, step_size_at
 
 Output: TypeAlias = Literal["latest", "random"]
-
-# Samplers fold the step's number into the run's key. No step has this number, so this stream is independent of theirs.
-_NOISE_STREAM = np.uint32(2**32 - 3)
 
 
 class NonConvexState(NamedTuple):
@@ -199,7 +196,7 @@ def reseeded(state: PyTree, key_data: Array, key_type: Any) -> PyTree:
 
     def varied(own: Array) -> Array:
         keys = jax.random.wrap_key_data(key_data, impl=key_type), jax.random.key(0, impl=key_type)
-        words, neutral = (jax.random.bits(jax.random.fold_in(key, _NOISE_STREAM), own.shape, own.dtype) for key in keys)
+        words, neutral = (jax.random.bits(KeyStream.STATE.of(key), own.shape, own.dtype) for key in keys)
         return own ^ words ^ neutral
 
     def visit(node: Any) -> Any:
@@ -218,7 +215,7 @@ def _own_key_data(key: Array | int) -> Array:
     if jnp.issubdtype(jnp.result_type(key), jnp.integer) and jnp.ndim(key) == 0:
         key = jax.random.key(key if is_traced(key) or key < 0 else require_seed("non_convex: key", key))
     try:
-        return jax.random.bits(jax.random.fold_in(key, np.uint32(2**32 - 1)), (2,), jnp.uint32)
+        return jax.random.bits(KeyStream.NON_CONVEX.of(key), (2,), jnp.uint32)
     except (TypeError, ValueError):
         raise TypeError(f"non_convex: key must be one JAX random key or a whole number, got {key!r}") from None
 

@@ -34,7 +34,10 @@ def failure(last_ok: Position, failed_step: int, source: Source) -> FloatingPoin
 def _likely_cause(failed_step: int, source: Source) -> str:
     for path, leaf in jax.tree.leaves_with_path(getattr(source, "arrays", None)):
         if not jnp.isfinite(leaf).all():
-            return f"data{jax.tree_util.keystr(path)} holds NaN or infinite values. Drop those rows or fill them in."
+            return (
+                f"data{jax.tree_util.keystr(path)} holds NaN or infinite values. Drop those rows or fill them in. "
+                "If the loss masks them, mask its inputs and not its result, or else lower the step size."
+            )
     if failed_step <= 1:
         return (
             "x0, or the loss or its gradient there, is NaN or infinite, or the first step overflowed. "

@@ -1,25 +1,19 @@
 """Digests that tell one run from another, and come out the same in every process."""
 
 import dataclasses
-import enum
 import hashlib
 import operator
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
-import jax.extend.core
 import numpy as np
-import optax
 
 from o2bjax._settings import PyTree, Settings
 from o2bjax.engine import BatchLoss, Program, like_point, program_calls
 from o2bjax.engine.loop import gather, unwrap_keys
-from o2bjax.tracing import Call, Operation, tokens, users_code
+from o2bjax.tracing import Call, Operation, releases, tokens, users_code
 
-# An operation's name and placement are not hashed, so a run can resume with renamed functions or on other devices.
-_INCIDENTAL = re.compile(r"name|.*(sharding|layout|mesh|device).*")
 _BEFORE_RELEASES = " @ "  # The name of a digest of code is the argument, this mark, and the releases that traced it.
 _ONLY_KNOWN_AS_CODE = "loss", "record", "record_state", "data", "starts"  # Only code digests hash their numbers.
 
@@ -66,16 +60,13 @@ def _code_digests(program: Program, method: Any, x0: PyTree, starts: Any = None)
 
     Another release may trace the same function differently, so each name ends with the releases that it holds for.
     """
-    from o2bjax import __version__
-
-    releases = f"o2bjax {__version__}, jax {jax.__version__}, optax {optax.__version__}"
     digests = {}
     of_starts = {"starts": [(operator.call, starts, jax.random.key(0))]}
     for name, calls in (program_calls(program, method, like_point(x0)) | of_starts).items():
         is_only_digest = name in _ONLY_KNOWN_AS_CODE
         own = [call for call in calls if call[1] is not None and (is_only_digest or any(users_code(call[1])))]
         if own:
-            digests[name + _BEFORE_RELEASES + releases] = _hashed(
+            digests[name + _BEFORE_RELEASES + releases()] = _hashed(
                 part for call in own for part in _traced(call, is_only_digest)
             )
     return digests
@@ -121,25 +112,6 @@ def _sharded_digest(array: jax.Array) -> np.ndarray:
 def _traced(call: Call, with_numbers: bool) -> Iterator[Any]:
     """The strings and bytes to hash for the operations of `call`, and for the numbers that its part holds."""
     for token in tokens(*call)[1:]:  # The first token is a pytree structure, whose text varies by process.
-        if isinstance(token, Operation):
-            params = {name: value for name, value in token.params.items() if not _INCIDENTAL.fullmatch(name)}
-            results = [f"{getattr(aval, 'dtype', '')}{getattr(aval, 'shape', '')}" for aval in token.results]
-            yield f"{token.name}{_stable_text(params)}{results}"
-        else:
-            yield from _contents(token)
+        yield from [token.text] if isinstance(token, Operation) else _contents(token)
     if with_numbers:
         yield from _contents(jax.tree.leaves(call[1]))
-
-
-def _stable_text(parameter: Any) -> str:
-    """A parameter of an operation as text that is the same in every process."""
-    if isinstance(parameter, dict):
-        return str(sorted((str(name), _stable_text(value)) for name, value in parameter.items()))
-    if isinstance(parameter, tuple | list):
-        return str([_stable_text(each) for each in parameter])
-    if isinstance(parameter, np.ndarray):
-        return digest(parameter)
-    if dataclasses.is_dataclass(parameter) and not callable(parameter):
-        return _stable_text({field.name: getattr(parameter, field.name) for field in dataclasses.fields(parameter)})
-    is_plain = isinstance(parameter, int | float | complex | str | None | np.dtype | np.generic | enum.Enum)
-    return repr(parameter) if is_plain else type(parameter).__name__

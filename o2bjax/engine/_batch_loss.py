@@ -6,19 +6,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax import _tally
 from o2bjax._inputs import checked_arrays, key_parts
+from o2bjax._random import KeyStream
 from o2bjax._settings import PyTree, Settings, require_count
 from o2bjax.engine.data import Sampler, Source, as_source
 from o2bjax.engine.loop import Loop, checked_loop, scan
 from o2bjax.tracing import Code, code_of, jit_by_code
-
-# Folding this into the run's key gives the loss its own random stream, since no step has this number.
-_LOSS_STREAM = np.uint32(2**32 - 2)
 
 
 class BatchLoss(Settings):
@@ -80,7 +77,7 @@ def _described(tree: PyTree) -> PyTree:
 
 def step_key(key: Array, step: Array) -> Array:
     """The key that a batch loss gets in a step."""
-    return jax.random.fold_in(jax.random.fold_in(key, _LOSS_STREAM), step)
+    return jax.random.fold_in(KeyStream.LOSS.of(key), step)
 
 
 class Carried(NamedTuple):

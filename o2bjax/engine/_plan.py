@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from o2bjax._inputs import require_start
+from o2bjax._random import KeyStream
 from o2bjax._settings import PyTree, is_traced, require_count
 from o2bjax.certificates import is_certificate, is_monitor, refuse_hidden_penalty, require_averaged_sgd
 from o2bjax.conversions import Method
@@ -23,9 +24,7 @@ from o2bjax.engine.data import Source
 from o2bjax.engine.loop import under_transformation, unwrap_keys
 from o2bjax.losses import require_labels
 from o2bjax.oracles import Oracle
-from o2bjax.tracing import code_of
-
-_START_STREAM = np.uint32(2**32 - 5)  # No step has this number, so folding it in gives x0 its own random stream.
+from o2bjax.tracing import code_of, releases
 
 
 class Plan(NamedTuple):
@@ -65,7 +64,7 @@ def is_start_function(x0: Any) -> bool:
 
 
 def start_for(function: Callable[[Array], PyTree], key_data: Array, key_type: Any) -> PyTree:
-    return function(jax.random.fold_in(jax.random.wrap_key_data(key_data, impl=key_type), _START_STREAM))
+    return function(KeyStream.START.of(jax.random.wrap_key_data(key_data, impl=key_type)))
 
 
 def prepare(
@@ -166,7 +165,7 @@ def _premises(program: Program) -> Premises | None:
     passes = [getattr(source, name, None) for name in ("sampling", "count", "batch_size") if source.regime == "epochs"]
     penalty = [] if program.penalty is None else [str(jax.tree.structure(program.penalty))]
     digest, loss_numbers = program.code["loss"].digest if program.code else None, _numbers(program.loss)
-    loss = None if digest is None or loss_numbers is None else (jax.__version__, digest, loss_numbers)
+    loss = None if digest is None or loss_numbers is None else (releases(), digest, loss_numbers)
     return Premises((kinds, source.regime, *passes, *penalty), _numbers((certificate, program.penalty)), loss)
 
 

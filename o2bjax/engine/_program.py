@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from o2bjax import _numerics as nx
 from o2bjax import _tally
 from o2bjax._inputs import require_shaped_like
 from o2bjax._numerics import row_of
+from o2bjax._random import KeyStream
 from o2bjax._settings import PyTree, Scalar, Settings, static
 from o2bjax.certificates import (
     Monitor,
@@ -37,8 +37,6 @@ from o2bjax.learners import OGD
 from o2bjax.oracles import Oracle
 from o2bjax.penalties import Minorant, Penalty, ZeroEvidence
 from o2bjax.tracing import Code, jit_by_code
-
-_ORACLE_STREAM = np.uint32(2**32 - 4)  # No step has this number, so folding it in gives the oracle its own stream.
 
 
 def _only_if(condition: Array, function: Callable[[Progress], PyTree], progress: Progress) -> PyTree:
@@ -160,7 +158,7 @@ class Program(Settings):
         tickets = self.source.draw(self.objective(progress.key_data).key, steps)
         if (oracle := self.oracle) is None:
             return tickets, None
-        key = jax.random.fold_in(self.objective(progress.key_data).key, _ORACLE_STREAM)
+        key = KeyStream.ORACLE.of(self.objective(progress.key_data).key)
         like = jax.tree.map(jnp.zeros_like, jax.eval_shape(method.query, progress.state))
         return tickets, jax.vmap(lambda step: unwrap_keys(oracle.draw(jax.random.fold_in(key, step), like)))(steps)
 

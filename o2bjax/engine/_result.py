@@ -116,7 +116,7 @@ class Premises(NamedTuple):
     numbers: tuple[Any, ...] | None
     """The settings of the certificates and the penalty, unless they were traced."""
     loss: tuple[Any, ...] | None = None
-    """A release of JAX, a digest of what the loss traced to under it, and the loss's settings, if those are known."""
+    """The releases that traced the loss, a digest of that trace, and the loss's settings, if those are known."""
 
     def agree_with(self, other: "Premises") -> bool:
         comparable = self.numbers is not None and other.numbers is not None

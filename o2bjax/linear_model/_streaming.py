@@ -12,12 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from o2bjax import _numerics as nx
-from o2bjax._numerics import row_of
+from o2bjax._numerics import put_row, row_of
 from o2bjax._settings import PyTree, Scalar, Settings, static
 from o2bjax.conversions import Method
 from o2bjax.engine.loop import scan
 from o2bjax.losses import Loss
-from o2bjax.solver.linear.problem import put_row
 from o2bjax.solver.linear.stages import PackedState
 from o2bjax.tracing import Code
 

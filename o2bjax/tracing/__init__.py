@@ -7,6 +7,7 @@ from o2bjax.tracing._code import (
     code_of,
     is_users_class,
     is_users_function,
+    releases,
     tokens,
     traced,
     users_code,
@@ -14,7 +15,7 @@ from o2bjax.tracing._code import (
 from o2bjax.tracing._jaxprs import CALLS, bind, can_walk_jaxprs, equations, inner_jaxprs, needed_equations, walk
 from o2bjax.tracing._jit import jit_by_code
 from o2bjax.tracing._precision import resolution
-from o2bjax.tracing._rewriting import reinterpreted, with_derivative
+from o2bjax.tracing._rewriting import jvp_of_perturbed, reinterpreted, with_derivative
 from o2bjax.tracing._structure import as_terms, has_constant_derivative, has_curvature
 
 __all__ = [
@@ -33,8 +34,10 @@ __all__ = [
     "is_users_class",
     "is_users_function",
     "jit_by_code",
+    "jvp_of_perturbed",
     "needed_equations",
     "reinterpreted",
+    "releases",
     "resolution",
     "tokens",
     "traced",

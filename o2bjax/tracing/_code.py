@@ -1,10 +1,12 @@
 """Identifies a user's function by its trace. Its Python identity is not enough, since a global may have changed."""
 
 import dataclasses
+import enum
 import hashlib
 import inspect
 import operator
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -13,6 +15,7 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from o2bjax import _numerics as nx
 from o2bjax._settings import PyTree, Settings
@@ -26,6 +29,8 @@ _NOT_CODE = type, Settings, jax.sharding.Mesh, jax.sharding.AbstractMesh
 _FOLDERS_OF_KNOWN_RULES = tuple(
     f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(jax.__file__).parent / "_src" / "lax")
 )
+# An operation's name and placement are not hashed, so a run can resume with renamed functions or on other devices.
+_INCIDENTAL = re.compile(r"name|.*(sharding|layout|mesh|device).*")
 _LARGEST_READ = 1 << 16  # A JAX array of more bytes is compared by identity, to avoid copying it off its device.
 
 
@@ -55,6 +60,33 @@ class Operation(NamedTuple):
     name: str
     params: dict[str, Any]
     results: list[Any]
+
+    @property
+    def text(self) -> str:
+        """A description that is the same in every process."""
+        params = {name: value for name, value in self.params.items() if not _INCIDENTAL.fullmatch(name)}
+        results = [f"{getattr(aval, 'dtype', '')}{getattr(aval, 'shape', '')}" for aval in self.results]
+        return f"{self.name}{_stable_text(params)}{results}"
+
+
+def _stable_text(parameter: Any) -> str:
+    if isinstance(parameter, dict):
+        return str(sorted((str(name), _stable_text(value)) for name, value in parameter.items()))
+    if isinstance(parameter, tuple | list):
+        return str([_stable_text(each) for each in parameter])
+    if isinstance(parameter, np.ndarray):
+        return repr(_summary(parameter))
+    if dataclasses.is_dataclass(parameter) and not callable(parameter):
+        return _stable_text({field.name: getattr(parameter, field.name) for field in dataclasses.fields(parameter)})
+    is_plain = isinstance(parameter, int | float | complex | str | None | np.dtype | np.generic | enum.Enum)
+    return repr(parameter) if is_plain else type(parameter).__name__
+
+
+def releases() -> str:
+    """The releases under which two digests of code can be compared. Others may trace the same function differently."""
+    from o2bjax import __version__
+
+    return f"o2bjax {__version__}, jax {jax.__version__}, optax {optax.__version__}"
 
 
 class _AsSettings(Settings):
@@ -200,10 +232,9 @@ def _comparable(token: Any) -> Any:
 
 
 def _portable(token: Any) -> Any:
-    """The part of a token that is the same in every process. That includes an exponent or an axis, but no function."""
+    """The part of a token that is the same in every process."""
     if isinstance(token, Operation):
-        numbers = jax.tree.leaves(dict(token.params))
-        return token.name, [number for number in numbers if isinstance(number, int | float)]
+        return token.text
     if isinstance(token, _Identity) and isinstance(token.value, jax.Array) and token.value.is_fully_addressable:
         return _summary(token.value)
     return token if isinstance(token, int | tuple | _HostArray) else None

@@ -33,17 +33,20 @@ def with_derivative(function: Callable[..., PyTree], jvp: Callable[..., Any], *a
     def plain(*values: Any) -> list[Any]:
         return jax.core.eval_jaxpr(traced, values[:count], *values[count:])
 
-    def differentiate(values: Any, tangents: Any) -> Any:
-        moving = {place: tangent for place, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)}
-
-        def of_moving(chosen: dict[int, Any]) -> list[Any]:
-            return plain(*(chosen.get(place, value) for place, value in enumerate(values)))
-
-        return jvp(of_moving, ({place: values[place] for place in moving},), (moving,))
-
     differentiable = jax.custom_jvp(plain)
-    differentiable.defjvp(differentiate, symbolic_zeros=True)
+    differentiable.defjvp(functools.partial(jvp_of_perturbed, jvp, plain), symbolic_zeros=True)
     return jax.tree.unflatten(structure, differentiable(*traced.consts, *jax.tree.leaves(arguments)))
+
+
+def jvp_of_perturbed(jvp: Callable[..., Any], function: Callable[..., PyTree], primals: Any, tangents: Any) -> Any:
+    """`jvp` in only the leaves whose tangents are not symbolic zeros, so that the data gets no tangent of its size."""
+    values, structure = jax.tree.flatten(primals)
+    moving = {place: each for place, each in enumerate(jax.tree.leaves(tangents)) if not isinstance(each, SymbolicZero)}
+
+    def of_moving(chosen: dict[int, Any]) -> PyTree:
+        return function(*jax.tree.unflatten(structure, [chosen.get(place, each) for place, each in enumerate(values)]))
+
+    return jvp(of_moving, ({place: values[place] for place in moving},), (moving,))
 
 
 def _traced(function: Callable[..., PyTree], arguments: Sequence[PyTree]) -> tuple[Any, Any]:

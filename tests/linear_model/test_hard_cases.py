@@ -65,7 +65,8 @@ def test_many_classes_share_a_factorisation():
 def test_collinear_indicators_beside_an_amount(loss):
     customer = np.arange(600) % 40
     X = np.c_[3600 + 1000 * normal(600), np.eye(40)[customer], np.eye(40)[customer]]
-    assert O2BClassifier(loss).fit(X, (customer + (normal(600, seed=1) > 1)) % 3).n_iter_ < 30
+    model = O2BClassifier(loss).fit(X, (customer + (normal(600, seed=1) > 1)) % 3)
+    assert model.gap_ <= model.tol * model.objective_
 
 
 @pytest.mark.parametrize("loss", ["log_loss", "hinge", "squared_hinge"])

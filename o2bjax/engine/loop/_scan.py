@@ -9,7 +9,6 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 
 from o2bjax._numerics import PERIOD, row_of
 from o2bjax._settings import PyTree
@@ -18,6 +17,7 @@ from o2bjax.engine.loop._backend import as_one_kernel, hoist_closure
 from o2bjax.engine.loop._host import usable_devices
 from o2bjax.engine.loop._strides import in_strides, kept_if, power_of_two, stride_length
 from o2bjax.engine.loop.kernel import in_gpu_kernel
+from o2bjax.tracing import jvp_of_perturbed
 
 Carry = TypeVar("Carry")
 Loop: TypeAlias = Literal["auto", "cpu", "accelerator", "kernel"]
@@ -174,16 +174,6 @@ def _inner_loop(
     def masked(carry: Carry, low: Array, high: Array, captured: list[Array]) -> Carry:
         return _masked_loop(functools.partial(closed_body, captured), carry, low, high, size)
 
-    def differentiate(primals: Any, tangents: Any) -> Any:
-        # Only what is perturbed gets a tangent; the data would otherwise be given one as large as itself.
-        values, structure = jax.tree.flatten(primals)
-        moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
-
-        def of_moving(chosen: dict[int, Array]) -> Carry:
-            return masked(*jax.tree.unflatten(structure, [chosen.get(i, value) for i, value in enumerate(values)]))
-
-        return jax.jvp(of_moving, ({i: values[i] for i in moving},), (moving,))
-
     differentiable = jax.custom_jvp(plain)
-    differentiable.defjvp(differentiate, symbolic_zeros=True)
+    differentiable.defjvp(functools.partial(jvp_of_perturbed, jax.jvp, masked), symbolic_zeros=True)
     return differentiable(carry, low, high, captured)

@@ -12,9 +12,9 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from o2bjax._numerics import round_up, row_of
+from o2bjax._numerics import put_row, round_up, row_of
 from o2bjax.engine.loop import scan
-from o2bjax.solver.linear.problem import LinearProblem, on_cpu, padded, put_row
+from o2bjax.solver.linear.problem import LinearProblem, on_cpu, padded
 
 _MOST_SWEEPS = 200  # More sweeps would gain less than a new quadratic does.
 _PROGRESS = 0.1  # The sweeps stop once the largest subgradient has shrunk by this factor.

@@ -1,7 +1,7 @@
 """States a linear model's objective, puts its rows and columns into a form that suits the methods, and bounds it."""
 
 from o2bjax.solver.linear.problem._arrange import as_csr, dense_if_cheap, renumbered
-from o2bjax.solver.linear.problem._arrays import cpu, on_cpu, padded, put_row
+from o2bjax.solver.linear.problem._arrays import cpu, on_cpu, padded
 from o2bjax.solver.linear.problem._bracket import Bracket
 from o2bjax.solver.linear.problem._duality import dual_value
 from o2bjax.solver.linear.problem._own_loss import OwnLoss, certifiable
@@ -35,7 +35,6 @@ __all__ = [
     "gram_matrix",
     "on_cpu",
     "padded",
-    "put_row",
     "renumbered",
     "row_chunks",
 ]

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from o2bjax._numerics import aligned_zeros
 
@@ -26,7 +25,3 @@ def cpu() -> Any:
 
 def on_cpu(tree: Any) -> Any:
     return jax.device_put(tree, cpu())
-
-
-def put_row(array: Array, value: Array, index: Array) -> Array:
-    return jax.lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from o2bjax._numerics import aligned_zeros, round_up, row_of
+from o2bjax._numerics import aligned_zeros, put_row, round_up, row_of
 from o2bjax._settings import Scalar, Settings
 from o2bjax._threads import in_parallel
 from o2bjax.conversions import Average
 from o2bjax.engine.loop import scan
 from o2bjax.learners import OGD
 from o2bjax.losses import Loss
-from o2bjax.solver.linear.problem import LinearProblem, Matrix, on_cpu, padded, put_row, row_chunks
+from o2bjax.solver.linear.problem import LinearProblem, Matrix, on_cpu, padded, row_chunks
 
 _NEIGHBOURS = 16  # This many rows are visited together, since a jump to a random row costs more than the row does.
 _DAMPING = 1.5  # With a mean damping above this, in units of the inverse curvature, an epoch achieves little.

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from o2bjax._numerics import row_of
+from o2bjax._numerics import put_row, row_of
 from o2bjax._settings import PyTree, Scalar, Settings
 from o2bjax.conversions import Conversion, Method
 from o2bjax.engine.loop import scan
 from o2bjax.losses import Loss
-from o2bjax.solver.linear.problem import put_row
 from o2bjax.solver.linear.stages._batches import DenseRows, SparseRows
 from o2bjax.solver.linear.stages._sparse_updates import PackedState, run_sparsely
 
