@@ -193,7 +193,8 @@ class Hessian:
         count = int(np.clip(_GRAM_OPERATIONS / self._block_count / columns**3, *_GRAM_ROWS) * columns)
         sizes = self._problem.row_sizes[self._kept] if count < X.shape[0] else None
         squares = self._problem.column_squares
-        is_moderate = np.abs(np.log10(squares[squares > 0])).max() < _FLOAT32_DECADES
+        decades = np.log10(squares[squares > 0])
+        is_moderate = np.abs(decades).max() < _FLOAT32_DECADES
 
         def factor_of(output: int) -> Map:
             chosen, kept = (

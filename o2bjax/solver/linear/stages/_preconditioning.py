@@ -68,9 +68,10 @@ class Preconditioner:
         """Writes the rows in this order and in the new variables, with the intercept's column last."""
         X = problem.X
         center, basis = self.center.astype(X.dtype), self.basis.astype(X.dtype)
+        product: np.ufunc = np.matmul if basis.ndim == 2 else np.multiply
 
         def write(rows: slice) -> None:
-            (np.matmul if basis.ndim == 2 else np.multiply)(X[order[rows]] - center, basis, out=out[rows, :-1])
+            product(X[order[rows]] - center, basis, out=out[rows, :-1])
 
         in_parallel(write, row_chunks(len(X), X.shape[1], _WHITENED_AT_ONCE))
         out[: len(X), -1] = problem.fit_intercept
