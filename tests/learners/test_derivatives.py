@@ -186,6 +186,7 @@ CALLS = {
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CALLS)
 def test_derivatives_through_whole_calls(name):
     cases = {case: (0.2, *problem) for case, problem in problems().items()}
