@@ -102,7 +102,6 @@ def test_the_capped_simplex_at_its_edges(cap, x, nearest):
     [Simplex(axis=1), Ball(0.5, np.ones((3, 4)), axis=0), L1Ball(axis=1), CappedSimplex(0.4, 1), NuclearBall()],
 )
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_solve_finds_the_projection_on_the_new_domains(domain):
     target = np.random.default_rng(0).normal(size=(3, 4))
     solution = o2b.solve(lambda x, _: jnp.sum((x - target) ** 2), np.zeros((3, 4)), None, domain, rtol=1e-4)

@@ -131,7 +131,6 @@ CALLS = {
 }
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["loss", "schedule", *(pytest.param(name, marks=slow) for name in list(CALLS)[2:])])
 def test_a_changed_global_is_noticed_and_an_unchanged_one_compiles_nothing(name, compilations, monkeypatch):
     for target in 1.0, 5.0:

@@ -186,7 +186,6 @@ CALLS = {
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CALLS)
 def test_derivatives_through_whole_calls(name):
     cases = {case: (0.2, *problem) for case, problem in problems().items()}

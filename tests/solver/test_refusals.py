@@ -21,7 +21,7 @@ from solver.problems import (
 
 import o2bjax as o2b
 
-slow = pytest.mark.slow  # Most are not `exhaustive`, since a refusal can depend on how the optimiser rounds.
+slow = pytest.mark.slow  # These are not `exhaustive`, since a refusal can depend on how the optimiser rounds.
 
 
 def with_minimax_concave_penalty(w, _):
@@ -46,7 +46,6 @@ NO_MINIMUM = {
 
 @pytest.mark.parametrize("name", NOT_CONVEX)
 @slow
-@pytest.mark.exhaustive
 def test_a_loss_that_is_not_convex_gets_no_bound(name):
     with pytest.warns(RuntimeWarning, match="not convex"):
         proof = o2b.certify(*NOT_CONVEX[name])

@@ -31,7 +31,6 @@ def test_the_catalogue_has_every_learner():
     }
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", slow_unless_quick(CATALOGUE))
 def test_built_in_learner_conforms(name):
     check_learner(CATALOGUE[name], rounds=150)

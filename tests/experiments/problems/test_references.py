@@ -47,7 +47,6 @@ def test_repeated_and_empty_columns_give_the_shortest_minimiser(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("domain", "slack"),
     [
