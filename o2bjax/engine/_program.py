@@ -323,6 +323,7 @@ class Program(Settings):
             loop=self.loop,
             side_by_side=self.side_by_side,
             in_lanes=self.in_lanes,
+            tables=self.source.read_at_random,
         )
         return progress._replace(ok=progress.ok & nx.all_finite((progress.state, progress.loss_state)))
 

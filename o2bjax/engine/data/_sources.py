@@ -42,6 +42,11 @@ class Source(Settings, abc.ABC):
         """How many steps can be made before a row comes up again, if the rows are visited in passes, and else 0."""
         return 0
 
+    @property
+    def read_at_random(self) -> PyTree:
+        """The arrays on one device of which a step reads just the row that its ticket names, if that is random."""
+        return None
+
     @abc.abstractmethod
     def draw(self, key: Array, steps: Array) -> PyTree:
         """A ticket for each of `steps`, which count from 0: the step's row numbers, or else its examples."""
@@ -137,6 +142,11 @@ class Rows(Source):
     def steps_in_first_pass(self) -> int:
         return 0 if self.sampling == "iid" else self.count // self.batch_size
 
+    @property
+    def read_at_random(self) -> PyTree:
+        is_one_random_row = self.batch_size == 1 and self.sampling != "sequential"
+        return self.arrays if is_one_random_row and not may_be_split(self.arrays) else None
+
     def row_at(self, key: Array, epoch: Array, place: Array) -> Array:
         """The row that a pass visits at `place`."""
         if self.sampling == "shuffle":
@@ -180,6 +190,7 @@ class ShardedRows(Rows):
     """Rows that are split among devices. Each device works on a share of every batch."""
 
     layout: Layout
+    read_at_random = None
 
     def fetch(self, ticket: Array) -> PyTree:
         if self.batch_size == 1:

@@ -15,6 +15,7 @@ from o2bjax._settings import PyTree
 from o2bjax.engine.loop._across_runs import with_runs_in_lanes
 from o2bjax.engine.loop._backend import as_one_kernel, hoist_closure
 from o2bjax.engine.loop._host import usable_devices
+from o2bjax.engine.loop._prefetch import STEPS_AHEAD, after_prefetching, worth_prefetching
 from o2bjax.engine.loop._strides import in_strides, kept_if, power_of_two, stride_length
 from o2bjax.engine.loop.kernel import in_gpu_kernel
 from o2bjax.tracing import jvp_of_perturbed
@@ -49,6 +50,7 @@ def scan(
     side_by_side: int = 1,
     in_lanes: bool = False,
     keep_if: Callable[[Array, Carry, Carry], Carry] = kept_if,
+    tables: PyTree = None,
 ) -> Carry:
     """Applies `step` for each t in `range(start, stop)`, a block at a time.
 
@@ -69,9 +71,12 @@ def scan(
         side_by_side: How many runs `vmap` will make at once. The blocks shrink so that all their tickets fit.
         in_lanes: Whether those runs are a team on a CPU, which has the same `start` and `stop`.
         keep_if: `keep_if(in_range, new, old)` picks the carry, to undo an accelerator's steps outside the range.
+        tables: Arrays of which each step reads one random row, whose number is the first leaf of its ticket.
     """
     longest = min(max_steps or PERIOD, period or PERIOD)
     size = _block_size(draw, start, longest, side_by_side)
+    is_one_plain_run = loop == "cpu" and side_by_side == 1 and not in_lanes and max_steps is None
+    prefetched = worth_prefetching(tables) if is_one_plain_run else []
 
     def block(carry: Carry, first: Array, low: Array, high: Array) -> Carry:
         tickets = draw(first + jnp.arange(size))
@@ -79,6 +84,14 @@ def scan(
         def body(i: Array, carry: Carry) -> Carry:
             return step(carry, row_of(tickets, i))
 
+        def part(carry: Carry, offset: Array, low: Array, high: Array) -> Carry:
+            low, high = offset + low, offset + high
+            for table in prefetched:
+                low = after_prefetching(table, jax.tree.leaves(tickets)[0], low, high)
+            return _inner_loop(body, carry, low, high, size, loop, in_lanes, keep_if)
+
+        if prefetched:
+            return settle(_over_grid(part, carry, low, high, STEPS_AHEAD, None))
         return settle(_inner_loop(body, carry, low, high, size, loop, in_lanes, keep_if))
 
     if period is None:
