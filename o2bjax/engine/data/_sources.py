@@ -192,6 +192,9 @@ class ShardedRows(Rows):
     layout: Layout
     read_at_random = None
 
+    def fetch_for_step(self, ticket: Array, is_short: bool) -> PyTree:
+        return super().fetch_for_step(ticket, is_short) if len(self.layout.counts) == 1 else self.fetch(ticket)
+
     def fetch(self, ticket: Array) -> PyTree:
         if self.batch_size == 1:
             return self.layout.row(self.arrays, ticket)

@@ -42,6 +42,7 @@ if __name__ == "__main__":
     with jax.set_mesh(explicit := jax.make_mesh((4,), ("rows",), (AxisType.Explicit,))):
         arguments = PLAIN | {"x0": jnp.asarray(X0), "method": method(), "steps": 50, "batch_size": 6}
         found["explicit"], found["explicit program"] = with_program(arguments, split(explicit))
+        found["explicit row"] = o2b.minimize(**arguments | {"data": split(explicit), "batch_size": 1})
         found["explicit network"] = with_program(
             arguments | {"loss": NETWORK["loss"], "batch_size": 8}, split(explicit)
         )[0]

@@ -96,7 +96,7 @@ def test_a_full_batch_ignores_the_padding(on_devices):
     np.testing.assert_allclose(on_devices["full batch"].x, averaged_descent([np.arange(ROWS)] * 50), atol=1e-6)
 
 
-@pytest.mark.parametrize(("axes", "batch_size"), [("auto", 1), ("hidden", 1), ("explicit", 6)])
+@pytest.mark.parametrize(("axes", "batch_size"), [("auto", 1), ("hidden", 1), ("explicit", 6), ("explicit row", 1)])
 def test_arrays_that_the_user_sharded(on_devices, axes, batch_size):
     np.testing.assert_allclose(on_devices[axes].x, averaged_descent(drawn(batch_size, 100)), atol=1e-6)
 
